@@ -1,0 +1,225 @@
+/* convgrad: each gradient of a convolution as a call of its own.
+ *
+ * Describe a call in a cg_conv, then either hand it to cg_conv_run, or make a plan once and run that with
+ * your own workspace and stream. Every function may be called from any thread. None prints or aborts: a
+ * failure is a status, explained by cg_last_error, and a wrong call is refused before anything is written.
+ *
+ * A struct that starts with `size` may gain fields at its end in later releases. Start it from its
+ * CG_*_INIT value, so that a program keeps working with a newer library. The other structs never change. */
+#ifndef CONVGRAD_H
+#define CONVGRAD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef CG_API
+#define CG_API __attribute__((visibility("default")))
+#endif
+
+#define CG_VERSION "0.1.0"
+
+/* The version of the library in use, which may be newer than CG_VERSION. */
+CG_API const char *cg_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum cg_status {
+    CG_OK = 0,
+    CG_INVALID_VALUE = 1, /* a size, stride, index or option is wrong */
+    CG_INVALID_TYPE = 2,  /* an element type is wrong */
+    CG_UNSUPPORTED = 3,   /* the call is right, but no engine that is allowed and present serves it */
+    CG_OUT_OF_MEMORY = 4,
+    CG_DEVICE_FAILURE = 5 /* the driver, NVRTC or cuDNN failed */
+} cg_status;
+
+/* Why the calling thread's latest failed call failed. Valid until that thread's next call. */
+CG_API const char *cg_last_error(void);
+
+/* ---- Tensors ---- */
+
+#define CG_MAX_SPATIAL 3
+#define CG_MAX_RANK 6 /* a per-sample gradient of a 3D weight */
+
+typedef enum cg_dtype {
+    CG_ABSENT = 0, /* no tensor */
+    CG_FLOAT32 = 1,
+    CG_FLOAT64 = 2,
+    CG_BFLOAT16 = 3,
+    CG_FLOAT16 = 4,
+    CG_INT32 = 5, /* indices */
+    CG_INT64 = 6, /* indices */
+    CG_BOOL = 7   /* masks: one byte, zero or not */
+} cg_dtype;
+
+typedef enum cg_device_kind { CG_DEVICE_CPU = 0, CG_DEVICE_CUDA = 1 } cg_device_kind;
+
+typedef struct cg_device {
+    cg_device_kind kind;
+    int32_t index; /* which GPU; its primary context is used */
+} cg_device;
+
+/* Axes are in the order batch (optional), channels, then one to three spatial axes. Strides count elements
+ * and may be zero or negative. `data` is a multiple of the element size. All zeros is an absent tensor. */
+typedef struct cg_tensor {
+    void *data;
+    cg_dtype dtype;
+    int32_t rank;
+    cg_device device;
+    int64_t shape[CG_MAX_RANK];
+    int64_t strides[CG_MAX_RANK];
+} cg_tensor;
+
+/* A row-major tensor on the CPU. Set its `device` afterwards for GPU memory. */
+CG_API cg_tensor cg_dense_tensor(void *data, cg_dtype dtype, int32_t rank, const int64_t *shape);
+
+/* ---- Lazy operands ---- */
+
+/* The positions start, start + step, ... short of stop, all within the axis. A step of 0 means all of it. */
+typedef struct cg_slice {
+    int64_t start, stop, step;
+} cg_slice;
+
+/* Part of an axis: `values` if present, else `slice`. All zeros chooses everything.
+ * `values` is a vector on the operand's device: a CG_BOOL mask as long as the axis, or CG_INT32 or CG_INT64
+ * indices in any order, where a repeat counts once and -1 is the last position. It is read by each run. An
+ * index out of range is refused on the CPU; on a GPU it touches no memory and makes the result NaN. */
+typedef struct cg_choice {
+    cg_slice slice;
+    cg_tensor values;
+} cg_choice;
+
+/* `tensor` if present (floats or CG_BOOL, broadcast to the operand by NumPy's rules), else `number`. */
+typedef struct cg_factor {
+    double number;
+    cg_tensor tensor;
+} cg_factor;
+
+/* Makes an operand stand for tensor * scale + shift, rounded to the tensor's type, with zero outside the
+ * chosen channels, samples and window. What is not chosen never reaches the result, NaN included. */
+typedef struct cg_edits {
+    size_t size;
+    cg_factor scale, shift;
+    cg_choice channels, samples;
+    cg_slice window[CG_MAX_SPATIAL]; /* one per spatial axis */
+} cg_edits;
+
+#define CG_EDITS_INIT {.size = sizeof(cg_edits), .scale = {.number = 1}}
+
+/* Writes what `tensor` with `edits` stands for into `result`, which has the same shape. `batched` tells
+ * whether the first axis is the batch. */
+CG_API cg_status cg_materialize(const cg_tensor *tensor, const cg_edits *edits, bool batched,
+                                const cg_tensor *result, void *stream);
+
+/* ---- Convolutions ---- */
+
+/* What a call computes. "Shape of" marks a tensor of which only rank and shape are read. */
+typedef enum cg_pass {
+    CG_FORWARD = 0,     /* from input, weight and the optional bias */
+    CG_GRAD_INPUT = 1,  /* from weight, grad_output and the shape of input */
+    CG_GRAD_WEIGHT = 2, /* from input, grad_output and the shape of weight */
+    CG_GRAD_BIAS = 3,   /* from grad_output; without a batch axis if the shape of weight says so */
+    CG_WEIGHT_NORMS = 4 /* the L2 norm of each sample's CG_GRAD_WEIGHT */
+} cg_pass;
+
+typedef enum cg_engine {
+    CG_ENGINE_ANY = 0,
+    CG_ENGINE_REFERENCE = 1,
+    CG_ENGINE_CPU = 2,
+    CG_ENGINE_CUDA = 3,
+    CG_ENGINE_CUDNN = 4
+} cg_engine;
+
+#define CG_DEFAULT_WORKSPACE_LIMIT ((size_t)256 << 20)
+
+typedef struct cg_conv {
+    size_t size;
+    cg_pass pass;
+
+    /* weight is [out, in / groups, taps...], or [in, out / groups, taps...] when transposed. The operands
+     * share one float type; result may have another, and overlaps neither them nor itself. */
+    cg_tensor input, weight, bias, grad_output, result;
+    const cg_edits *input_edits, *grad_output_edits; /* NULL for none */
+
+    /* One entry per spatial axis. */
+    int64_t stride[CG_MAX_SPATIAL], dilation[CG_MAX_SPATIAL];
+    int64_t padding_before[CG_MAX_SPATIAL], padding_after[CG_MAX_SPATIAL];
+    int64_t output_padding[CG_MAX_SPATIAL]; /* transposed only */
+    int64_t groups;
+    bool transposed;
+    bool same_padding; /* in place of the paddings: output = ceil(input / stride), or input * stride when
+                          transposed; an odd total has its extra element after */
+
+    bool accumulate; /* add to result instead of overwriting it */
+    bool per_sample; /* weight and bias gradients: one per sample, along a new first axis */
+    bool compact;    /* weight and bias gradients: only the chosen channels, in the order given, repeats
+                        included. Needs a slice or indices; on the weight's second axis, groups = 1 too */
+
+    bool allow_tf32;    /* float32 operands may be rounded to 10 mantissa bits on a GPU */
+    bool deterministic; /* the same call must give the same bits; only cuDNN ever does otherwise */
+    bool benchmark;     /* planning times the candidates on these operands, and remembers the winner */
+    cg_engine engine;
+    int32_t threads;        /* most CPU threads; 0 follows OpenMP's setting */
+    size_t workspace_limit; /* most scratch bytes; any value can be met, 0 included */
+} cg_conv;
+
+#define CG_CONV_INIT                                                                                         \
+    {.size = sizeof(cg_conv),                                                                                \
+     .stride = {1, 1, 1},                                                                                    \
+     .dilation = {1, 1, 1},                                                                                  \
+     .groups = 1,                                                                                            \
+     .workspace_limit = CG_DEFAULT_WORKSPACE_LIMIT}
+
+/* Checks all of `conv` but its result, and describes a fitting one: dense, in the operands' type, device
+ * and layout, with `data` NULL. */
+CG_API cg_status cg_conv_result(const cg_conv *conv, cg_tensor *result);
+
+/* Plans, allocates the workspace and runs. On a GPU the work and the allocation are queued on `stream`, a
+ * cudaStream_t; NULL is the default stream. */
+CG_API cg_status cg_conv_run(const cg_conv *conv, void *stream);
+
+/* ---- Plans ---- */
+
+/* How to run one kind of call. Immutable, free of data pointers, and usable by many threads at once. */
+typedef struct cg_plan cg_plan;
+
+/* Chooses a kernel and compiles it if need be. Recent plans are cached, so planning a call again is cheap.
+ * Pointers only tell their alignment (NULL counts as 16 bytes), unless `benchmark` is set and all are given:
+ * then candidates run on `stream`, into scratch memory, and the call waits for them. */
+CG_API cg_status cg_plan_create(const cg_conv *conv, void *stream, cg_plan **plan);
+CG_API void cg_plan_destroy(cg_plan *plan);
+
+CG_API size_t cg_plan_workspace(const cg_plan *plan); /* bytes, at any alignment */
+CG_API cg_engine cg_plan_engine(const cg_plan *plan);
+CG_API const char *cg_plan_kernel(const cg_plan *plan); /* the family's name first; lives as the plan does */
+
+/* Runs `conv`, which may differ from the planned call in its pointers (aligned as well, up to 16 bytes) and
+ * in the numbers of its scale and shift. It allocates nothing and never waits for a GPU, so it can be
+ * captured in a CUDA graph. */
+CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace, size_t workspace_bytes,
+                             void *stream);
+
+/* ---- The machine ---- */
+
+/* "reference", "cpu", "cuda" or "cudnn"; NULL for any other value. */
+CG_API const char *cg_engine_name(cg_engine engine);
+
+/* CG_OK if the engine can run on the device; else cg_last_error tells what is missing. */
+CG_API cg_status cg_engine_probe(cg_engine engine, cg_device device);
+
+/* Process-wide switches for tests and experiments; a NULL value restores the default. Each starts from the
+ * environment variable CONVGRAD_<NAME>.
+ *   "kernel"       plan with this kernel family only
+ *   "isa"          "portable", "avx2" or "avx512": the widest SIMD that the CPU engine may use
+ *   "slice_bytes"  slice as if no kernel could address more than this many bytes of a tensor */
+CG_API cg_status cg_override(const char *name, const char *value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

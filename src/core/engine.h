@@ -1,0 +1,58 @@
+/* What the planner asks of an engine.
+ *
+ * An engine is a list of kernel families. A family declines whatever it does not do well: edits, a result
+ * type, accumulation, compact or per-sample results, a bias, strides, irregular geometry. The planner then
+ * offers it slices of the problem whose operands are staged, plain and dense, in the workspace (see
+ * core/sliced.h). Each device has one family that serves every problem without a workspace. */
+#ifndef CG_CORE_ENGINE_H
+#define CG_CORE_ENGINE_H
+
+#include "core/problem.h"
+
+enum { CG_WORKSPACE_ALIGNMENT = 256, CG_DETAIL_BYTES = 96 };
+
+typedef struct cg_estimate {
+    double seconds;   /* a rough forecast, comparable among the families of one device */
+    size_t workspace; /* what that speed needs; above the limit, it makes the planner slice */
+} cg_estimate;
+
+typedef struct cg_prepared {
+    void *state; /* read-only from here on: runs may be concurrent */
+    size_t workspace;
+    char detail[CG_DETAIL_BYTES]; /* for cg_plan_kernel: the tile or configuration chosen; may stay empty */
+} cg_prepared;
+
+typedef struct cg_family {
+    const char *name;
+
+    /* Whether it takes views that span 2^31 bytes or more. */
+    bool wide;
+
+    /* Whether it serves the problem, and at what cost within `limit` bytes if it can keep to that. Called
+     * many times for one plan, so it compiles and allocates nothing. */
+    bool (*estimate)(const cg_problem *problem, size_t limit, cg_estimate *estimate);
+
+    /* Gets ready for a problem that `estimate` accepted, within `limit` bytes. Variant 0 is the family's own
+     * choice; benchmarking asks for 1, 2, ... until CG_UNSUPPORTED. `prepared` arrives zeroed. */
+    cg_status (*prepare)(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared);
+
+    /* Runs the prepared problem, now with its pointers and numbers, without allocating or waiting. The
+     * workspace holds garbage and is aligned to CG_WORKSPACE_ALIGNMENT. */
+    cg_status (*run)(const void *state, const cg_problem *problem, void *workspace, void *stream);
+
+    void (*release)(void *state); /* NULL if there is no state */
+} cg_family;
+
+typedef struct cg_engine_info {
+    cg_engine id;
+    cg_device_kind device_kind;
+
+    /* Loads what the engine needs, once; fails with the reason and the remedy. NULL if it needs nothing. */
+    cg_status (*probe)(int device_index);
+
+    const cg_family *const *families; /* ends with NULL */
+} cg_engine_info;
+
+extern const cg_engine_info cg_reference_engine, cg_cpu_engine, cg_cuda_engine, cg_cudnn_engine;
+
+#endif

@@ -1,0 +1,19 @@
+/* The switches behind cg_override. */
+#ifndef CG_CORE_OVERRIDE_H
+#define CG_CORE_OVERRIDE_H
+
+#include "convgrad.h"
+
+typedef enum cg_isa { CG_ISA_PORTABLE, CG_ISA_AVX2, CG_ISA_AVX512 } cg_isa;
+
+enum { CG_FAMILY_NAME_BYTES = 32 };
+
+typedef struct cg_overrides {
+    char kernel[CG_FAMILY_NAME_BYTES]; /* empty for any */
+    int64_t widest_isa;                /* a cg_isa */
+    int64_t slice_bytes;               /* 0 for the families' own limits */
+} cg_overrides;
+
+cg_overrides cg_current_overrides(void);
+
+#endif

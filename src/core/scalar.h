@@ -1,0 +1,16 @@
+/* One element of any type, to and from double. For code where speed is no concern. */
+#ifndef CG_CORE_SCALAR_H
+#define CG_CORE_SCALAR_H
+
+#include "core/operand.h"
+
+double cg_scalar_load(const void *data, cg_dtype dtype, int64_t offset);
+
+/* Float types only. Rounds once, to nearest even. */
+void cg_scalar_store(void *data, cg_dtype dtype, int64_t offset, double value);
+double cg_scalar_round(double value, cg_dtype dtype);
+
+/* What a lazy operand on the CPU stands for at `index`, which may lie outside its view. */
+double cg_operand_value(const cg_operand *operand, const int64_t index[CG_AXES]);
+
+#endif
