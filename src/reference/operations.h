@@ -1,0 +1,10 @@
+/* The definition of every operation: plain loops in double, one element of the result at a time. */
+#ifndef CG_REFERENCE_OPERATIONS_H
+#define CG_REFERENCE_OPERATIONS_H
+
+#include "core/problem.h"
+
+/* Computes any problem on the CPU, without a workspace. Each element is rounded once, as it is stored. */
+void cg_reference_compute(const cg_problem *problem);
+
+#endif
