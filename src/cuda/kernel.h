@@ -19,7 +19,8 @@ void cg_define(cg_defines *defines, const char *name, int64_t value);
 typedef struct cg_kernel cg_kernel;
 
 /* The `extern "C"` kernel `entry` of a file in cuda/kernels: from memory, else from disk, else by NVRTC.
- * It may be launched with as much shared memory as the card allows. */
+ * The entries of one file and defines share one compile. It may be launched with as much shared memory as
+ * the card allows. The card must be current, and `file` and `entry` must live as long as the process. */
 cg_status cg_kernel_get(const cg_gpu *gpu, const char *file, const char *entry, const cg_defines *defines,
                         const cg_kernel **kernel);
 
@@ -28,6 +29,9 @@ typedef struct cg_launch {
     uint32_t threads;
     uint32_t shared_bytes;
 } cg_launch;
+
+/* How many such blocks one multiprocessor holds at once; at least 1. `launch.blocks` is not read. */
+int cg_kernel_residency(const cg_kernel *kernel, cg_launch launch);
 
 /* Every kernel takes one argument: a struct declared in a header that both sides include. */
 cg_status cg_kernel_launch(const cg_kernel *kernel, cg_launch launch, const void *argument, void *stream);

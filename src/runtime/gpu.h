@@ -21,4 +21,8 @@ cg_status cg_gpu_open(int index, const cg_gpu **gpu);
 /* A card that cg_gpu_open has accepted, as it has for every problem that reaches a GPU family. */
 const cg_gpu *cg_gpu_get(int index);
 
+/* Makes the card's primary context current for this thread, and undoes that. Pairs may nest. */
+cg_status cg_gpu_enter(int index);
+void cg_gpu_leave(void);
+
 #endif

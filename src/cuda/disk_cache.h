@@ -1,0 +1,20 @@
+/* Compiled kernels on disk, one file each, in CONVGRAD_CACHE_DIR, else in convgrad under XDG_CACHE_HOME or
+ * ~/.cache. The cache only ever saves time: every fault is a miss. */
+#ifndef CG_CUDA_DISK_CACHE_H
+#define CG_CUDA_DISK_CACHE_H
+
+#include <stdbool.h>
+
+#include "cuda/hash.h"
+
+/* Machine code. Its owner frees `bytes`. */
+typedef struct cg_image {
+    char *bytes;
+    size_t size;
+} cg_image;
+
+/* `label` starts the file's name, for people who look into the folder. */
+bool cg_disk_cache_read(const char *label, cg_hash key, cg_image *image);
+void cg_disk_cache_write(const char *label, cg_hash key, cg_image image);
+
+#endif

@@ -1,0 +1,12 @@
+# Writes OUTPUT, a C file that defines cg_sources (see sources.h) with the text of each of FILES.
+set(arrays "")
+set(entries "")
+foreach(path IN LISTS FILES)
+    get_filename_component(name ${path} NAME)
+    string(MAKE_C_IDENTIFIER ${name} array)
+    file(READ ${path} bytes HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
+    string(APPEND arrays "static const unsigned char ${array}[] = {${bytes}0};\n")
+    string(APPEND entries "    {\"${name}\", (const char *)${array}},\n")
+endforeach()
+file(WRITE ${OUTPUT} "#include \"cuda/sources.h\"\n${arrays}const cg_source cg_sources[] = {\n${entries}    {0}};\n")

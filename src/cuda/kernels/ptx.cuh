@@ -1,0 +1,58 @@
+/* The instructions that CUDA C has no header-free spelling for.
+ *
+ * All inline PTX lives in the files named ptx*.cuh, each of which has a plain C++ twin in tests/emulator. */
+#pragma once
+
+#include "integers.h"
+
+#define DEVICE static __device__ __forceinline__
+
+/* The launch's shared memory. It starts at a multiple of 1024 bytes if the kernel has no static arrays. */
+DEVICE char *dynamic_shared() {
+    extern __shared__ __align__(1024) char launch_shared[];
+    return launch_shared;
+}
+
+DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+
+/* Barrier 1 to 15, which opens once `threads` threads, a multiple of 32, have synchronised or arrived. */
+DEVICE void barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE float float16_to_float(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+/* Two floats rounded to nearest even, in one register. */
+DEVICE uint32_t pack_float16(float low, float high) {
+    uint32_t pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+DEVICE uint32_t pack_bfloat16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    const auto round = [](float value) {
+        const uint32_t bits = __float_as_uint(value);
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+#endif
+}
