@@ -1,1 +1,10 @@
-target_sources(convgrad_objects PRIVATE engine.c)
+target_sources(convgrad_objects PRIVATE backend.c copy.c engine.c parallel.c)
+
+find_package(OpenMP COMPONENTS C)
+if(OpenMP_C_FOUND)
+    separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_C_FLAGS}")
+    set_source_files_properties(parallel.c TARGET_DIRECTORY convgrad_objects PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
+    target_link_libraries(convgrad_objects PUBLIC ${OpenMP_C_LIBRARIES})
+else()
+    message(WARNING "OpenMP was not found: the CPU engine will use one thread")
+endif()
