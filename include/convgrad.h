@@ -160,7 +160,8 @@ typedef struct cg_conv {
                         included. Needs a slice or indices; on the weight's second axis, groups = 1 too */
 
     bool allow_tf32;    /* float32 operands may be rounded to 10 mantissa bits on a GPU */
-    bool deterministic; /* the same call must give the same bits; only cuDNN ever does otherwise */
+    bool deterministic; /* the same call must give the same bits; only cuDNN ever does otherwise. It
+                           turns benchmark off, as timing could pick another order of summation */
     bool benchmark;     /* planning times the candidates on these operands, and remembers the winner */
     cg_engine engine;
     int32_t threads;        /* most CPU threads; 0 follows OpenMP's setting */
@@ -200,8 +201,8 @@ CG_API const char *cg_plan_kernel(const cg_plan *plan); /* the family's name fir
 /* Runs `conv`, which may differ from the planned call in its pointers (aligned as well, up to 16 bytes) and
  * in the numbers of its scale and shift. It allocates nothing and never waits for a GPU, so it can be
  * captured in a CUDA graph. */
-CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace, size_t workspace_bytes,
-                             void *stream);
+CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace,
+                             size_t workspace_bytes, void *stream);
 
 /* ---- The machine ---- */
 

@@ -1,0 +1,26 @@
+target_sources(convgrad_objects PRIVATE
+    call.c
+    choose.c
+    edits.c
+    error.c
+    finish.c
+    geometry.c
+    lock.c
+    lower.c
+    materialize.c
+    operand.c
+    overlap.c
+    override.c
+    plan.c
+    plan_cache.c
+    problem.c
+    registry.c
+    result.c
+    route.c
+    scalar.c
+    schedule.c
+    slice.c
+    stage.c
+    tensor.c
+    view.c
+)

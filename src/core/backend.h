@@ -1,4 +1,5 @@
-/* What core needs of a kind of device, whichever engine convolves: memory, a clock and three small kernels. */
+/* What core needs of a kind of device, whichever engine convolves: memory, a clock and three small kernels.
+ */
 #ifndef CG_CORE_BACKEND_H
 #define CG_CORE_BACKEND_H
 
@@ -45,7 +46,8 @@ typedef struct cg_backend {
     /* The views passed to the rest have no extent of 0. */
     cg_status (*copy)(const cg_queue *queue, const cg_copy *copy);
 
-    /* norms[n] = (or +=) the L2 norm of sample n of `rows`, a dense [N, 1, 1, 1, length] in a type of sums. */
+    /* norms[n] = (or +=) the L2 norm of sample n of `rows`, a dense [N, 1, 1, 1, length] in a type of sums.
+     */
     cg_status (*row_norms)(const cg_queue *queue, const cg_view *rows, const cg_view *norms, bool accumulate);
 
     /* Fills `target` with NaN if the pick, of indices, has one outside its extent. NULL on the CPU, where

@@ -3,7 +3,7 @@
  * An engine is a list of kernel families. A family declines whatever it does not do well: edits, a result
  * type, accumulation, compact or per-sample results, a bias, strides, irregular geometry. The planner then
  * offers it slices of the problem whose operands are staged, plain and dense, in the workspace (see
- * core/sliced.h). Each device has one family that serves every problem without a workspace. */
+ * core/stage.h). Each device has one family that serves every problem without a workspace. */
 #ifndef CG_CORE_ENGINE_H
 #define CG_CORE_ENGINE_H
 

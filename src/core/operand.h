@@ -17,9 +17,9 @@ typedef enum cg_pick_kind { CG_PICK_ALL, CG_PICK_RANGE, CG_PICK_MASK, CG_PICK_IN
 
 /* The chosen positions of one axis, as a list of `count` entries:
  *   CG_PICK_RANGE    entry j is start + j * step; the step may be negative
- *   CG_PICK_INDICES  entry j is data[j * step], plus `extent` if negative; one still outside the axis is ignored
- *   CG_PICK_MASK     entry j is j where data[j * step] is not zero
- * Entries count along the caller's whole axis, on which the view's position 0 is `origin`. */
+ *   CG_PICK_INDICES  entry j is data[j * step], plus `extent` if negative; one still outside the axis is
+ * ignored CG_PICK_MASK     entry j is j where data[j * step] is not zero Entries count along the caller's
+ * whole axis, on which the view's position 0 is `origin`. Like `data`, that is known only when running. */
 typedef struct cg_pick {
     cg_pick_kind kind;
     cg_dtype dtype;

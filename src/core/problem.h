@@ -15,6 +15,8 @@
 
 #include "core/operand.h"
 
+#include <string.h>
+
 typedef enum cg_op {
     CG_OP_FORWARD, /* writes y from x, w and bias */
     CG_OP_DATA,    /* writes x from y, w and bias */
@@ -47,8 +49,30 @@ typedef struct cg_problem {
     bool unused[2];
 } cg_problem;
 
+/* For structs without padding, whose numbers have been stripped. */
+static inline bool cg_same_bytes(const void *a, const void *b, size_t bytes) {
+    return memcmp(a, b, bytes) == 0;
+}
+
 /* The view that the problem writes. */
 const cg_view *cg_problem_result(const cg_problem *problem);
+
+/* Whether it writes no element; whether every sum it writes has no terms. */
+bool cg_problem_is_empty(const cg_problem *problem);
+bool cg_problem_is_void(const cg_problem *problem);
+
+/* Whether its result is a sum over pixels. */
+static inline bool cg_problem_reduces(const cg_problem *problem) {
+    return problem->op != CG_OP_FORWARD && problem->op != CG_OP_DATA;
+}
+
+enum { CG_PROBLEM_VIEWS = 9 };
+
+/* Lists every view in the problem, absent ones too. */
+void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]);
+
+/* Clears what may change between runs of a plan: pointers, numbers and the origins of picks. */
+void cg_problem_strip(cg_problem *problem);
 
 /* The type of what it reads. */
 static inline cg_dtype cg_problem_dtype(const cg_problem *problem) {

@@ -1,0 +1,20 @@
+/* From the caller's cg_conv to the canonical problem. */
+#ifndef CG_CORE_CALL_H
+#define CG_CORE_CALL_H
+
+#include "core/geometry.h"
+#include "core/problem.h"
+#include "core/tensor.h"
+
+typedef struct cg_call {
+    const cg_conv *conv;
+    cg_geometry geometry;
+    cg_site site;
+    cg_dtype dtype; /* of the operands */
+    cg_problem problem;
+} cg_call;
+
+/* Checks all of `conv`, and fills in everything. */
+cg_status cg_call_check(const cg_conv *conv, cg_call *call);
+
+#endif

@@ -1,0 +1,17 @@
+/* Picks one of a request's routes and prepares it. */
+#ifndef CG_CORE_CHOOSE_H
+#define CG_CORE_CHOOSE_H
+
+#include "core/schedule.h"
+
+/* The route with the best forecast that can be prepared. */
+cg_status cg_choose_by_forecast(const cg_request *request, cg_schedule *schedule);
+
+/* Whether work on the stream can be timed now; not so during a graph capture. */
+bool cg_can_time(const cg_problem *problem, void *stream);
+
+/* The fastest on the operands of `problem`, whose result is left alone. */
+cg_status cg_choose_by_timing(const cg_request *request, const cg_problem *problem, void *stream,
+                              cg_schedule *schedule);
+
+#endif

@@ -1,0 +1,23 @@
+/* From the caller's tensor and edits to an operand. */
+#ifndef CG_CORE_EDITS_H
+#define CG_CORE_EDITS_H
+
+#include "core/operand.h"
+#include "core/tensor.h"
+
+/* The names of an operand and its parts, for messages. */
+typedef struct cg_operand_names {
+    const char *tensor, *scale, *shift, *channels, *samples, *window;
+} cg_operand_names;
+
+#define CG_OPERAND_NAMES(name)                                                                               \
+    {name, name "'s scale", name "'s shift", name "'s channels", name "'s samples", name "'s window"}
+
+/* Checks the `size` of a struct that may grow. */
+cg_status cg_check_struct_size(size_t size, size_t ours, const char *type, const char *initializer);
+
+/* Checks `edits` (NULL for none) against a checked tensor. Windows become spatial picks. */
+cg_status cg_operand_from(const cg_tensor *tensor, const cg_edits *edits, bool batched,
+                          const cg_operand_names *names, cg_site *site, cg_operand *operand);
+
+#endif

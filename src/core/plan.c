@@ -1,0 +1,147 @@
+/* The public calls that plan and run: check, canonical problem, plan, run. */
+#include "core/call.h"
+#include "core/choose.h"
+#include "core/error.h"
+#include "core/integer.h"
+#include "core/plan_cache.h"
+#include "core/registry.h"
+
+#include <stdlib.h>
+
+/* The caller's workspace may start anywhere, so this much of it may go unused. */
+enum { ALIGNMENT_SLACK = CG_WORKSPACE_ALIGNMENT - 1 };
+
+static cg_status build_plan(const cg_request *request, const cg_problem *problem, void *stream,
+                            cg_plan **plan) {
+    cg_plan *built = malloc(sizeof *built);
+    if (!built)
+        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
+    built->request = *request;
+    const cg_status status = request->benchmark
+                                 ? cg_choose_by_timing(request, problem, stream, &built->schedule)
+                                 : cg_choose_by_forecast(request, &built->schedule);
+    if (status == CG_OK)
+        *plan = cg_plan_cache_add(built);
+    else
+        free(built);
+    return status;
+}
+
+static cg_status plan_call(cg_call *call, void *stream, cg_plan **plan) {
+    const cg_conv *conv = call->conv;
+    const cg_backend *backend = cg_backend_of(call->problem.device);
+    call->problem.threads = backend->threads(conv->threads);
+    const int64_t limit =
+        conv->workspace_limit > CG_MAX_ELEMENTS ? CG_MAX_ELEMENTS : (int64_t)conv->workspace_limit;
+    /* Timing could pick another order of summation in another process. */
+    const bool benchmark = conv->benchmark && !conv->deterministic;
+    cg_request request = {call->problem, cg_current_overrides(), cg_max(limit - ALIGNMENT_SLACK, 0),
+                          conv->engine, benchmark};
+    cg_problem_strip(&request.problem);
+    *plan = cg_plan_cache_find(&request);
+    if (*plan)
+        return CG_OK;
+
+    CG_TRY(backend->enter(call->problem.device.index));
+    if (benchmark && (call->site.unbound || !cg_can_time(&call->problem, stream))) {
+        request.benchmark = false;
+        *plan = cg_plan_cache_find(&request);
+    }
+    const cg_status status = *plan ? CG_OK : build_plan(&request, &call->problem, stream, plan);
+    backend->leave();
+    return status;
+}
+
+cg_status cg_plan_create(const cg_conv *conv, void *stream, cg_plan **plan) {
+    if (!plan)
+        return CG_FAIL(CG_INVALID_VALUE, "plan is NULL, but must point to where the plan goes");
+    *plan = NULL;
+    cg_call call;
+    CG_TRY(cg_call_check(conv, &call));
+    return plan_call(&call, stream, plan);
+}
+
+size_t cg_plan_workspace(const cg_plan *plan) {
+    return plan && plan->schedule.workspace > 0 ? (size_t)plan->schedule.workspace + ALIGNMENT_SLACK : 0;
+}
+
+cg_engine cg_plan_engine(const cg_plan *plan) { return plan ? plan->schedule.route.engine : CG_ENGINE_ANY; }
+
+const char *cg_plan_kernel(const cg_plan *plan) { return plan ? plan->schedule.description : NULL; }
+
+/* Makes the call's problem the planned one with pointers, if that is all that differs. */
+static cg_status match_plan(const cg_plan *plan, cg_call *call) {
+    if (call->site.unbound)
+        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", call->site.unbound);
+    cg_problem planned = plan->request.problem, *problem = &call->problem;
+    cg_view *planned_views[CG_PROBLEM_VIEWS], *views[CG_PROBLEM_VIEWS];
+    cg_problem_views(&planned, planned_views);
+    cg_problem_views(problem, views);
+    bool aligned = true;
+    for (int i = 0; i < CG_PROBLEM_VIEWS; i++) {
+        aligned = aligned && views[i]->alignment >= planned_views[i]->alignment;
+        views[i]->alignment = planned_views[i]->alignment;
+    }
+    problem->threads = planned.threads;
+    cg_problem stripped = *problem;
+    cg_problem_strip(&stripped);
+    if (!cg_same_bytes(&stripped, &planned, sizeof planned))
+        return CG_FAIL(CG_INVALID_VALUE,
+                       "conv differs from the call that plan was made for in its pass, types, "
+                       "shapes, strides, geometry, edits or options; make a plan for it");
+    if (!aligned)
+        return CG_FAIL(CG_INVALID_VALUE,
+                       "a tensor of conv is less aligned than in the call that plan was made "
+                       "for (NULL counted as 16 bytes); make a plan with these pointers");
+    return CG_OK;
+}
+
+static cg_status run_entered(const cg_plan *plan, const cg_call *call, char *workspace, void *stream) {
+    if (workspace)
+        workspace += -(uintptr_t)workspace % CG_WORKSPACE_ALIGNMENT;
+    return cg_schedule_run(&plan->schedule, &call->problem, workspace, stream);
+}
+
+cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace, size_t workspace_bytes,
+                      void *stream) {
+    if (!plan)
+        return CG_FAIL(CG_INVALID_VALUE, "plan is NULL");
+    cg_call call;
+    CG_TRY(cg_call_check(conv, &call));
+    CG_TRY(match_plan(plan, &call));
+    const size_t given = workspace ? workspace_bytes : 0, needed = cg_plan_workspace(plan);
+    if (given < needed)
+        return CG_FAIL(CG_INVALID_VALUE, "workspace has %zu bytes, but the plan needs %zu", given, needed);
+
+    const cg_backend *backend = cg_backend_of(call.problem.device);
+    CG_TRY(backend->enter(call.problem.device.index));
+    const cg_status status = run_entered(plan, &call, needed ? workspace : NULL, stream);
+    backend->leave();
+    return status;
+}
+
+static cg_status run_with_own_workspace(const cg_plan *plan, cg_call *call, void *stream) {
+    CG_TRY(match_plan(plan, call));
+    const cg_backend *backend = cg_backend_of(call->problem.device);
+    const cg_queue queue = cg_queue_for(&call->problem, stream, false);
+    const size_t bytes = (size_t)plan->schedule.workspace;
+    void *workspace = NULL;
+    CG_TRY(backend->enter(queue.device.index));
+    cg_status status = bytes > 0 ? backend->allocate(&queue, bytes, &workspace) : CG_OK;
+    if (status == CG_OK)
+        status = run_entered(plan, call, workspace, stream);
+    if (workspace)
+        backend->deallocate(&queue, workspace);
+    backend->leave();
+    return status;
+}
+
+cg_status cg_conv_run(const cg_conv *conv, void *stream) {
+    cg_call call;
+    cg_plan *plan = NULL;
+    CG_TRY(cg_call_check(conv, &call));
+    CG_TRY(plan_call(&call, stream, &plan));
+    const cg_status status = run_with_own_workspace(plan, &call, stream);
+    cg_plan_destroy(plan);
+    return status;
+}

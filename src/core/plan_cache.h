@@ -1,0 +1,20 @@
+/* Plans, counted by reference, and the bounded cache that shares them. */
+#ifndef CG_CORE_PLAN_CACHE_H
+#define CG_CORE_PLAN_CACHE_H
+
+#include "core/schedule.h"
+
+struct cg_plan {
+    cg_request request;
+    cg_schedule schedule;
+    int64_t references; /* under core's lock */
+};
+
+/* A new reference to the plan for this request, or NULL. */
+cg_plan *cg_plan_cache_find(const cg_request *request);
+
+/* Takes a new plan, and returns a reference to the one that callers share from now on: that of another
+ * thread, if it was quicker. The plan used longest ago makes room. */
+cg_plan *cg_plan_cache_add(cg_plan *plan);
+
+#endif

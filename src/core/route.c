@@ -1,0 +1,179 @@
+/* The planner's search. A family that takes the problem as it is gets it so. For any other, each staging is
+ * tried with ever smaller slices until it fits, and the cheapest is kept. */
+#include "core/route.h"
+
+#include "core/error.h"
+#include "core/integer.h"
+#include "core/registry.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { MAX_SLICES = 1 << 16 };
+
+/* Norms hold the gradients of at most half the batch, and of no more samples than fit in this. */
+#define NORM_SUMS_BYTES ((int64_t)16 << 20)
+
+/* A family that is denied the workspace it asked for may still have a slower way. */
+#define STARVED_SLOWDOWN 8.0
+
+/* Under a lowered slice_bytes, an unsliced route is only a last resort. */
+#define LAST_RESORT_SECONDS 1e9
+
+typedef enum verdict { FITS, TOO_LARGE, DECLINED } verdict;
+
+/* The widest span among the views that slicing shrinks. */
+static int64_t operand_span(cg_problem *problem) {
+    cg_view *views[CG_PROBLEM_VIEWS];
+    cg_problem_views(problem, views);
+    int64_t span = 0;
+    for (int i = 0; i < CG_PROBLEM_VIEWS; i++)
+        if (views[i] != &problem->w && views[i] != &problem->bias)
+            span = cg_max(span, cg_view_span(views[i]));
+    return span;
+}
+
+static bool within_reach(const cg_family *family, cg_problem *problem) {
+    if (family->wide)
+        return true;
+    const int64_t samples = (problem->y.view.shape[CG_N] - 1) * cg_abs(problem->sample_stride);
+    const int64_t weight_span = cg_view_span(&problem->w) + samples * cg_dtype_bytes(problem->w.dtype);
+    return cg_max(operand_span(problem), weight_span) <= INT32_MAX;
+}
+
+static bool within_override(const cg_request *request, cg_problem *problem) {
+    return request->overrides.slice_bytes == 0 || operand_span(problem) <= request->overrides.slice_bytes;
+}
+
+static bool holds_too_many_samples(const cg_problem *problem, const cg_problem *inner) {
+    const int64_t samples = inner->y.view.shape[CG_N];
+    return problem->op == CG_OP_NORMS && inner->per_sample &&
+           (2 * samples > problem->y.view.shape[CG_N] + 1 ||
+            samples * cg_view_bytes(&inner->w) > NORM_SUMS_BYTES);
+}
+
+static verdict judge_slice(const cg_request *request, const cg_route *route, int64_t index, double *seconds) {
+    cg_piece piece;
+    cg_staged staged;
+    cg_slice_at(&route->slicing, &request->problem, index, &piece);
+    if (!cg_stage(route->staging, &piece, NULL, &staged))
+        return DECLINED;
+    if (staged.bytes > request->limit)
+        return TOO_LARGE;
+    const cg_queue queue = cg_queue_for(&request->problem, NULL, true);
+    *seconds += cg_stage_seconds(route->staging, &piece, &staged, &queue);
+    if (cg_problem_is_void(&staged.inner))
+        return FITS;
+    if (!within_reach(route->family, &staged.inner) || !within_override(request, &staged.inner) ||
+        holds_too_many_samples(&request->problem, &staged.inner))
+        return TOO_LARGE;
+
+    const size_t room = (size_t)(request->limit - staged.bytes);
+    cg_estimate estimate = {0};
+    if (!route->family->estimate(&staged.inner, room, &estimate))
+        return DECLINED;
+    *seconds += estimate.seconds;
+    return estimate.workspace <= room ? FITS : TOO_LARGE;
+}
+
+/* Slices differ at the borders and in alignment; these few stand for all. */
+static verdict judge(const cg_request *request, cg_route *route) {
+    const int64_t count = cg_slicing_count(&route->slicing, &request->problem);
+    const int64_t samples[] = {0, 1, count / 2, count - 1};
+    double seconds = 0;
+    int judged = 0;
+    for (size_t i = 0; i < CG_COUNT_OF(samples); i++) {
+        if (i > 0 && (samples[i] <= samples[i - 1] || samples[i] >= count))
+            continue;
+        const verdict result = judge_slice(request, route, samples[i], &seconds);
+        if (result != FITS)
+            return result;
+        judged++;
+    }
+    route->seconds = seconds * (double)count / judged;
+    return FITS;
+}
+
+/* Shrinks the route's slices until it fits. */
+static bool fit(const cg_request *request, cg_route *route) {
+    const cg_problem *problem = &request->problem;
+    const bool by_sample = problem->per_sample || problem->op == CG_OP_NORMS;
+    while (cg_slicing_count(&route->slicing, problem) <= MAX_SLICES) {
+        const verdict result = judge(request, route);
+        if (result == FITS)
+            return true;
+        if (result == DECLINED && by_sample && route->slicing.extent[CG_N] > 1)
+            route->slicing.extent[CG_N] = 1; /* one sample's gradient is an ordinary one */
+        else if (result == DECLINED || !cg_slicing_shrink(&route->slicing, problem))
+            return false;
+    }
+    return false;
+}
+
+static void insert(cg_routes *routes, const cg_route *route) {
+    if (routes->count == CG_MAX_ROUTES)
+        return;
+    int at = routes->count++;
+    for (; at > 0 && routes->list[at - 1].seconds > route->seconds; at--)
+        routes->list[at] = routes->list[at - 1];
+    routes->list[at] = *route;
+}
+
+static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
+                       cg_routes *routes) {
+    cg_problem problem = request->problem;
+    const cg_route whole = {.engine = engine, .family = family, .slicing = cg_slicing_whole(&problem)};
+    cg_estimate estimate = {0};
+    if (within_reach(family, &problem) && family->estimate(&problem, (size_t)request->limit, &estimate)) {
+        const bool starved = estimate.workspace > (size_t)request->limit;
+        const bool wanted = within_override(request, &problem);
+        cg_route route = whole;
+        route.seconds =
+            estimate.seconds * (starved ? STARVED_SLOWDOWN : 1) + (wanted ? 0 : LAST_RESORT_SECONDS);
+        insert(routes, &route);
+        if (wanted && !starved)
+            return;
+    }
+
+    cg_route best = {.seconds = INFINITY};
+    for (unsigned staging = 0; staging < CG_STAGINGS; staging++) {
+        cg_route route = whole;
+        route.staging = staging;
+        if (cg_staging_applies(staging, &problem) && fit(request, &route) && route.seconds < best.seconds)
+            best = route;
+    }
+    if (best.family)
+        insert(routes, &best);
+}
+
+static cg_status explain_no_route(const cg_request *request) {
+    if (request->overrides.kernel[0] != '\0')
+        return CG_FAIL(CG_UNSUPPORTED, "kernel \"%s\" is forced, but no such family can serve this call",
+                       request->overrides.kernel);
+    if (request->engine != CG_ENGINE_ANY)
+        return CG_FAIL(CG_UNSUPPORTED,
+                       "engine is \"%s\", which cannot serve this call within its workspace_limit; leave the "
+                       "engine to the planner",
+                       cg_engine_name(request->engine));
+    return CG_FAIL(CG_UNSUPPORTED, "no engine that is present can serve this call: %s", cg_last_error());
+}
+
+cg_status cg_routes_find(const cg_request *request, cg_routes *routes) {
+    const cg_device device = request->problem.device;
+    const char *forced = request->overrides.kernel;
+    routes->count = 0;
+    if (request->engine != CG_ENGINE_ANY)
+        CG_TRY(cg_engine_probe(request->engine, device));
+    for (const cg_engine_info *const *engine = cg_engines; *engine; engine++) {
+        const cg_engine_info *info = *engine;
+        if (info->device_kind != device.kind ||
+            (request->engine != CG_ENGINE_ANY && request->engine != info->id) ||
+            cg_engine_probe(info->id, device) != CG_OK)
+            continue;
+        for (const cg_family *const *family = info->families; *family; family++)
+            if (forced[0] == '\0' || strcmp(forced, (*family)->name) == 0)
+                add_family(request, info->id, *family, routes);
+    }
+    return routes->count > 0 ? CG_OK : explain_no_route(request);
+}

@@ -1,0 +1,41 @@
+/* The ways to solve a problem: a family, and the slicing and staging that bring the problem within its reach.
+ */
+#ifndef CG_CORE_ROUTE_H
+#define CG_CORE_ROUTE_H
+
+#include "core/engine.h"
+#include "core/override.h"
+#include "core/stage.h"
+
+/* Everything that a plan depends on. Free of padding, like the problem. */
+typedef struct cg_request {
+    cg_problem problem; /* stripped */
+    cg_overrides overrides;
+    int64_t limit; /* workspace bytes, once aligned */
+    cg_engine engine;
+    int32_t benchmark;
+} cg_request;
+
+typedef struct cg_route {
+    cg_engine engine;
+    const cg_family *family;
+    cg_slicing slicing;
+    unsigned staging;
+    double seconds;
+} cg_route;
+
+enum { CG_MAX_ROUTES = 32 };
+
+typedef struct cg_routes {
+    int count;
+    cg_route list[CG_MAX_ROUTES]; /* fastest forecast first */
+} cg_routes;
+
+/* Finds at least one route, or fails. Compiles nothing, so a route may yet fail to be prepared. */
+cg_status cg_routes_find(const cg_request *request, cg_routes *routes);
+
+static inline cg_queue cg_queue_for(const cg_problem *problem, void *stream, bool rehearsal) {
+    return (cg_queue){problem->device, problem->threads, rehearsal, stream};
+}
+
+#endif
