@@ -1,0 +1,19 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
+    binding/arguments.c binding/arrays.c binding/call.c binding/describe.c binding/errors.c binding/lazy.c
+    binding/module.c binding/results.c)
+target_link_libraries(_core PRIVATE convgrad_objects)
+# Another copy of the library in the process must not answer this one's calls.
+target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic>)
+
+if(SKBUILD)
+    install(TARGETS _core DESTINATION convgrad)
+else()
+    # Leaves a whole package in this folder of the build tree, for PYTHONPATH.
+    set(package ${CMAKE_CURRENT_BINARY_DIR}/convgrad)
+    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+    add_custom_target(python_sources ALL
+        ${CMAKE_COMMAND} -E copy_directory_if_different ${CMAKE_CURRENT_SOURCE_DIR}/convgrad ${package})
+    add_dependencies(_core python_sources)
+endif()

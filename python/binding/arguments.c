@@ -1,0 +1,251 @@
+#include "arguments.h"
+
+static const char *const names[CG_ARG_COUNT] = {
+    [CG_ARG_INPUT] = "input",
+    [CG_ARG_INPUT_SIZE] = "input_size",
+    [CG_ARG_WEIGHT] = "weight",
+    [CG_ARG_WEIGHT_SIZE] = "weight_size",
+    [CG_ARG_BIAS] = "bias",
+    [CG_ARG_GRAD_OUTPUT] = "grad_output",
+    [CG_ARG_STRIDE] = "stride",
+    [CG_ARG_PADDING] = "padding",
+    [CG_ARG_DILATION] = "dilation",
+    [CG_ARG_GROUPS] = "groups",
+    [CG_ARG_TRANSPOSED] = "transposed",
+    [CG_ARG_OUTPUT_PADDING] = "output_padding",
+    [CG_ARG_PER_SAMPLE] = "per_sample",
+    [CG_ARG_COMPACT] = "compact",
+    [CG_ARG_MASK] = "mask",
+    [CG_ARG_BATCHED] = "batched",
+    [CG_ARG_OUT] = "out",
+    [CG_ARG_ACCUMULATE] = "accumulate",
+    [CG_ARG_DTYPE] = "dtype",
+    [CG_ARG_WORKSPACE_LIMIT] = "workspace_limit",
+    [CG_ARG_ALLOW_TF32] = "allow_tf32",
+    [CG_ARG_DETERMINISTIC] = "deterministic",
+    [CG_ARG_BENCHMARK] = "benchmark",
+    [CG_ARG_ENGINE] = "engine",
+};
+
+static PyObject *parameter_by_name; /* a dict */
+
+bool cg_py_arguments_init(void) {
+    parameter_by_name = PyDict_New();
+    bool ok = parameter_by_name != NULL;
+    for (int i = 0; ok && i < CG_ARG_COUNT; i++) {
+        PyObject *number = PyLong_FromLong(i);
+        ok = number && PyDict_SetItemString(parameter_by_name, names[i], number) == 0;
+        Py_XDECREF(number);
+    }
+    return ok;
+}
+
+const char *cg_py_parameter_name(cg_py_parameter parameter) { return names[parameter]; }
+
+static bool takes(const cg_py_signature *signature, cg_py_parameter parameter) {
+    for (int i = 0; i < signature->positionals; i++)
+        if (signature->positional[i] == parameter)
+            return true;
+    return signature->keywords >> parameter & 1;
+}
+
+static bool bind_keyword(const cg_py_signature *signature, PyObject *keyword, PyObject *value,
+                         cg_py_arguments *arguments) {
+    PyObject *number = PyDict_GetItem(parameter_by_name, keyword);
+    cg_py_parameter parameter = number ? (cg_py_parameter)PyLong_AsLong(number) : CG_ARG_COUNT;
+    if (!number || !takes(signature, parameter))
+        return cg_py_fail(PyExc_TypeError, "%s() got an unexpected keyword argument '%U'", signature->name,
+                          keyword);
+    if (arguments->of[parameter])
+        return cg_py_fail(PyExc_TypeError, "%s() got multiple values for argument '%U'", signature->name,
+                          keyword);
+    arguments->of[parameter] = value;
+    return true;
+}
+
+bool cg_py_bind(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                PyObject *keywords, cg_py_arguments *arguments) {
+    *arguments = (cg_py_arguments){0};
+    if (positionals > signature->positionals)
+        return cg_py_fail(PyExc_TypeError, "%s() takes at most %d positional arguments, but %zd were given",
+                          signature->name, signature->positionals, positionals);
+    for (Py_ssize_t i = 0; i < positionals; i++)
+        arguments->of[signature->positional[i]] = values[i];
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++)
+        if (!bind_keyword(signature, PyTuple_GetItem(keywords, i), values[positionals + i], arguments))
+            return false;
+    for (int i = 0; i < CG_ARG_COUNT; i++)
+        if (arguments->of[i] == Py_None)
+            arguments->of[i] = NULL;
+    for (int i = 0; i < signature->required; i++)
+        if (!arguments->of[signature->positional[i]])
+            return cg_py_fail(PyExc_TypeError, "%s() needs the argument '%s', which is missing or None",
+                              signature->name, names[signature->positional[i]]);
+    return true;
+}
+
+/* ---- Values ---- */
+
+bool cg_py_read_flag(PyObject *value, bool *flag) {
+    int truth = value ? PyObject_IsTrue(value) : *flag;
+    *flag = truth > 0;
+    return truth >= 0;
+}
+
+bool cg_py_read_engine(PyObject *value, cg_engine *engine) {
+    if (!value)
+        return true;
+    if (!PyUnicode_Check(value))
+        return cg_py_wrong_type("engine", value, "a string");
+    for (int i = CG_ENGINE_REFERENCE; cg_engine_name((cg_engine)i); i++) {
+        if (PyUnicode_CompareWithASCIIString(value, cg_engine_name((cg_engine)i)) == 0) {
+            *engine = (cg_engine)i;
+            return true;
+        }
+    }
+    return cg_py_fail(PyExc_ValueError, "engine is %R, but should be 'reference', 'cpu', 'cuda' or 'cudnn'",
+                      value);
+}
+
+static bool read_integer(const char *name, PyObject *value, const char *expected, int64_t *integer) {
+    if (!value)
+        return true;
+    int overflow = 0;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (number == -1 && PyErr_Occurred())
+        return cg_py_wrong_type(name, value, expected);
+    if (overflow)
+        return cg_py_fail(PyExc_ValueError, "%s holds an integer that does not fit in 64 bits", name);
+    *integer = number;
+    return true;
+}
+
+/* The length of a sequence; -1, with no exception, for anything else, such as an array without axes. */
+static Py_ssize_t length_of(PyObject *value) {
+    if (!PySequence_Check(value) || PyUnicode_Check(value) || PyBytes_Check(value))
+        return -1;
+    Py_ssize_t length = PySequence_Size(value);
+    if (length < 0)
+        PyErr_Clear();
+    return length;
+}
+
+/* Reads an int into `before`. With `after`, reads an int into both, or a pair. */
+static bool read_entry(const char *name, PyObject *value, int64_t *before, int64_t *after);
+
+static bool read_item(const char *name, PyObject *sequence, Py_ssize_t index, int64_t *before,
+                      int64_t *after) {
+    PyObject *item = PySequence_GetItem(sequence, index);
+    bool ok = item && read_entry(name, item, before, after);
+    Py_XDECREF(item);
+    return ok;
+}
+
+static bool read_entry(const char *name, PyObject *value, int64_t *before, int64_t *after) {
+    Py_ssize_t length = after ? length_of(value) : -1;
+    if (length == 2)
+        return read_item(name, value, 0, before, NULL) && read_item(name, value, 1, after, NULL);
+    if (length >= 0)
+        return cg_py_fail(
+            PyExc_ValueError,
+            "%s has an entry of length %zd, but each should be an int or a (before, after) pair", name,
+            length);
+    if (!read_integer(name, value, "an int, or a sequence of ints", before))
+        return false;
+    if (after)
+        *after = *before;
+    return true;
+}
+
+/* Reads one entry for all axes, or one for each. */
+static bool read_axes(const char *name, PyObject *value, int spatial, int64_t *before, int64_t *after) {
+    if (!value)
+        return true;
+    Py_ssize_t length = length_of(value);
+    if (length >= 0 && length != 1 && length != spatial)
+        return cg_py_fail(PyExc_ValueError,
+                          "%s has %zd entries, but should have 1, or one for each spatial axis of this %dD "
+                          "convolution%s",
+                          name, length, spatial,
+                          after ? "; uneven padding is written [(before, after), ...]" : "");
+    for (int axis = 0; axis < spatial; axis++) {
+        int64_t *second = after ? &after[axis] : NULL;
+        if (!(length < 0 ? read_entry(name, value, &before[axis], second)
+                         : read_item(name, value, length == 1 ? 0 : axis, &before[axis], second)))
+            return false;
+    }
+    return true;
+}
+
+static bool read_padding(PyObject *value, int spatial, cg_conv *conv) {
+    if (!value || !PyUnicode_Check(value))
+        return read_axes("padding", value, spatial, conv->padding_before, conv->padding_after);
+    conv->same_padding = PyUnicode_CompareWithASCIIString(value, "same") == 0;
+    return conv->same_padding || PyUnicode_CompareWithASCIIString(value, "valid") == 0 ||
+           cg_py_fail(PyExc_ValueError, "padding is %R, but as a string it should be 'same' or 'valid'",
+                      value);
+}
+
+bool cg_py_read_geometry(const cg_py_arguments *arguments, int spatial, cg_conv *conv) {
+    PyObject *const *of = arguments->of;
+    return read_axes("stride", of[CG_ARG_STRIDE], spatial, conv->stride, NULL) &&
+           read_padding(of[CG_ARG_PADDING], spatial, conv) &&
+           read_axes("dilation", of[CG_ARG_DILATION], spatial, conv->dilation, NULL) &&
+           read_axes("output_padding", of[CG_ARG_OUTPUT_PADDING], spatial, conv->output_padding, NULL) &&
+           read_integer("groups", of[CG_ARG_GROUPS], "an int", &conv->groups) &&
+           cg_py_read_flag(of[CG_ARG_TRANSPOSED], &conv->transposed);
+}
+
+static bool read_workspace_limit(PyObject *value, size_t *limit) {
+    int64_t bytes = (int64_t)*limit;
+    if (!read_integer("workspace_limit", value, "an int that counts bytes", &bytes))
+        return false;
+    if (bytes < 0)
+        return cg_py_fail(PyExc_ValueError, "workspace_limit is %lld, but should be 0 or more bytes",
+                          (long long)bytes);
+    *limit = (size_t)bytes;
+    return true;
+}
+
+bool cg_py_read_options(const cg_py_arguments *arguments, cg_conv *conv) {
+    PyObject *const *of = arguments->of;
+    return cg_py_read_flag(of[CG_ARG_ACCUMULATE], &conv->accumulate) &&
+           cg_py_read_flag(of[CG_ARG_PER_SAMPLE], &conv->per_sample) &&
+           cg_py_read_flag(of[CG_ARG_COMPACT], &conv->compact) &&
+           cg_py_read_flag(of[CG_ARG_ALLOW_TF32], &conv->allow_tf32) &&
+           cg_py_read_flag(of[CG_ARG_DETERMINISTIC], &conv->deterministic) &&
+           cg_py_read_flag(of[CG_ARG_BENCHMARK], &conv->benchmark) &&
+           cg_py_read_engine(of[CG_ARG_ENGINE], &conv->engine) &&
+           read_workspace_limit(of[CG_ARG_WORKSPACE_LIMIT], &conv->workspace_limit);
+}
+
+bool cg_py_read_size(const char *name, PyObject *value, cg_tensor *tensor) {
+    if (!PyTuple_Check(value) && !PyList_Check(value))
+        return cg_py_wrong_type(name, value, "a tuple or list of ints, such as an array's .shape");
+    Py_ssize_t rank = length_of(value);
+    if (rank > CG_MAX_RANK)
+        return cg_py_fail(PyExc_ValueError, "%s has %zd entries, but a 3D convolution's has only 5", name,
+                          rank);
+    tensor->rank = (int32_t)rank;
+    for (Py_ssize_t axis = 0; axis < rank; axis++)
+        if (!read_item(name, value, axis, &tensor->shape[axis], NULL))
+            return false;
+    return true;
+}
+
+bool cg_py_read_triple(const char *name, PyObject *value, PyObject *entries[CG_PY_MAX_PASSES]) {
+    if (!PyTuple_Check(value) && !PyList_Check(value))
+        return cg_py_wrong_type(name, value, "a triple for (grad_input, grad_weight, grad_bias)");
+    if (length_of(value) != CG_PY_MAX_PASSES)
+        return cg_py_fail(PyExc_ValueError,
+                          "%s has %zd entries, but should have 3: for grad_input, grad_weight and grad_bias",
+                          name, length_of(value));
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        entries[i] = PySequence_GetItem(value, i);
+        if (!entries[i])
+            return false;
+        if (entries[i] == Py_None)
+            Py_CLEAR(entries[i]);
+    }
+    return true;
+}

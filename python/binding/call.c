@@ -1,0 +1,122 @@
+#include "call.h"
+
+#define FOR_WANTED_PASSES(pass, call)                                                                        \
+    for (cg_py_pass *pass = (call)->passes; pass < (call)->passes + CG_PY_MAX_PASSES; pass++)                \
+        if (pass->wanted)
+
+static bool begin(cg_py_call *call, PyObject *const *values, Py_ssize_t positionals, PyObject *keywords) {
+    return cg_py_bind(call->signature, values, positionals, keywords, &call->arguments) &&
+           cg_py_describe(call) && cg_py_describe_results(call) &&
+           cg_py_current_stream(&call->arrays, &call->stream);
+}
+
+static void end(cg_py_call *call) {
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        if (call->passes[i].plan)
+            cg_plan_destroy(call->passes[i].plan);
+        Py_XDECREF(call->passes[i].out);
+        Py_XDECREF(call->passes[i].result);
+    }
+    cg_py_release(&call->arrays);
+}
+
+static bool allocate_results(cg_py_call *call) {
+    FOR_WANTED_PASSES(pass, call) {
+        pass->result = pass->out ? Py_NewRef(pass->out) : cg_py_allocate(&call->arrays, &pass->conv.result);
+        if (!pass->result)
+            return false;
+    }
+    return true;
+}
+
+static bool plan(cg_py_call *call) {
+    cg_status status = CG_OK;
+    PyThreadState *thread = PyEval_SaveThread();
+    FOR_WANTED_PASSES(pass, call) {
+        status = cg_plan_create(&pass->conv, call->stream, &pass->plan);
+        if (status != CG_OK)
+            break;
+    }
+    PyEval_RestoreThread(thread);
+    return cg_py_check(status);
+}
+
+/* One for all passes, which run in turn. It is freed while a GPU may still be using it: the libraries'
+ * allocators hand such memory only to later work on the same stream. */
+static bool allocate_workspace(cg_py_call *call) {
+    int64_t bytes = 0;
+    FOR_WANTED_PASSES(pass, call) {
+        int64_t needed = (int64_t)cg_plan_workspace(pass->plan);
+        bytes = needed > bytes ? needed : bytes;
+    }
+    if (bytes == 0)
+        return true;
+    call->workspace = cg_dense_tensor(NULL, CG_BOOL, 1, &bytes);
+    PyObject *array = cg_py_allocate(&call->arrays, &call->workspace);
+    Py_XDECREF(array);
+    return array != NULL;
+}
+
+static bool run(cg_py_call *call) {
+    cg_status status = CG_OK;
+    PyThreadState *thread = PyEval_SaveThread();
+    FOR_WANTED_PASSES(pass, call) {
+        status = cg_plan_run(pass->plan, &pass->conv, call->workspace.data, (size_t)call->workspace.shape[0],
+                             call->stream);
+        if (status != CG_OK)
+            break;
+    }
+    PyEval_RestoreThread(thread);
+    if (!cg_py_check(status))
+        return false;
+    FOR_WANTED_PASSES(pass, call) {
+        if (pass->out && !cg_py_mark_written(&call->arrays, pass->out))
+            return false;
+    }
+    return true;
+}
+
+static PyObject *results(const cg_py_call *call) {
+    PyObject *each[CG_PY_MAX_PASSES];
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++)
+        each[i] = call->passes[i].wanted ? call->passes[i].result : Py_None;
+    return call->signature->passes == 1 ? Py_NewRef(each[0])
+                                        : PyTuple_Pack(CG_PY_MAX_PASSES, each[0], each[1], each[2]);
+}
+
+PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                    PyObject *keywords) {
+    cg_py_call call = {.signature = signature};
+    bool ok = begin(&call, values, positionals, keywords) && allocate_results(&call) && plan(&call) &&
+              allocate_workspace(&call) && run(&call);
+    PyObject *result = ok ? results(&call) : NULL;
+    end(&call);
+    return result;
+}
+
+static PyObject *explanations(cg_py_call *call) {
+    PyObject *list = PyList_New(0);
+    FOR_WANTED_PASSES(pass, call) {
+        PyObject *entry =
+            list ? Py_BuildValue("ssn", cg_engine_name(cg_plan_engine(pass->plan)),
+                                 cg_plan_kernel(pass->plan), (Py_ssize_t)cg_plan_workspace(pass->plan))
+                 : NULL;
+        if (!entry || PyList_Append(list, entry) != 0)
+            Py_CLEAR(list);
+        Py_XDECREF(entry);
+    }
+    return list;
+}
+
+PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                        PyObject *keywords) {
+    cg_py_call call = {.signature = signature};
+    bool ok = begin(&call, values, positionals, keywords);
+    FOR_WANTED_PASSES(pass, &call) {
+        if (pass->conv.benchmark) /* with every pointer given, planning would run the candidates */
+            pass->conv.result.data = NULL;
+    }
+    PyObject *list = ok && plan(&call) ? explanations(&call) : NULL;
+    end(&call);
+    return list;
+}

@@ -1,0 +1,41 @@
+/* One call from Python: describe it, find its results, plan every pass, and only then run them. */
+#ifndef CG_PY_CALL_H
+#define CG_PY_CALL_H
+
+#include "arguments.h"
+#include "arrays.h"
+
+typedef struct cg_py_pass {
+    bool wanted;
+    cg_conv conv;
+    cg_plan *plan;
+    PyObject *out;    /* the caller's array, or NULL */
+    PyObject *result; /* that, or the new one */
+} cg_py_pass;
+
+typedef struct cg_py_call {
+    const cg_py_signature *signature;
+    cg_py_arguments arguments;
+    cg_py_arrays arrays;
+    cg_conv conv; /* what the passes share */
+    cg_edits input_edits, grad_output_edits;
+    cg_py_pass passes[CG_PY_MAX_PASSES];
+    cg_tensor workspace;
+    void *stream;
+} cg_py_call;
+
+/* Fills `conv`, and each pass's but for its result. */
+bool cg_py_describe(cg_py_call *call);
+
+/* Takes each pass's `out`, or describes a new result. */
+bool cg_py_describe_results(cg_py_call *call);
+
+/* Takes a vectorcall's arguments and returns the result. */
+PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                    PyObject *keywords);
+
+/* Likewise, but returns a list with (engine, kernel, workspace) for each pass. */
+PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                        PyObject *keywords);
+
+#endif

@@ -1,0 +1,130 @@
+#include "lazy.h"
+
+#include "arguments.h"
+
+static PyObject *lazy_base; /* the type _core.LazyBase, which marks lazy operands */
+
+bool cg_py_lazy_init(PyObject *module) {
+    static PyType_Slot slots[] = {{0, NULL}};
+    static PyType_Spec spec = {"convgrad._core.LazyBase", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                               slots};
+    lazy_base = PyType_FromSpec(&spec);
+    return lazy_base && PyModule_AddObjectRef(module, "LazyBase", lazy_base) == 0;
+}
+
+bool cg_py_is_lazy(PyObject *operand) { return PyObject_TypeCheck(operand, (PyTypeObject *)lazy_base); }
+
+bool cg_py_take_operand(cg_py_arrays *arrays, const char *name, PyObject *operand, cg_tensor *tensor) {
+    PyObject *array =
+        cg_py_is_lazy(operand) ? PyObject_GetAttrString(operand, "_tensor") : Py_NewRef(operand);
+    bool ok = array && cg_py_take(arrays, name, array, CG_PY_READ, tensor);
+    Py_XDECREF(array);
+    return ok;
+}
+
+bool cg_py_lazy_is_batched(PyObject *lazy, bool *batched) {
+    PyObject *value = PyObject_GetAttrString(lazy, "_batched");
+    bool ok = value && cg_py_read_flag(value, batched);
+    Py_XDECREF(value);
+    return ok;
+}
+
+static bool take_factor(cg_py_arrays *arrays, const char *name, PyObject *value, cg_factor *factor) {
+    if (!PyFloat_Check(value))
+        return cg_py_take(arrays, name, value, CG_PY_READ, &factor->tensor);
+    factor->number = PyFloat_AsDouble(value);
+    return true;
+}
+
+static bool read_slice(PyObject *triple, cg_slice *slice) {
+    long long start = 0, stop = 0, step = 0;
+    bool ok = PyArg_ParseTuple(triple, "LLL", &start, &stop, &step);
+    *slice = (cg_slice){start, stop, step};
+    return ok;
+}
+
+static bool take_choice(cg_py_arrays *arrays, const char *name, PyObject *value, cg_choice *choice) {
+    return PyTuple_Check(value) ? read_slice(value, &choice->slice)
+                                : cg_py_take(arrays, name, value, CG_PY_READ, &choice->values);
+}
+
+bool cg_py_take_edits(cg_py_arrays *arrays, PyObject *lazy, bool batched, bool compact, cg_edits *edits) {
+    *edits = (cg_edits)CG_EDITS_INIT;
+    PyObject *plain = PyObject_CallMethod(lazy, "_edits", "ii", batched, compact);
+    PyObject *scale, *shift, *channels, *samples, *window[CG_MAX_SPATIAL] = {0};
+    bool ok = plain &&
+              PyArg_ParseTuple(plain, "OOOO|OOO", &scale, &shift, &channels, &samples, &window[0], &window[1],
+                               &window[2]) &&
+              take_factor(arrays, "scale", scale, &edits->scale) &&
+              take_factor(arrays, "shift", shift, &edits->shift) &&
+              take_choice(arrays, "channels", channels, &edits->channels) &&
+              take_choice(arrays, "samples", samples, &edits->samples);
+    for (int axis = 0; ok && axis < CG_MAX_SPATIAL && window[axis]; axis++)
+        ok = read_slice(window[axis], &edits->window[axis]);
+    Py_XDECREF(plain);
+    return ok;
+}
+
+cg_tensor cg_py_implied_weight(const cg_tensor *grad_output, bool batched) {
+    return (cg_tensor){.rank = grad_output->rank + !batched,
+                       .shape = {grad_output->shape[batched], 1, 1, 1, 1}};
+}
+
+/* The library checks edits only as part of a call, so this describes the one that needs nothing else. */
+PyObject *cg_py_check_factors(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *lazy = NULL, *scale = NULL, *shift = NULL;
+    int batched = 0;
+    cg_py_arrays arrays = {0};
+    cg_edits edits = CG_EDITS_INIT;
+    cg_conv conv = CG_CONV_INIT;
+    bool ok = PyArg_ParseTuple(arguments, "O!pOO", lazy_base, &lazy, &batched, &scale, &shift) &&
+              cg_py_take_operand(&arrays, "tensor", lazy, &conv.grad_output) &&
+              take_factor(&arrays, "scale", scale, &edits.scale) &&
+              take_factor(&arrays, "shift", shift, &edits.shift);
+    conv.pass = CG_GRAD_BIAS;
+    conv.weight = cg_py_implied_weight(&conv.grad_output, batched);
+    conv.grad_output_edits = &edits;
+    cg_tensor result;
+    ok = ok && cg_py_check(cg_conv_result(&conv, &result));
+    cg_py_release(&arrays);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Dense, with the channels last if the tensor has them there. */
+static cg_tensor dense_like(const cg_tensor *tensor, bool batched) {
+    cg_tensor result = cg_dense_tensor(NULL, tensor->dtype, tensor->rank, tensor->shape);
+    int channel_axis = batched, last = tensor->rank - 1;
+    int64_t channels = tensor->shape[channel_axis];
+    if (channels > 1 && tensor->strides[channel_axis] == 1 && tensor->strides[last] > 1) {
+        result.strides[channel_axis] = 1;
+        for (int axis = channel_axis + 1; axis <= last; axis++)
+            result.strides[axis] *= channels;
+    }
+    return result;
+}
+
+PyObject *cg_py_materialize(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *lazy = NULL, *array = NULL;
+    int batched = 0;
+    cg_py_arrays arrays = {0};
+    cg_tensor tensor, result;
+    cg_edits edits;
+    void *stream = NULL;
+    if (PyArg_ParseTuple(arguments, "O!p", lazy_base, &lazy, &batched) &&
+        cg_py_take_operand(&arrays, "tensor", lazy, &tensor) &&
+        cg_py_take_edits(&arrays, lazy, batched, false, &edits) && cg_py_current_stream(&arrays, &stream)) {
+        result = dense_like(&tensor, batched);
+        array = cg_py_allocate(&arrays, &result);
+    }
+    if (array) {
+        PyThreadState *thread = PyEval_SaveThread();
+        cg_status status = cg_materialize(&tensor, &edits, batched, &result, stream);
+        PyEval_RestoreThread(thread);
+        if (!cg_py_check(status))
+            Py_CLEAR(array);
+    }
+    cg_py_release(&arrays);
+    return array;
+}

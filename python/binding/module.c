@@ -1,0 +1,150 @@
+/* convgrad._core: its functions, their signatures and their documentation. */
+#include "call.h"
+#include "lazy.h"
+
+#define BIT(name) (UINT32_C(1) << CG_ARG_##name)
+#define OPTIONS                                                                                              \
+    (BIT(TRANSPOSED) | BIT(OUTPUT_PADDING) | BIT(OUT) | BIT(ACCUMULATE) | BIT(DTYPE) |                       \
+     BIT(WORKSPACE_LIMIT) | BIT(ALLOW_TF32) | BIT(DETERMINISTIC) | BIT(BENCHMARK) | BIT(ENGINE))
+#define PARAMETER_OPTIONS (OPTIONS | BIT(PER_SAMPLE) | BIT(COMPACT))
+
+/* Three tensors or sizes, then the geometry. */
+#define POSITIONAL(first, second, third)                                                                     \
+    .positionals = CG_PY_MAX_POSITIONAL,                                                                     \
+    .positional = {CG_ARG_##first, CG_ARG_##second, CG_ARG_##third, CG_ARG_STRIDE,                           \
+                   CG_ARG_PADDING, CG_ARG_DILATION, CG_ARG_GROUPS}
+
+enum { CONV, CONV_INPUT, CONV_WEIGHT, CONV_WEIGHT_NORMS, CONV_BIAS, CONV_BACKWARD, SIGNATURES };
+
+static const cg_py_signature signatures[SIGNATURES] = {
+    [CONV] = {"conv", 1, {CG_FORWARD}, .required = 2, POSITIONAL(INPUT, WEIGHT, BIAS), .keywords = OPTIONS},
+    [CONV_INPUT] = {"conv_input",
+                    1,
+                    {CG_GRAD_INPUT},
+                    .required = 3,
+                    POSITIONAL(INPUT_SIZE, WEIGHT, GRAD_OUTPUT),
+                    .keywords = OPTIONS},
+    [CONV_WEIGHT] = {"conv_weight",
+                     1,
+                     {CG_GRAD_WEIGHT},
+                     .required = 3,
+                     POSITIONAL(INPUT, WEIGHT_SIZE, GRAD_OUTPUT),
+                     .keywords = PARAMETER_OPTIONS},
+    [CONV_WEIGHT_NORMS] = {"conv_weight_norms",
+                           1,
+                           {CG_WEIGHT_NORMS},
+                           .required = 3,
+                           POSITIONAL(INPUT, WEIGHT_SIZE, GRAD_OUTPUT),
+                           .keywords = OPTIONS},
+    [CONV_BIAS] = {"conv_bias",
+                   1,
+                   {CG_GRAD_BIAS},
+                   .required = 1,
+                   .positionals = 1,
+                   .positional = {CG_ARG_GRAD_OUTPUT},
+                   .keywords = PARAMETER_OPTIONS | BIT(BATCHED)},
+    [CONV_BACKWARD] = {"conv_backward",
+                       3,
+                       {CG_GRAD_INPUT, CG_GRAD_WEIGHT, CG_GRAD_BIAS},
+                       .required = 3,
+                       POSITIONAL(INPUT, WEIGHT, GRAD_OUTPUT),
+                       .keywords = PARAMETER_OPTIONS | BIT(MASK)},
+};
+
+#define DEFINE_CALL(function, signature)                                                                     \
+    static PyObject *function(PyObject *module, PyObject *const *values, Py_ssize_t positionals,             \
+                              PyObject *keywords) {                                                          \
+        (void)module;                                                                                        \
+        return cg_py_run(&signatures[signature], values, positionals, keywords);                             \
+    }
+
+DEFINE_CALL(conv, CONV)
+DEFINE_CALL(conv_input, CONV_INPUT)
+DEFINE_CALL(conv_weight, CONV_WEIGHT)
+DEFINE_CALL(conv_weight_norms, CONV_WEIGHT_NORMS)
+DEFINE_CALL(conv_bias, CONV_BIAS)
+DEFINE_CALL(conv_backward, CONV_BACKWARD)
+
+static PyObject *plan(PyObject *module, PyObject *const *values, Py_ssize_t positionals, PyObject *keywords) {
+    for (int i = 0; positionals > 0 && i < SIGNATURES; i++)
+        if (values[0] == PyDict_GetItemString(PyModule_GetDict(module), signatures[i].name))
+            return cg_py_explain(&signatures[i], values + 1, positionals - 1, keywords);
+    return PyErr_Format(PyExc_TypeError,
+                        "function should be one of convgrad's conv, conv_input, conv_weight, "
+                        "conv_weight_norms, conv_bias and conv_backward");
+}
+
+static PyObject * override(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *name = NULL, *value = NULL;
+    bool ok = PyArg_ParseTuple(arguments, "sz", &name, &value) && cg_py_check(cg_override(name, value));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *engine_probe(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *name = NULL;
+    cg_engine engine = CG_ENGINE_ANY;
+    int gpu = -1;
+    if (!PyArg_ParseTuple(arguments, "O|i", &name, &gpu) || !cg_py_read_engine(name, &engine))
+        return NULL;
+    cg_device device = gpu < 0 ? (cg_device){CG_DEVICE_CPU, 0} : (cg_device){CG_DEVICE_CUDA, gpu};
+    PyThreadState *thread = PyEval_SaveThread();
+    cg_status status = cg_engine_probe(engine, device);
+    PyEval_RestoreThread(thread);
+    return status == CG_OK ? Py_NewRef(Py_None) : PyUnicode_FromString(cg_last_error());
+}
+
+#define GEOMETRY_TEXT "stride=1, padding=0, dilation=1, groups=1, *, "
+#define PARAMETER_TEXT "per_sample=False, compact=False, "
+#define OPTIONS_TEXT                                                                                         \
+    "transposed=False, output_padding=0, out=None, accumulate=False, dtype=None, workspace_limit=None, "     \
+    "allow_tf32=None, deterministic=None, benchmark=None, engine=None"
+
+#define VECTORCALL(function, parameters, text)                                                               \
+    {#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS,                      \
+     #function "(" parameters ")\n--\n\n" text}
+
+static PyMethodDef functions[] = {
+    VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT OPTIONS_TEXT,
+               "The 1D, 2D or 3D convolution of input, which may be lazy, with weight."),
+    VECTORCALL(conv_input, "input_size, weight, grad_output, " GEOMETRY_TEXT OPTIONS_TEXT,
+               "The gradient of a convolution's input. grad_output may be lazy."),
+    VECTORCALL(conv_weight, "input, weight_size, grad_output, " GEOMETRY_TEXT PARAMETER_TEXT OPTIONS_TEXT,
+               "The gradient of a convolution's weight. input and grad_output may be lazy.\n\n"
+               "per_sample adds a leading batch axis. compact keeps only the chosen channels."),
+    VECTORCALL(conv_weight_norms, "input, weight_size, grad_output, " GEOMETRY_TEXT OPTIONS_TEXT,
+               "The L2 norm of each sample's weight gradient, without storing those gradients."),
+    VECTORCALL(conv_bias, "grad_output, *, batched=None, " PARAMETER_TEXT OPTIONS_TEXT,
+               "The gradient of a convolution's bias. grad_output may be lazy.\n\n"
+               "Pass batched=False if it has 3 or 4 axes and the first is not the batch."),
+    VECTORCALL(conv_backward,
+               "input, weight, grad_output, " GEOMETRY_TEXT
+               "mask=(True, True, True), " PARAMETER_TEXT OPTIONS_TEXT,
+               "(grad_input, grad_weight, grad_bias), with None where mask is false.\n\n"
+               "out is a triple, and dtype may be one. Nothing is written unless all of them can be."),
+    VECTORCALL(plan, "function, /, *args, **kwargs", "(engine, kernel, workspace) for each pass of a call."),
+    {"check_factors", cg_py_check_factors, METH_VARARGS,
+     "check_factors(lazy, batched, scale, shift, /)\n--\n\nRaises unless these fit its tensor, called "
+     "grad_output."},
+    {"materialize", cg_py_materialize, METH_VARARGS,
+     "materialize(lazy, batched, /)\n--\n\nBuilds what a lazy operand stands for."},
+    {"override", override, METH_VARARGS,
+     "override(name, value, /)\n--\n\nSets a switch of cg_override; None restores its default."},
+    {"engine_probe", engine_probe, METH_VARARGS,
+     "engine_probe(engine, gpu=-1, /)\n--\n\n"
+     "None if the engine can run on that GPU, or on the CPU for -1; else what is missing."},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "convgrad._core", "The C library, as Python calls.",
+                                 -1, functions};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module &&
+        !(cg_py_errors_init(module) && cg_py_arguments_init() && cg_py_arrays_init() &&
+          cg_py_lazy_init(module) && PyModule_AddStringConstant(module, "version", cg_version()) == 0))
+        Py_CLEAR(module);
+    return module;
+}

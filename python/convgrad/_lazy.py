@@ -1,0 +1,153 @@
+"""Operands with edits that are applied as they are read."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Generic, TypeVar, cast
+
+from convgrad import _choices, _core
+from convgrad._libraries import Array, library_of
+
+ArrayT = TypeVar("ArrayT")
+
+_MAX_SPATIAL = 3
+
+
+def _factor(name: str, value: Any, default: float) -> float | Array:
+    """A number, or an array that is not just a number on the host."""
+    if value is None:
+        return default
+    library = library_of(type(value))
+    if library and (value.ndim > 0 or not library.on_host(value)):
+        return value
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, float | int | Real):
+        raise TypeError(f"{name} has type {type(number).__name__}, but should be a real number or an array")
+    return float(number)
+
+
+def _accept_window(window: object) -> tuple[slice, ...] | None:
+    if window is None:
+        return None
+    parts = tuple(window) if isinstance(window, tuple | list) else (window,)
+    for part in parts:
+        if not isinstance(part, slice):
+            raise TypeError(
+                f"window holds a {type(part).__name__}, but should hold a slice for each spatial axis"
+            )
+    return parts
+
+
+class Lazy(_core.LazyBase, Generic[ArrayT]):
+    """What `lazy` returns."""
+
+    __slots__ = ("_batched", "_channels", "_library", "_samples", "_scale", "_shift", "_tensor", "_window")
+
+    def __init__(
+        self, tensor: ArrayT, scale: Any, shift: Any, channels: Any, samples: Any, window: Any
+    ) -> None:
+        if isinstance(tensor, Lazy):
+            raise TypeError("tensor is lazy already; give all edits to one lazy(), or materialize() it first")
+        library = library_of(type(tensor))
+        if library is None:
+            raise TypeError(
+                f"tensor has type {type(tensor).__name__}, but should be a PyTorch tensor or NumPy array"
+            )
+        self._library = library
+        self._tensor: Array = tensor
+        self._scale, self._shift = scale, shift
+        self._channels = _choices.accept("channels", channels)
+        self._samples = _choices.accept("samples", samples)
+        self._window = _accept_window(window)
+        self._batched = self._first_reading()
+        factors = _factor("scale", scale, 1.0), _factor("shift", shift, 0.0)
+        try:
+            _core.check_factors(self, self._batched, *factors)
+        except (TypeError, ValueError) as error:
+            message = str(error).replace("grad_output's ", "").replace("grad_output", "tensor")
+            raise type(error)(message) from None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return cast("tuple[int, ...]", self._tensor.shape)
+
+    def materialize(self, *, batched: bool | None = None) -> ArrayT:
+        """Builds the tensor that this stands for.
+
+        A call learns from the weight whether the first axis is the batch. Here it is, unless the number of
+        axes or the edits rule that out, or `batched` is false.
+        """
+        return cast("ArrayT", _core.materialize(self, self._batched if batched is None else batched))
+
+    def __repr__(self) -> str:
+        names = ("scale", "shift", "channels", "samples", "window")
+        edits = "".join(f", {name}" for name in names if getattr(self, f"_{name}") is not None)
+        return f"<lazy {self._library} array of shape {tuple(self.shape)}{edits}>"
+
+    def _first_reading(self) -> bool:
+        """Whether the first axis is the batch. Raises if the edits fit neither way."""
+        try:
+            self._resolve(batched=True)
+        except ValueError as error:
+            try:
+                self._resolve(batched=False)
+            except ValueError:
+                if self._tensor.ndim == 2:  # too few axes for a batch, so the second error tells more
+                    raise
+                raise error from None
+            return False
+        return True
+
+    def _resolve(self, batched: bool) -> tuple[Any, ...]:
+        """Channels, samples, and the window's slices."""
+        shape = tuple(self.shape)
+        image = shape[1 + batched :]
+        if not 1 <= len(image) <= _MAX_SPATIAL:
+            raise ValueError(
+                f"tensor has shape {shape}, but should have {'a' if batched else 'no'} batch axis, channels "
+                "and 1 to 3 spatial axes"
+            )
+        if self._samples is not None and not batched:
+            raise ValueError(f"samples is given, but the tensor of shape {shape} has no batch axis")
+        if self._window is not None and len(self._window) != len(image):
+            raise ValueError(
+                f"window has {len(self._window)} slices, but should have one for each spatial axis of {image}"
+            )
+        return (
+            _choices.resolve("channels", self._channels, shape[batched]),
+            _choices.resolve("samples", self._samples, shape[0]),
+            *(
+                _choices.resolve_slice("window", *axis)
+                for axis in zip(self._window or (), image, strict=False)
+            ),
+        )
+
+    def _edits(self, batched: bool, compact: bool) -> tuple[Any, ...]:
+        """For the extension: scale, shift, channels, samples and the window's slices, as in a cg_edits."""
+        channels, samples, *window = self._resolve(batched)
+        return (
+            _factor("scale", self._scale, 1.0),
+            _factor("shift", self._shift, 0.0),
+            _choices.place(channels, self._library, self._tensor, as_indices=compact),
+            _choices.place(samples, self._library, self._tensor, as_indices=False),
+            *window,
+        )
+
+
+def lazy(
+    tensor: ArrayT,
+    *,
+    scale: float | Array | None = None,
+    shift: float | Array | None = None,
+    channels: slice | Sequence[int] | Array | None = None,
+    samples: slice | Sequence[int] | Array | None = None,
+    window: slice | Sequence[slice] | None = None,
+) -> Lazy[ArrayT]:
+    """Stands for `tensor * scale + shift`, with zero outside the chosen channels, samples and window.
+
+    It takes the place of `input` or `grad_output`, and is never built. It holds its arrays, not copies:
+    each call reads their values of that moment.
+
+    `scale` and `shift` are numbers or arrays that broadcast to the tensor. `channels` and `samples` are a
+    slice, a boolean mask or indices, on the host or the tensor's GPU. `window` is a slice per spatial axis.
+    """
+    return Lazy(tensor, scale, shift, channels, samples, window)

@@ -1,0 +1,80 @@
+"""What the extension needs from an array library. A new library is a subclass and a line in `_ADAPTERS`."""
+
+import functools
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+Array = Any
+
+# A library's module and array type, and the module whose LIBRARY adapts it.
+_ADAPTERS = (
+    ("torch", "Tensor", "convgrad._torch"),
+    ("numpy", "ndarray", "convgrad._numpy"),
+)
+
+
+class Library(ABC):
+    """Types go by their NumPy names. `like` is an operand, and tells the device."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def accepts(self, array_type: type) -> bool:
+        """Whether this subclass of the library's array type means what its memory holds."""
+        return True
+
+    def readable(self, array: Array) -> Array:
+        """The array, or a copy if its memory does not hold plain, aligned values."""
+        return array
+
+    @abstractmethod
+    def writable(self, out: Array) -> Array:
+        """The array. Raises ValueError unless plain values may be written to its memory."""
+
+    def written(self, out: Array) -> None:  # noqa: B027 (most libraries need not know)
+        """Called after a write to the caller's array."""
+
+    def capsule(self, array: Array) -> object:
+        """A "dltensor" capsule, for a type with neither DLPack's exchange table nor the buffer protocol."""
+        return array.__dlpack__()
+
+    def on_host(self, array: Array) -> bool:
+        return True
+
+    def stream(self, like: Array) -> int:
+        """The handle of the GPU's current stream, for a type without DLPack's exchange table."""
+        return 0
+
+    def defaults(self, like: Array) -> tuple[bool, bool, bool, int]:
+        """allow_tf32, deterministic, benchmark, and the number of CPU threads (0 leaves it to OpenMP)."""
+        return False, False, False, 0
+
+    @abstractmethod
+    def dtype_name(self, dtype: Any) -> str:
+        """Raises TypeError unless `dtype` names one of the library's types."""
+
+    @abstractmethod
+    def empty(self, like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
+        """A new dense array. Strides count elements."""
+
+    @abstractmethod
+    def vector(self, like: Array, values: list[int], dtype: str) -> Array:
+        """A new array of `values`, made without waiting for a GPU."""
+
+    @abstractmethod
+    def positions(self, mask: Array) -> Array:
+        """The indices at which a vector is true. It may wait for a GPU."""
+
+
+@functools.cache
+def library_of(array_type: type) -> Library | None:
+    """Imports no library: a type can only be one's array type if that is loaded already."""
+    for module, base, adapter in _ADAPTERS:
+        if issubclass(array_type, getattr(sys.modules.get(module), base, ())):
+            library: Library = importlib.import_module(adapter).LIBRARY
+            return library if library.accepts(array_type) else None
+    return None
