@@ -117,14 +117,19 @@ static int summarize(const tally *sums) {
 
 /* ---- Running ---- */
 
-/* False if the case was declined. */
+static bool may_decline(const options *o) {
+    return o->kernel || o->engine == CG_ENGINE_CPU || o->engine == CG_ENGINE_CUDNN;
+}
+
+/* False if the forced engine or family declined the case, or had nothing to do in it. */
 static bool try_case(const char *program, const options *o, const test_case *t, tally *sums) {
     prepare_replay(program, o, t);
     if (o->verbose)
         fputs(replay, stdout);
     trial outcome = trial_run(t, (cg_engine)o->engine);
-    const bool may_decline = o->kernel || o->engine == CG_ENGINE_CPU || o->engine == CG_ENGINE_CUDNN;
-    if (outcome.verdict == DECLINED && may_decline) {
+    const bool idle =
+        outcome.verdict == PASSED && (outcome.kernel[0] == '(' || !strcmp(outcome.kernel, "fill"));
+    if (may_decline(o) && (outcome.verdict == DECLINED || idle)) {
         sums->declined++;
         return false;
     }
@@ -201,7 +206,7 @@ int main(int argc, char **argv) {
             read_word(word, &o, &t, pinned);
     }
     o.draw.pinned = pinned;
-    o.draw.materialize = !o.kernel && o.engine != CG_ENGINE_CUDNN;
+    o.draw.materialize = !may_decline(&o);
     open_device(&o);
     catch_crashes();
 

@@ -5,6 +5,8 @@
 #include "array.h"
 #include "case.h"
 
+enum { LARGEST_VALUE = 3 }; /* in magnitude, of any tensor's data */
+
 /* Part of an axis. */
 typedef struct selection {
     array values;     /* the mask or indices that the library is given, if any */

@@ -23,23 +23,32 @@ static double largest(const double *values, int64_t count) {
     return most;
 }
 
+/* A staged 16-bit sum may be rounded before the bias or the old result is added to it. */
+static bool may_round_twice(const call *c, const cg_plan *plan) {
+    return (c->t.bias || c->t.accumulate) && element_bytes(c->result.tensor.dtype) == 2 &&
+           strstr(cg_plan_kernel(plan), "staged");
+}
+
 /* How far each element may be from `expected`, or NULL if it must be that value rounded once. cuDNN gets
  * more room, as it may transform its operands and round partial sums to their type. */
-static double *tolerances(const call *c, const double *expected, cg_engine engine) {
+static double *tolerances(const call *c, const double *expected, const cg_plan *plan) {
     const test_case *t = &c->t;
-    if (!t->real && t->pass != CG_WEIGHT_NORMS && engine != CG_ENGINE_CUDNN)
+    const bool cudnn = plan && cg_plan_engine(plan) == CG_ENGINE_CUDNN, twice = may_round_twice(c, plan);
+    if (!t->real && t->pass != CG_WEIGHT_NORMS && !cudnn && !twice)
         return NULL;
     const cg_dtype dtype = (cg_dtype)t->type, result_dtype = c->result.tensor.dtype;
     const bool tf32 = t->tf32 && dtype == CG_FLOAT32 && device_in_use().kind == CG_DEVICE_CUDA;
     const double sum_error = SUM_ROUNDINGS * unit_roundoff(dtype == CG_FLOAT64 ? dtype : CG_FLOAT32);
-    double *room = oracle_compute(c, ORACLE_MAGNITUDES),
-           extra = result_dtype == CG_FLOAT16 ? UNDERFLOW_ERROR : 0;
-    if (engine == CG_ENGINE_CUDNN)
+    const double result_error = unit_roundoff(result_dtype) * (twice ? 3 : 1);
+    double *room = oracle_compute(c, ORACLE_MAGNITUDES), extra = twice ? result_error * LARGEST_VALUE : 0;
+    if (result_dtype == CG_FLOAT16)
+        extra += UNDERFLOW_ERROR;
+    if (cudnn)
         extra += sum_error * largest(room, c->result.count) +
                  2 * (tf32 ? TF32_ERROR : unit_roundoff(dtype)) * largest(expected, c->result.count);
     for (int64_t i = 0; i < c->result.count; i++)
-        room[i] = room[i] * (tf32 && t->real ? TF32_ERROR : sum_error) + extra +
-                  unit_roundoff(result_dtype) * fabs(expected[i]);
+        room[i] =
+            room[i] * (tf32 && t->real ? TF32_ERROR : sum_error) + result_error * fabs(expected[i]) + extra;
     return room;
 }
 
@@ -63,10 +72,10 @@ static verdict compare(const call *c, const double *expected, const double *room
     return wrong ? FAIL("%" PRId64 " of %" PRId64 " elements are wrong", wrong, result->count) : PASSED;
 }
 
-trial trial_judge(call *c, cg_engine engine) {
+trial trial_judge(call *c, const cg_plan *plan) {
     if (!device_wait())
         return (trial){FAIL("a kernel faulted")};
-    double *expected = oracle_compute(c, ORACLE_VALUES), *room = tolerances(c, expected, engine);
+    double *expected = oracle_compute(c, ORACLE_VALUES), *room = tolerances(c, expected, plan);
     int64_t zeros = 0;
     for (int64_t i = 0; i < c->result.count; i++)
         zeros += expected[i] == 0;
@@ -94,7 +103,7 @@ static bool must_be_refused(const call *c) {
 }
 
 /* Judges a call that has been made and has returned `status`. */
-static trial conclude(call *c, cg_status status, cg_engine engine) {
+static trial conclude(call *c, cg_status status, const cg_plan *plan) {
     if (must_be_refused(c) && status == CG_INVALID_VALUE) {
         const bool untouched = buffer_is_intact(&c->result.storage, 0, c->result.storage.bytes);
         return (trial){untouched ? PASSED : FAIL("a refused call wrote its result"), "(refused)", true};
@@ -103,7 +112,7 @@ static trial conclude(call *c, cg_status status, cg_engine engine) {
         return (trial){FAIL("status %d: %s", status, cg_last_error())};
     if (must_be_refused(c))
         return (trial){FAIL("an index out of range was accepted")};
-    return trial_judge(c, engine);
+    return trial_judge(c, plan);
 }
 
 static trial run_plan(call *c, const cg_plan *plan) {
@@ -113,13 +122,13 @@ static trial run_plan(call *c, const cg_plan *plan) {
     if (!c->has_stray_index && !describes_result(c))
         return (trial){FAIL("cg_conv_result fails or gives another shape")};
     if (c->t.one_call)
-        return conclude(c, cg_conv_run(&c->conv, NULL), cg_plan_engine(plan));
+        return conclude(c, cg_conv_run(&c->conv, NULL), plan);
 
     buffer workspace = buffer_create(bytes, call_guard_bytes(c), ONE_OF(&c->r, 0, 0, 1, 16, 255), FILL_TINY);
     memset(workspace.image + workspace.start, FILL_NAN, bytes);
     buffer_upload(&workspace);
     const cg_status status = cg_plan_run(plan, &c->conv, workspace.memory + workspace.start, bytes, NULL);
-    trial outcome = conclude(c, status, cg_plan_engine(plan));
+    trial outcome = conclude(c, status, plan);
     if (!device_wait())
         return outcome; /* its memory can no longer be read or freed */
     if (!buffer_is_intact(&workspace, 0, workspace.start) ||
@@ -135,7 +144,7 @@ static trial run_convolution(call *c) {
     if (status == CG_UNSUPPORTED)
         return (trial){DECLINED};
     if (status != CG_OK)
-        return conclude(c, status, CG_ENGINE_ANY);
+        return conclude(c, status, NULL);
     trial outcome = run_plan(c, plan);
     if (!outcome.kernel[0])
         snprintf(outcome.kernel, sizeof outcome.kernel, "%s", cg_plan_kernel(plan));
@@ -146,7 +155,7 @@ static trial run_convolution(call *c) {
 static trial run_materialize(call *c) {
     const cg_status status =
         cg_materialize(&c->conv.input, &c->input.edits, !c->t.unbatched, &c->conv.result, NULL);
-    trial outcome = conclude(c, status, CG_ENGINE_ANY);
+    trial outcome = conclude(c, status, NULL);
     snprintf(outcome.kernel, sizeof outcome.kernel, "(materialize)");
     return outcome;
 }

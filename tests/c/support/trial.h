@@ -17,8 +17,8 @@ typedef struct trial {
 /* Explains a failure on standard output. */
 trial trial_run(const test_case *t, cg_engine engine);
 
-/* Judges the result of a call that a kernel of `engine` has run, and the memory around it. */
-trial trial_judge(call *c, cg_engine engine);
+/* Judges the result of a call that `plan` (NULL for cg_materialize) has run, and the memory around it. */
+trial trial_judge(call *c, const cg_plan *plan);
 
 /* The call that a line describes. */
 call *call_from(const char *line);
