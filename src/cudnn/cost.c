@@ -1,0 +1,112 @@
+/* A forecast is a start-up time, plus the operations at the card's rate, plus the least bytes at its
+ * bandwidth, each times a factor. The factors are fitted to cuDNN 9.19 on an H100, over the benchmark's
+ * layers. */
+#include "cudnn/cost.h"
+
+#include "core/integer.h"
+
+typedef struct factors {
+    double operations, bytes;
+} factors;
+
+static const double START_SECONDS = 8e-6;
+static const factors TENSOR_CORES = {1.2, 0.9}, PLAIN_CORES = {1.6, 1.0};
+static const factors DEPTHWISE_TUNED = {2.0, 1.3}, DEPTHWISE_GENERIC = {35.0, 12.0};
+static const double TRANSPOSE_BYTES = 2.9;     /* to channels-last and back, through the workspace */
+static const double TF32_WEIGHT_PENALTY = 1.7; /* TF32 matrix instructions cannot transpose their operands */
+static const double NO_WORKSPACE_PENALTY = 8.0;
+
+enum {
+    TF32_ARCH = 80,
+    WIDE_TILE = 64,   /* channels that a tile computes, used or not */
+    NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
+    THIN_CHANNELS = 4,
+    TUNED_DEPTHWISE_TAPS = 7,
+    VECTOR_BYTES = 16, /* tensor-core kernels need each pixel's channels padded to this */
+    PARTIAL_SUMS = 32, /* copies of a weight gradient, for a sum that is split among blocks */
+    PARTIAL_SUMS_BYTES = 16 << 20,
+    SMALLEST_SLICE_BYTES = 1 << 20,
+};
+
+static bool is_depthwise(const cg_problem *problem) {
+    return problem->groups > 1 && problem->w.shape[CG_C] == 1;
+}
+
+static bool uses_tensor_cores(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    return !is_depthwise(problem) &&
+           (cg_dtype_bytes(layer->dtype) == 2 || (problem->allow_tf32 && gpu->arch >= TF32_ARCH));
+}
+
+/* A pointwise layer is a matrix product in either layout. */
+static bool transposes(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    const bool pointwise = cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
+                           cg_view_pixels(&problem->x.view) == cg_view_pixels(&problem->y.view);
+    return layer->layout == CG_CHANNELS_FIRST && !pointwise;
+}
+
+static factors depthwise_factors(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    const int64_t *filter = problem->w.shape;
+    const bool tuned = layer->layout == CG_CHANNELS_LAST && layer->first_spatial == 1 &&
+                       filter[CG_N] == problem->groups && filter[CG_H] == filter[CG_W] &&
+                       filter[CG_W] <= TUNED_DEPTHWISE_TAPS && layer->dilation[1] == 1 &&
+                       layer->dilation[2] == 1;
+    return tuned ? DEPTHWISE_TUNED : DEPTHWISE_GENERIC;
+}
+
+static double tile_waste(int64_t channels, int64_t tile) {
+    return (double)cg_round_up(channels, tile) / (double)channels;
+}
+
+static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *layer, bool tensor_cores) {
+    const int64_t inputs = problem->w.shape[CG_C], outputs = problem->w.shape[CG_N] / problem->groups;
+    const int64_t tile = tensor_cores && problem->groups == 1 ? WIDE_TILE : NARROW_TILE;
+    factors result = tensor_cores ? TENSOR_CORES : PLAIN_CORES;
+    if (!tensor_cores) { /* these kernels fold the taps into the channels */
+        result.operations *= tile_waste(problem->op == CG_OP_DATA ? inputs : outputs, tile);
+        return result;
+    }
+    const bool thin = inputs <= THIN_CHANNELS && problem->op != CG_OP_DATA;
+    result.operations *= tile_waste(inputs, thin ? NARROW_TILE : tile) * tile_waste(outputs, tile);
+    if (layer->dtype == CG_FLOAT32 && problem->op == CG_OP_WEIGHT)
+        result.operations *= TF32_WEIGHT_PENALTY;
+    if (transposes(problem, layer))
+        result.bytes += TRANSPOSE_BYTES;
+    return result;
+}
+
+static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
+    const factors factor = is_depthwise(problem) ? depthwise_factors(problem, layer)
+                                                 : dense_factors(problem, layer, tensor_cores);
+    const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
+    const double rate = (tensor_cores ? gpu->tensor_flops : gpu->float32_flops) / (half_rate ? 2 : 1);
+    return START_SECONDS + factor.operations * cg_problem_flops(problem) / rate +
+           factor.bytes * cg_problem_bytes(problem) / gpu->bytes_per_second;
+}
+
+/* The copy that tensor-core kernels make of a tensor that they cannot read in place. */
+static int64_t copy_bytes(const cg_view *view, bool transposed) {
+    const int64_t pixel_bytes = view->shape[CG_C] * cg_dtype_bytes(view->dtype);
+    if (!transposed && pixel_bytes % VECTOR_BYTES == 0)
+        return 0;
+    return view->shape[CG_N] * cg_view_pixels(view) * cg_round_up(pixel_bytes, VECTOR_BYTES);
+}
+
+cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu,
+                          size_t limit) {
+    int64_t for_filter = 0, for_images = 0;
+    if (problem->op == CG_OP_WEIGHT)
+        for_filter =
+            cg_min(PARTIAL_SUMS * cg_view_count(&problem->w) * (int64_t)sizeof(float), PARTIAL_SUMS_BYTES);
+    if (uses_tensor_cores(problem, layer, gpu)) {
+        const bool transposed = transposes(problem, layer);
+        for_filter += copy_bytes(&problem->w, transposed);
+        for_images = copy_bytes(&problem->x.view, transposed) + copy_bytes(&problem->y.view, transposed);
+    }
+    cg_estimate estimate = {seconds(problem, layer, gpu), (size_t)(for_filter + for_images)};
+
+    /* Slicing shrinks only the images' share. Where that cannot help, a slow kernel needs no workspace. */
+    if (estimate.workspace > limit && (size_t)(for_filter + SMALLEST_SLICE_BYTES) > limit)
+        estimate = (cg_estimate){estimate.seconds * NO_WORKSPACE_PENALTY, 0};
+    return estimate;
+}
