@@ -4,9 +4,7 @@
 #include "core/error.h"
 #include "core/integer.h"
 #include "runtime/library.h"
-
-#include <pthread.h>
-#include <stdio.h>
+#include "runtime/once.h"
 
 cg_cudnn_api cg_cudnn;
 
@@ -21,19 +19,11 @@ static const cg_library library = {
     .symbols = (const cg_symbol[]){CG_CUDNN_FUNCTIONS(SYMBOL){NULL, 0}},
 };
 
-static cg_status open_status;
-static char open_message[CG_MESSAGE_BYTES];
-
-static void open_library(void) {
-    open_status = cg_library_open(&library, &cg_cudnn);
-    if (open_status != CG_OK)
-        (void)snprintf(open_message, sizeof open_message, "%s", cg_last_error());
-}
+static cg_status load(void *table) { return cg_library_open(&library, table); }
 
 cg_status cg_cudnn_open(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, open_library);
-    return open_status == CG_OK ? CG_OK : CG_FAIL(open_status, "%s", open_message);
+    static cg_once once;
+    return cg_once_run(&once, load, &cg_cudnn);
 }
 
 typedef struct meaning {

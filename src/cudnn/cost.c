@@ -12,7 +12,7 @@ typedef struct factors {
 static const double START_SECONDS = 8e-6;
 static const factors TENSOR_CORES = {1.2, 0.9}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {2.0, 1.3}, DEPTHWISE_GENERIC = {35.0, 12.0};
-static const double TRANSPOSE_BYTES = 2.9;     /* to channels-last and back, through the workspace */
+static const double TRANSPOSE_BYTES = 2.9;     /* to the other layout and back, through the workspace */
 static const double TF32_WEIGHT_PENALTY = 1.7; /* TF32 matrix instructions cannot transpose their operands */
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
@@ -22,8 +22,9 @@ enum {
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
     TUNED_DEPTHWISE_TAPS = 7,
-    VECTOR_BYTES = 16, /* tensor-core kernels need each pixel's channels padded to this */
-    PARTIAL_SUMS = 32, /* copies of a weight gradient, for a sum that is split among blocks */
+    DEPTHWISE_PADDING = 4, /* other depthwise weight gradients pad each group to this many channels */
+    VECTOR_BYTES = 16,     /* tensor-core kernels need each pixel's channels padded to this */
+    PARTIAL_SUMS = 32,     /* copies of a weight gradient, for a sum that is split among blocks */
     PARTIAL_SUMS_BYTES = 16 << 20,
     SMALLEST_SLICE_BYTES = 1 << 20,
 };
@@ -37,20 +38,23 @@ static bool uses_tensor_cores(const cg_problem *problem, const cg_cudnn_layer *l
            (cg_dtype_bytes(layer->dtype) == 2 || (problem->allow_tf32 && gpu->arch >= TF32_ARCH));
 }
 
-/* A pointwise layer is a matrix product in either layout. */
-static bool transposes(const cg_problem *problem, const cg_cudnn_layer *layer) {
+/* Whether its fast kernels need the other layout. Tensor cores read channels-last, as does the float32 weight
+ * gradient; the other float32 kernels read channels-first. A pointwise layer is a matrix product in either.
+ */
+static bool transposes(const cg_problem *problem, const cg_cudnn_layer *layer, bool tensor_cores) {
     const bool pointwise = cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
                            cg_view_pixels(&problem->x.view) == cg_view_pixels(&problem->y.view);
-    return layer->layout == CG_CHANNELS_FIRST && !pointwise;
+    if (pointwise || is_depthwise(problem) || layer->dtype == CG_FLOAT64)
+        return false;
+    return layer->layout !=
+           (tensor_cores || problem->op == CG_OP_WEIGHT ? CG_CHANNELS_LAST : CG_CHANNELS_FIRST);
 }
 
-static factors depthwise_factors(const cg_problem *problem, const cg_cudnn_layer *layer) {
+static bool is_tuned_depthwise(const cg_problem *problem, const cg_cudnn_layer *layer) {
     const int64_t *filter = problem->w.shape;
-    const bool tuned = layer->layout == CG_CHANNELS_LAST && layer->first_spatial == 1 &&
-                       filter[CG_N] == problem->groups && filter[CG_H] == filter[CG_W] &&
-                       filter[CG_W] <= TUNED_DEPTHWISE_TAPS && layer->dilation[1] == 1 &&
-                       layer->dilation[2] == 1;
-    return tuned ? DEPTHWISE_TUNED : DEPTHWISE_GENERIC;
+    return layer->layout == CG_CHANNELS_LAST && layer->first_spatial == 1 &&
+           filter[CG_N] == problem->groups && filter[CG_H] == filter[CG_W] &&
+           filter[CG_W] <= TUNED_DEPTHWISE_TAPS && layer->dilation[1] == 1 && layer->dilation[2] == 1;
 }
 
 static double tile_waste(int64_t channels, int64_t tile) {
@@ -61,6 +65,8 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     const int64_t inputs = problem->w.shape[CG_C], outputs = problem->w.shape[CG_N] / problem->groups;
     const int64_t tile = tensor_cores && problem->groups == 1 ? WIDE_TILE : NARROW_TILE;
     factors result = tensor_cores ? TENSOR_CORES : PLAIN_CORES;
+    if (transposes(problem, layer, tensor_cores))
+        result.bytes += TRANSPOSE_BYTES;
     if (!tensor_cores) { /* these kernels fold the taps into the channels */
         result.operations *= tile_waste(problem->op == CG_OP_DATA ? inputs : outputs, tile);
         return result;
@@ -69,22 +75,21 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     result.operations *= tile_waste(inputs, thin ? NARROW_TILE : tile) * tile_waste(outputs, tile);
     if (layer->dtype == CG_FLOAT32 && problem->op == CG_OP_WEIGHT)
         result.operations *= TF32_WEIGHT_PENALTY;
-    if (transposes(problem, layer))
-        result.bytes += TRANSPOSE_BYTES;
     return result;
 }
 
 static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
     const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
-    const factors factor = is_depthwise(problem) ? depthwise_factors(problem, layer)
-                                                 : dense_factors(problem, layer, tensor_cores);
+    const factors factor = !is_depthwise(problem)               ? dense_factors(problem, layer, tensor_cores)
+                           : is_tuned_depthwise(problem, layer) ? DEPTHWISE_TUNED
+                                                                : DEPTHWISE_GENERIC;
     const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
     const double rate = (tensor_cores ? gpu->tensor_flops : gpu->float32_flops) / (half_rate ? 2 : 1);
     return START_SECONDS + factor.operations * cg_problem_flops(problem) / rate +
            factor.bytes * cg_problem_bytes(problem) / gpu->bytes_per_second;
 }
 
-/* The copy that tensor-core kernels make of a tensor that they cannot read in place. */
+/* The copy that its fast kernels make of a tensor that they cannot read in place. */
 static int64_t copy_bytes(const cg_view *view, bool transposed) {
     const int64_t pixel_bytes = view->shape[CG_C] * cg_dtype_bytes(view->dtype);
     if (!transposed && pixel_bytes % VECTOR_BYTES == 0)
@@ -98,10 +103,14 @@ cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer
     if (problem->op == CG_OP_WEIGHT)
         for_filter =
             cg_min(PARTIAL_SUMS * cg_view_count(&problem->w) * (int64_t)sizeof(float), PARTIAL_SUMS_BYTES);
-    if (uses_tensor_cores(problem, layer, gpu)) {
-        const bool transposed = transposes(problem, layer);
+    const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
+    const bool transposed = transposes(problem, layer, tensor_cores);
+    if (tensor_cores || transposed) {
         for_filter += copy_bytes(&problem->w, transposed);
         for_images = copy_bytes(&problem->x.view, transposed) + copy_bytes(&problem->y.view, transposed);
+    } else if (is_depthwise(problem) && problem->op == CG_OP_WEIGHT && cg_dtype_bytes(layer->dtype) == 2 &&
+               !is_tuned_depthwise(problem, layer)) {
+        for_images = DEPTHWISE_PADDING * (cg_view_bytes(&problem->x.view) + cg_view_bytes(&problem->y.view));
     }
     cg_estimate estimate = {seconds(problem, layer, gpu), (size_t)(for_filter + for_images)};
 
