@@ -26,6 +26,7 @@ enum {
     VECTOR_BYTES = 16,     /* tensor-core kernels need each pixel's channels padded to this */
     PARTIAL_SUMS = 32,     /* copies of a weight gradient, for a sum that is split among blocks */
     PARTIAL_SUMS_BYTES = 16 << 20,
+    BOOKKEEPING_BYTES = 128 << 10, /* even kernels that read in place keep counters there */
     SMALLEST_SLICE_BYTES = 1 << 20,
 };
 
@@ -99,7 +100,7 @@ static int64_t copy_bytes(const cg_view *view, bool transposed) {
 
 cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu,
                           size_t limit) {
-    int64_t for_filter = 0, for_images = 0;
+    int64_t for_filter = BOOKKEEPING_BYTES, for_images = 0;
     if (problem->op == CG_OP_WEIGHT)
         for_filter =
             cg_min(PARTIAL_SUMS * cg_view_count(&problem->w) * (int64_t)sizeof(float), PARTIAL_SUMS_BYTES);

@@ -22,3 +22,6 @@ foreach(name declarations planning)
     add_test(NAME cudnn_${name} COMMAND cudnn_${name})
     set_tests_properties(cudnn_${name} PROPERTIES ENVIRONMENT CONVGRAD_CUDNN=${CUDNN_LIBRARY} SKIP_RETURN_CODE 77)
 endforeach()
+
+# cuBLAS, which cuDNN calls, leaks whenever it fails to find a GPU.
+set_property(TEST cudnn_planning APPEND PROPERTY ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
