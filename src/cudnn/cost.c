@@ -25,9 +25,9 @@ enum {
     DEPTHWISE_PADDING = 4, /* other depthwise weight gradients pad each group to this many channels */
     VECTOR_BYTES = 16,     /* tensor-core kernels need each pixel's channels padded to this */
     PARTIAL_SUMS = 32,     /* copies of a weight gradient, for a sum that is split among blocks */
-    PARTIAL_SUMS_BYTES = 16 << 20,
-    BOOKKEEPING_BYTES = 128 << 10, /* even kernels that read in place keep counters there */
-    SMALLEST_SLICE_BYTES = 1 << 20,
+    PARTIAL_SUMS_BYTES = 16 * 1024 * 1024,
+    BOOKKEEPING_BYTES = 128 * 1024, /* even kernels that read in place keep counters there */
+    SMALLEST_SLICE_BYTES = 1024 * 1024,
 };
 
 static bool is_depthwise(const cg_problem *problem) {

@@ -7,7 +7,7 @@
 
 enum { MAX_NOTES = 32 };
 
-#define NOTE(name) (UINT32_C(1) << CG_CUDNN_NUMERICAL_NOTE_##name)
+#define NOTE(name) (UINT32_C(1) << (unsigned)CG_CUDNN_NUMERICAL_NOTE_##name)
 
 typedef struct search {
     cg_cudnn_handle handle;
@@ -124,7 +124,7 @@ static cg_status list_configs(const cg_cudnn_graph *graph, cg_cudnn_enum mode, c
                                                        CG_CUDNN_TYPE_BACKEND_DESCRIPTOR, list->capacity,
                                                        &count, (void *)list->configs),
                           action));
-    list->count = cg_min(count, list->capacity);
+    list->count = count;
     return CG_OK;
 }
 
@@ -137,14 +137,14 @@ static void destroy_list(config_list *list) {
 
 /* The heuristics also suggest configurations that do not build, so only a lack of memory ends the search. */
 static cg_status tolerate(search *wanted, cg_status status) {
-    wanted->failed |= status != CG_OK;
+    wanted->failed = wanted->failed || status != CG_OK;
     return status == CG_OUT_OF_MEMORY ? status : CG_OK;
 }
 
 static cg_status try_heuristics(cg_cudnn_plan *plan, search *wanted, cg_cudnn_enum mode) {
     config_list list = {0};
     cg_status status = tolerate(wanted, list_configs(&plan->graph, mode, &list));
-    for (int64_t i = 0; i < list.count && status == CG_OK && !plan->execution; i++) {
+    for (int64_t i = 0; i < list.count && i < list.capacity && status == CG_OK && !plan->execution; i++) {
         status = tolerate(wanted, try_config(plan, wanted, list.configs[i]));
         if (plan->execution) {
             plan->config = list.configs[i];

@@ -143,7 +143,7 @@ static void test_forecast_covers_the_best_kernel(cg_op op, cg_dtype dtype, cg_la
     const outcome best = plan_for(&problem, SIZE_MAX, 0);
     EXPECT(best.notes[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]);
     EXPECT(plan_for(&problem, best.estimate.workspace, 0).notes[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]);
-    EXPECT(best.estimate.workspace <= (size_t)(2 * best.workspace) + (8 << 20));
+    EXPECT(best.estimate.workspace <= (size_t)(2 * best.workspace) + (8U << 20U));
 }
 
 static bool serves(const cg_problem *problem, size_t version, int arch) {
