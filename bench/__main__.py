@@ -1,0 +1,124 @@
+"""Times convgrad beside PyTorch, and checks every timed result.
+
+A row is one pass over one layer in one mode. Its ratio is PyTorch's time over convgrad's, and its floor the
+larger of operations over the measured matrix rate and least bytes over the measured copy bandwidth. Scratch
+and host time read convgrad/PyTorch. PyTorch runs its fastest recipe, with cudnn.benchmark on.
+"""
+
+import argparse
+import shlex
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+
+import convgrad as cg
+
+from .cpu import Cpu
+from .gpu import Gpu
+from .layers import MODES, SETS, Layer, load_layers
+from .machine import Machine
+from .passes import PASSES, PLAIN_PASSES, applies
+from .results import Results
+from .run import Job, Run
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    add(
+        "--sets",
+        nargs="+",
+        default=["layers"],
+        metavar="SET",
+        help=f"{', '.join(SETS)} or a JSON file like them",
+    )
+    add("--layers", nargs="+", default=[], metavar="NAME", help="names or patterns, such as 'resnet-*'")
+    add("--families", nargs="+", default=[], metavar="NAME", help="such as dense or depthwise")
+    add("--modes", nargs="+", choices=MODES, metavar="MODE", help=", ".join(MODES))
+    add(
+        "--passes", nargs="+", choices=[*PASSES, "all"], default=PLAIN_PASSES, help="default: the first three"
+    )
+    add(
+        "--threads",
+        nargs="+",
+        type=_positive,
+        metavar="N",
+        help="CPU threads; several counts show the scaling",
+    )
+    add("--repeats", type=_positive, default=5, help="timed calls, of which the median counts (default: 5)")
+    add("--engine", choices=["reference", "cpu", "cuda", "cudnn"], help="force one of convgrad's engines")
+    add("--benchmark", action="store_true", help="let convgrad time its candidates too")
+    add("--json", type=Path, metavar="FILE", help="write the results here, for python -m bench.render")
+    return parser
+
+
+def _chosen_layers(args: argparse.Namespace, device: str) -> list[Layer]:
+    layers = [layer for source in args.sets for layer in load_layers(source, device)]
+    for field, patterns in (("name", args.layers), ("family", args.families)):
+        known = dict.fromkeys(getattr(layer, field) for layer in layers)
+        for pattern in patterns:
+            if not any(fnmatch(value, pattern) for value in known):
+                raise ValueError(f"no layer has the {field} {pattern!r}; there are: {', '.join(known)}")
+        layers = [
+            layer
+            for layer in layers
+            if any(fnmatch(getattr(layer, field), pattern) for pattern in patterns or ["*"])
+        ]
+    return layers
+
+
+def _jobs(args: argparse.Namespace, machine: Machine) -> list[Job]:
+    passes = list(PASSES) if "all" in args.passes else args.passes
+    jobs = []
+    for layer in _chosen_layers(args, machine.device):
+        for name in [layer.mode] if layer.mode else args.modes or machine.default_modes:
+            mode = MODES[name]
+            if chosen := [pass_name for pass_name in passes if applies(pass_name, layer, mode)]:
+                jobs.append(Job(layer, mode, chosen))
+    if not jobs:
+        raise ValueError(f"these filters leave no row for the device {machine.device}")
+    return jobs
+
+
+def _setup(machine: Machine, argv: list[str]) -> dict[str, str]:
+    versions = f"convgrad {cg.__version__}, PyTorch {torch.__version__}"
+    if machine.device == "cuda":
+        versions += f", cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
+    return {
+        "command": shlex.join(["python", "-m", "bench", *argv]),
+        "device": machine.name,
+        "versions": versions,
+    }
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    on_gpu = args.device != "cpu" and torch.cuda.is_available()
+    if args.device == "cuda" and not on_gpu:
+        parser.error("PyTorch finds no GPU")
+    if on_gpu and args.threads:
+        parser.error("--threads needs --device cpu")
+    machine: Machine = Gpu() if on_gpu else Cpu()
+    try:
+        jobs = _jobs(args, machine)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        parser.error(f"cannot choose the layers: {error}")
+
+    # convgrad follows cudnn.benchmark, which is on for PyTorch's sake, unless told otherwise.
+    options = {"benchmark": args.benchmark} | ({"engine": args.engine} if args.engine else {})
+    run = Run(machine, jobs, options, args.repeats, Results(_setup(machine, argv)), args.json)
+    return 0 if run.all([None] if on_gpu else args.threads or [torch.get_num_threads()]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

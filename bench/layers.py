@@ -1,0 +1,86 @@
+"""The layers, and the modes (type and layout) in which they are timed."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+SETS = ("layers", "heldout", "cliffs")
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    dtype: torch.dtype
+    tf32: bool
+    channels_last: bool
+    tolerance: float  # of the largest error, relative to the largest value
+
+
+_TYPES = {
+    "fp32": (torch.float32, 2e-4),
+    "tf32": (torch.float32, 4e-3),
+    "bf16": (torch.bfloat16, 1e-2),
+    "fp16": (torch.float16, 3e-3),
+}
+MODES = {
+    f"{name}-{layout}": Mode(f"{name}-{layout}", dtype, name == "tf32", layout == "last", tolerance)
+    for name, (dtype, tolerance) in _TYPES.items()
+    for layout in ("first", "last")
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One entry of a JSON file of layers. Stride, padding and dilation hold for every axis."""
+
+    set: str
+    name: str
+    family: str
+    input: list[int]
+    weight: list[int]
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    groups: int = 1
+    transposed: bool = False
+    deterministic: bool = False
+    mode: str | None = None  # the only one in which it is timed
+    autotune: bool = True  # PyTorch would spend minutes on it for the largest layers
+    huge: bool = False  # too large to compute again in float32, so checked against PyTorch itself
+    keeps_up_with: str | None = None  # "pytorch" or an earlier layer; falling behind fails the row
+
+    @property
+    def output(self) -> list[int]:
+        if self.transposed:
+            channels = self.weight[1] * self.groups
+            sizes = [(size - 1) * self.stride + span for size, span in self._sizes_and_spans()]
+        else:
+            channels = self.weight[0]
+            sizes = [(size - span) // self.stride + 1 for size, span in self._sizes_and_spans()]
+        return [self.input[0], channels, *sizes]
+
+    @property
+    def flops(self) -> int:
+        """Counts the taps on padding too."""
+        batch, _, *sizes = self.input if self.transposed else self.output
+        return 2 * batch * math.prod(sizes) * math.prod(self.weight)
+
+    def _sizes_and_spans(self) -> list[tuple[int, int]]:
+        spans = [self.dilation * (taps - 1) + 1 - 2 * self.padding for taps in self.weight[2:]]
+        return list(zip(self.input[2:], spans, strict=True))
+
+
+def load_layers(source: str, device: str) -> list[Layer]:
+    """Reads one of SETS, or a file. A CPU gets the layers that have a `cpu_input`, at that size."""
+    path = Path(__file__).with_name(f"{source}.json") if source in SETS else Path(source)
+    layers = []
+    for entry in json.loads(path.read_text()):
+        cpu_input = entry.pop("cpu_input", None)
+        if device == "cpu":
+            entry["input"] = cpu_input
+        if entry["input"]:
+            layers.append(Layer(set=path.stem, **entry))
+    return layers

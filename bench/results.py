@@ -1,0 +1,100 @@
+"""A run's results, as its JSON file holds them, and their geometric means."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+from typing import TypeVar
+
+MIB = 1 << 20
+ALL = "all"
+
+Key = TypeVar("Key")
+
+
+@dataclass
+class Row:
+    """One pass over one layer in one mode. Times are in seconds and memory in bytes."""
+
+    set: str
+    layer: str
+    family: str
+    mode: str
+    pass_name: str
+    threads: int | None  # on a CPU only
+    failure: str | None = None
+    seconds: float = 0  # 0 if the row gave no right result
+    peer_seconds: float = 0
+    floor_seconds: float = 0
+    host_seconds: float | None = None
+    peer_host_seconds: float | None = None
+    scratch: int = 0
+    peer_scratch: int = 0
+    error: float = 0
+    peer_error: float = 0
+    engine: str = ""
+    kernel: str = ""
+    recipe: str = ""
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_seconds / self.seconds
+
+    @property
+    def section(self) -> str:
+        """Rows are only ever averaged within one of these."""
+        return self.set if self.threads is None else f"{self.set}, threads: {self.threads}"
+
+
+@dataclass
+class Results:
+    setup: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def timed(self) -> list[Row]:
+        return [row for row in self.rows if row.seconds]
+
+    @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if row.failure]
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        saved = json.loads(path.read_text())
+        return cls(saved["setup"], [Row(**row) for row in saved["rows"]])
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+    """In the order of first appearance."""
+    groups: dict[Key, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def by_family(rows: list[Row]) -> dict[str, list[Row]]:
+    return grouped(rows, lambda row: row.family) | {ALL: rows}
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    speedup: float
+    worst: float
+    over_floor: float
+    peer_over_floor: float
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> "Summary":
+        return cls(
+            len(rows),
+            geometric_mean(row.speedup for row in rows),
+            min(row.speedup for row in rows),
+            geometric_mean(row.seconds / row.floor_seconds for row in rows),
+            geometric_mean(row.peer_seconds / row.floor_seconds for row in rows),
+        )

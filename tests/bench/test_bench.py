@@ -1,0 +1,103 @@
+"""The benchmark itself, on a tiny CPU layer. No test depends on a time."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import convgrad as cg
+from bench import render
+from bench.__main__ import main
+from bench.layers import SETS, load_layers
+from bench.passes import PASSES
+from bench.results import Results, Row, Summary
+
+
+@pytest.fixture
+def run(tmp_path):
+    layer = {
+        "name": "tiny",
+        "family": "dense",
+        "input": None,
+        "cpu_input": [2, 4, 9, 8],
+        "weight": [32, 4, 3, 2],
+    }
+    (tmp_path / "tiny.json").write_text(json.dumps([layer | {"stride": 2, "padding": 1}]))
+    threads = torch.get_num_threads()
+
+    def run_with(*flags):
+        output = tmp_path / "results.json"
+        common = [
+            "--device",
+            "cpu",
+            "--sets",
+            str(tmp_path / "tiny.json"),
+            "--repeats",
+            "1",
+            "--json",
+            str(output),
+        ]
+        return main([*common, *flags]), Results.load(output)
+
+    yield run_with
+    torch.set_num_threads(threads)
+
+
+def test_every_pass_is_checked_timed_and_rendered(run, capsys):
+    status, results = run("--passes", "all", "--threads", "1", "2")
+    assert status == 0, results.failed
+    assert {row.pass_name for row in results.timed} == set(PASSES)
+    assert all(row.peer_seconds > 0 and row.floor_seconds > 0 and row.kernel for row in results.rows)
+    assert "From 1 to 2 threads" in capsys.readouterr().out
+    assert render.markdown(results, with_rows=True).count("| tiny |") == len(results.rows)
+
+
+def test_chart_is_drawn(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    run("--passes", "forward")
+    render.main([str(tmp_path / "results.json"), "--chart", str(tmp_path / "chart.svg")])
+    assert "fp32-last" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("fault", [math.nan, 1.0])
+def test_one_wrong_element_fails_its_row_and_the_command_only(run, monkeypatch, fault):
+    conv, explain = cg.conv, cg.explain
+
+    def faulty(*args, **keywords):
+        result = conv(*args, **keywords)
+        result[1, 2, 3, 0] += fault
+        return result
+
+    monkeypatch.setattr(cg, "conv", faulty)
+    monkeypatch.setattr(
+        cg, "explain", lambda call, *args, **kw: explain(conv if call is faulty else call, *args, **kw)
+    )
+    status, results = run("--modes", "fp32-first")
+    assert status == 1
+    assert [row.pass_name for row in results.failed] == ["forward"]
+    assert "convgrad is off by" in results.failed[0].failure
+    assert [row.pass_name for row in results.timed] == ["grad_input", "grad_weight"]
+
+
+def test_a_filter_that_matches_nothing_is_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run("--layers", "tinny")
+    assert "there are: tiny" in capsys.readouterr().err
+
+
+def test_summary_is_a_geometric_mean():
+    row = Row("", "", "", "", "", None, seconds=1, floor_seconds=0.5)
+    mean = Summary.of([replace(row, peer_seconds=0.5), replace(row, peer_seconds=8)])
+    assert (mean.speedup, mean.worst, mean.over_floor, mean.peer_over_floor) == pytest.approx((2, 0.5, 2, 4))
+
+
+@pytest.mark.parametrize("source", SETS)
+def test_output_shapes_agree_with_pytorch(source):
+    for layer in load_layers(source, "cuda"):
+        axes = len(layer.input) - 2
+        x, w = (torch.empty(shape, device="meta") for shape in (layer.input, layer.weight))
+        geometry = ([value] * axes for value in (layer.stride, layer.padding, layer.dilation))
+        y = torch.convolution(x, w, None, *geometry, layer.transposed, [0] * axes, layer.groups)
+        assert list(y.shape) == layer.output, layer.name
