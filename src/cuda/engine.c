@@ -1,7 +1,7 @@
 #include "core/engine.h"
-#include "core/backend.h"
 #include "core/error.h"
 #include "cuda/compiler.h"
+#include "cuda/families.h"
 
 static cg_status probe(int device_index) {
     const cg_gpu *gpu = NULL;
@@ -10,8 +10,9 @@ static cg_status probe(int device_index) {
 }
 
 static const cg_family *const families[] = {
+    &cg_cuda_bias_family,
+    &cg_cuda_direct_family,
     NULL,
 };
 
 const cg_engine_info cg_cuda_engine = {CG_ENGINE_CUDA, CG_DEVICE_CUDA, probe, families};
-const cg_backend cg_cuda_backend = {.enter = cg_gpu_enter, .leave = cg_gpu_leave};

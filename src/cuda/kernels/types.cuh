@@ -1,4 +1,7 @@
-/* Elements of every type, named by their cg_dtype number. */
+/* Elements of every type, named by their cg_dtype number.
+ *
+ * Template parameters in shared headers are not in capitals, which would clash with the constants of kernels.
+ */
 #pragma once
 
 #include "ptx.cuh"
@@ -15,7 +18,7 @@
 constexpr int WARP = 32;
 constexpr uint32_t ALL_LANES = 0xffffffff;
 
-template <int TYPE> struct type_traits {
+template <int Type> struct type_traits {
     typedef uint16_t stored;
     typedef float sum;
 };
@@ -27,30 +30,46 @@ template <> struct type_traits<FLOAT64> {
 };
 
 /* A float type in memory, and in arithmetic. */
-template <int TYPE> using stored_t = typename type_traits<TYPE>::stored;
-template <int TYPE> using sum_t = typename type_traits<TYPE>::sum;
+template <int Type> using stored_t = typename type_traits<Type>::stored;
+template <int Type> using sum_t = typename type_traits<Type>::sum;
 
 /* Neighbours in memory, moved by one aligned access of at most 16 bytes. */
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) packet {
-    T at[COUNT];
+template <class T, int Count> struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) packet {
+    T at[Count];
 };
 
+/* Offsets count elements. A packet moves as whole words, or the compiler would split it by element. */
+template <class T, int Count> using packet_words = packet<uint32_t, (sizeof(T) * Count + 3) / 4>;
+
+template <class T, int Count> DEVICE packet<T, Count> load_packet(const void *data, int64_t offset) {
+    packet<T, Count> loaded;
+    if constexpr (sizeof(T) == 2 && Count > 1) {
+        const auto words = *(const packet_words<T, Count> *)((const T *)data + offset);
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            loaded.at[k] = (T)(words.at[k / 2] >> k % 2 * 16);
+    } else {
+        loaded = *(const packet<T, Count> *)((const T *)data + offset);
+    }
+    return loaded;
+}
+
 /* Two 16-bit elements in one register; `low` comes first in memory. */
-template <int TYPE> DEVICE uint32_t pack(float low, float high) {
-    return TYPE == BFLOAT16 ? pack_bfloat16(low, high) : pack_float16(low, high);
+template <int Type> DEVICE uint32_t pack(float low, float high) {
+    return Type == BFLOAT16 ? pack_bfloat16(low, high) : pack_float16(low, high);
 }
 
-template <int TYPE> DEVICE float unpack_low(uint32_t pair) {
-    return TYPE == BFLOAT16 ? __uint_as_float(pair << 16) : float16_to_float((uint16_t)pair);
+template <int Type> DEVICE float unpack_low(uint32_t pair) {
+    return Type == BFLOAT16 ? __uint_as_float(pair << 16) : float16_to_float((uint16_t)pair);
 }
 
-template <int TYPE> DEVICE float unpack_high(uint32_t pair) {
-    return TYPE == BFLOAT16 ? __uint_as_float(pair & 0xffff0000) : float16_to_float((uint16_t)(pair >> 16));
+template <int Type> DEVICE float unpack_high(uint32_t pair) {
+    return Type == BFLOAT16 ? __uint_as_float(pair & 0xffff0000) : float16_to_float((uint16_t)(pair >> 16));
 }
 
-template <int TYPE> DEVICE sum_t<TYPE> widen(stored_t<TYPE> element) {
+template <int Type> DEVICE sum_t<Type> widen(stored_t<Type> element) {
     if constexpr (sizeof element == 2)
-        return unpack_low<TYPE>(element);
+        return unpack_low<Type>(element);
     else
         return element;
 }
@@ -66,23 +85,50 @@ DEVICE float before_narrowing(double value) {
 }
 
 /* Rounds a float or a double once, to nearest even. */
-template <int TYPE, class T> DEVICE stored_t<TYPE> narrow(T value) {
-    if constexpr (sizeof(stored_t<TYPE>) == 2)
-        return (uint16_t)pack<TYPE>(before_narrowing(value), 0);
+template <int Type, class T> DEVICE stored_t<Type> narrow(T value) {
+    if constexpr (sizeof(stored_t<Type>) == 2)
+        return (uint16_t)pack<Type>(before_narrowing(value), 0);
     else
-        return (stored_t<TYPE>)value;
+        return (stored_t<Type>)value;
 }
 
-template <int TYPE, class T> DEVICE sum_t<TYPE> round_to(T value) { return widen<TYPE>(narrow<TYPE>(value)); }
+template <int Type, class T> DEVICE sum_t<Type> round_to(T value) { return widen<Type>(narrow<Type>(value)); }
 
-/* Offsets count elements. */
-template <int TYPE> DEVICE sum_t<TYPE> load(const void *data, int64_t offset) {
-    return widen<TYPE>(((const stored_t<TYPE> *)data)[offset]);
+template <int Type> DEVICE sum_t<Type> load(const void *data, int64_t offset) {
+    return widen<Type>(((const stored_t<Type> *)data)[offset]);
 }
 
-template <int TYPE, class T> DEVICE void store(void *data, int64_t offset, T value, bool accumulate = false) {
-    stored_t<TYPE> *element = (stored_t<TYPE> *)data + offset;
-    *element = accumulate ? narrow<TYPE>(value + widen<TYPE>(*element)) : narrow<TYPE>(value);
+template <int Type, class T> DEVICE void store(void *data, int64_t offset, T value, bool accumulate = false) {
+    stored_t<Type> *element = (stored_t<Type> *)data + offset;
+    *element = accumulate ? narrow<Type>(value + widen<Type>(*element)) : narrow<Type>(value);
+}
+
+template <int Type, int Count, class T>
+DEVICE void store_packet(void *data, int64_t offset, const T (&values)[Count], bool accumulate = false) {
+    typedef stored_t<Type> stored;
+    decltype(T() + sum_t<Type>()) totals[Count];
+#pragma unroll
+    for (int k = 0; k < Count; k++)
+        totals[k] = values[k];
+    if (accumulate) {
+        const packet<stored, Count> old = load_packet<stored, Count>(data, offset);
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            totals[k] += widen<Type>(old.at[k]);
+    }
+    if constexpr (sizeof(stored) == 2 && Count > 1) {
+        packet_words<stored, Count> words;
+#pragma unroll
+        for (int k = 0; k < Count; k += 2)
+            words.at[k / 2] = pack<Type>(before_narrowing(totals[k]), before_narrowing(totals[k + 1]));
+        *(packet_words<stored, Count> *)((stored *)data + offset) = words;
+    } else {
+        packet<stored, Count> narrowed;
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            narrowed.at[k] = narrow<Type>(totals[k]);
+        *(packet<stored, Count> *)((stored *)data + offset) = narrowed;
+    }
 }
 
 /* The same for a type that is known only at run time, which saves compiles where speed is no concern. */

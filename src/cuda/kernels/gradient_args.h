@@ -1,0 +1,22 @@
+/* Where the elements of a weight or bias gradient go. See cuda/gradient.h and gradient.cuh. */
+#ifndef CG_KERNELS_GRADIENT_ARGS_H
+#define CG_KERNELS_GRADIENT_ARGS_H
+
+#include "index_args.h"
+
+enum { CG_GRADIENT_AXES = 6, CG_GRADIENT_THREADS = 256 };
+
+/* Elements are numbered row-major over sample, row, column and three tap axes, as they are stored. */
+typedef struct cg_gradient_args {
+    char *data;
+    char *partials; /* [splits][count] in the type of sums, if splits is above 1 */
+    int64_t count;
+    cg_divisor shape[CG_GRADIENT_AXES];
+    int64_t strides[CG_GRADIENT_AXES];
+    cg_pick_args rows, columns; /* of a compact result: an entry outside the weight is left as it is */
+    int64_t weight_rows, weight_columns;
+    int32_t type, partial_type, accumulate, splits;
+    int32_t team; /* the threads that add up one element's partials */
+} cg_gradient_args;
+
+#endif

@@ -1,0 +1,48 @@
+#include "cuda/picks.h"
+
+#include "core/engine.h"
+#include "core/error.h"
+#include "cuda/arguments.h"
+
+static const cg_defines NO_DEFINES;
+
+size_t cg_picks_workspace(int64_t length) {
+    return (size_t)cg_round_up((1 + length) * (int64_t)sizeof(int32_t), CG_WORKSPACE_ALIGNMENT);
+}
+
+cg_status cg_picks_prepare(const cg_gpu *gpu, const cg_kernel **kernel) {
+    return cg_kernel_get(gpu, "picks.cu", "resolve_picks", &NO_DEFINES, kernel);
+}
+
+cg_status cg_picks_resolve(const cg_kernel *kernel, const cg_pick_list *lists, int count, void *stream) {
+    cg_resolve_args args = {0};
+    cg_launch launch = {.blocks = (uint32_t)count, .threads = CG_PICKS_THREADS};
+    for (int i = 0; i < count; i++) {
+        uint32_t shared_bytes = 0; /* each pick has a block to itself */
+        args.picks[i] = cg_pick_members(lists[i].pick, lists[i].length, &shared_bytes);
+        args.lists[i] = lists[i].list;
+        args.lengths[i] = (int32_t)lists[i].length;
+        launch.shared_bytes = (uint32_t)cg_max(launch.shared_bytes, shared_bytes);
+    }
+    return count ? cg_kernel_launch(kernel, launch, &args, stream) : CG_OK;
+}
+
+cg_status cg_cuda_poison(const cg_queue *queue, const cg_pick *pick, const cg_view *target) {
+    const cg_gpu *gpu = cg_gpu_get(queue->device.index);
+    const cg_kernel *kernel = NULL;
+    CG_TRY(cg_kernel_get(gpu, "picks.cu", "poison", &NO_DEFINES, &kernel));
+    if (queue->rehearsal)
+        return CG_OK;
+
+    cg_poison_args args = {.pick = cg_pick_entries(pick),
+                           .data = target->data,
+                           .type = (int32_t)target->dtype,
+                           .count = cg_view_count(target)};
+    for (int axis = 0; axis < CG_AXES; axis++) {
+        args.shape[axis] = cg_divisor_of(target->shape[axis]);
+        args.strides[axis] = target->strides[axis];
+    }
+    /* A small grid, as the usual outcome is that there is nothing to write. */
+    const int64_t blocks = cg_min(cg_ceil_div(args.count, CG_PICKS_THREADS), gpu->multiprocessors);
+    return cg_kernel_launch(kernel, (cg_launch){(uint32_t)blocks, CG_PICKS_THREADS, 0}, &args, queue->stream);
+}
