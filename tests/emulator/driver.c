@@ -1,0 +1,268 @@
+/* A CUDA driver for one made-up card whose memory is the host's. Launches run at once, one at a time. */
+#include "runtime/driver.h"
+
+#include <dlfcn.h>
+#include <elf.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "block.h"
+#include "scratch.h"
+
+enum {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    NOT_FOUND = 500,
+    LAUNCH_FAILED = 719,
+    NOT_SUPPORTED = 801
+};
+enum { MULTIPROCESSORS = 3, RESERVED_SHARED = 1024, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 256 };
+enum { NAME_BYTES = 256, TENSOR_MAP_RANK = 5, TENSOR_MAP_BOX = 256 };
+
+#define DECLARE(name, symbol, parameters) CG_API int symbol parameters;
+CG_DRIVER_CALLS(DECLARE)
+
+/* ---- The card ---- */
+
+static _Thread_local int contexts_pushed;
+
+static int arch(void) {
+    const char *text = getenv("CONVGRAD_EMULATED_ARCH");
+    return text ? (int)strtol(text, NULL, 10) : 90;
+}
+
+static int shared_per_block(void) {
+    return arch() >= 90 ? EMULATOR_MOST_SHARED : (arch() == 80 ? 163 : 99) << 10;
+}
+
+static int answer(int *place, int value) {
+    *place = value;
+    return SUCCESS;
+}
+
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : SUCCESS; }
+int cuDriverGetVersion(int *version) { return answer(version, 13000); }
+int cuDeviceGetCount(int *count) { return answer(count, 1); }
+int cuDeviceGet(int *device, int index) { return index ? INVALID_VALUE : answer(device, 0); }
+
+int cuGetErrorName(int result, const char **name) {
+    static _Thread_local char text[NAME_BYTES];
+    (void)snprintf(text, sizeof text, "emulated error %d", result);
+    *name = text;
+    return SUCCESS;
+}
+
+int cuGetErrorString(int result, const char **text) {
+    *text = result == LAUNCH_FAILED     ? "the kernel faulted"
+            : result == INVALID_CONTEXT ? "no context is current"
+            : result == OUT_OF_MEMORY   ? "out of memory"
+                                        : "the emulator refuses the arguments";
+    return SUCCESS;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    switch (attribute) {
+    case CG_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        return answer(value, arch() / 10);
+    case CG_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+        return answer(value, arch() % 10);
+    case CG_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: {
+        const char *text = getenv("CONVGRAD_EMULATED_MULTIPROCESSORS");
+        return answer(value, text ? (int)strtol(text, NULL, 10) : MULTIPROCESSORS);
+    }
+    case CG_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+        return answer(value, shared_per_block());
+    case CG_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+        return answer(value, shared_per_block() + RESERVED_SHARED);
+    case CG_CU_DEVICE_ATTRIBUTE_CLOCK_RATE: /* the rest are an H100's */
+        return answer(value, 1980000);
+    case CG_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+        return answer(value, 2619000);
+    case CG_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+        return answer(value, 5120);
+    default:
+        return INVALID_VALUE;
+    }
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    static char primary;
+    *context = &primary;
+    return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(void *context) {
+    return context ? answer(&contexts_pushed, contexts_pushed + 1) : INVALID_CONTEXT;
+}
+
+int cuCtxPopCurrent_v2(void **context) {
+    return contexts_pushed ? answer(&contexts_pushed, contexts_pushed - 1) : INVALID_CONTEXT;
+}
+
+/* ---- Kernels ---- */
+
+/* A module is the handle of a shared object that the mock NVRTC made, or this: real machine code, which
+ * can be planned with but not launched. */
+static char real_code;
+
+/* What builtins.cuh exports for each kernel. */
+typedef struct kernel {
+    void (*entry)(const void *);
+    char *statics, *statics_end;
+} kernel;
+
+int cuModuleLoadData(void **module, const void *image) {
+    const Elf64_Ehdr *header = image;
+    if (!contexts_pushed)
+        return INVALID_CONTEXT;
+    if (memcmp(header->e_ident, ELFMAG, SELFMAG) != 0)
+        return INVALID_IMAGE;
+    *module = &real_code;
+    if (header->e_machine == EM_CUDA)
+        return SUCCESS;
+
+    scratch folder;
+    if (!scratch_create(&folder))
+        return OUT_OF_MEMORY;
+    const size_t size = header->e_shoff + (size_t)header->e_shnum * header->e_shentsize;
+    const bool written = scratch_write(&folder, "kernel.so", image, size);
+    *module = written ? dlopen(scratch_path(&folder, "kernel.so"), RTLD_NOW | RTLD_LOCAL) : NULL;
+    if (written && !*module)
+        (void)fprintf(stderr, "emulator: %s\n", dlerror());
+    scratch_remove(&folder);
+    return *module ? SUCCESS : INVALID_IMAGE;
+}
+
+int cuModuleGetFunction(void **function, void *module, const char *name) {
+    char symbol[NAME_BYTES];
+    (void)snprintf(symbol, sizeof symbol, "emulated_%s", name);
+    *function = module == &real_code ? module : dlsym(module, symbol);
+    return *function ? SUCCESS : NOT_FOUND;
+}
+
+int cuFuncGetAttribute(int *value, int attribute, void *function) {
+    return attribute == CG_CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? answer(value, 0) : INVALID_VALUE;
+}
+
+int cuFuncSetAttribute(void *function, int attribute, int value) {
+    return attribute == CG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= shared_per_block()
+               ? SUCCESS
+               : INVALID_VALUE;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *function, int threads,
+                                                size_t shared_bytes) {
+    const int by_shared = (shared_per_block() + RESERVED_SHARED) / ((int)shared_bytes + RESERVED_SHARED);
+    const int by_threads = THREADS_PER_MULTIPROCESSOR / threads;
+    return answer(blocks, by_shared < by_threads ? by_shared : by_threads);
+}
+
+static const char *run_grid(const kernel *code, const void *argument) {
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+        memset(code->statics, 0xff, (size_t)(code->statics_end - code->statics));
+        const char *failure = run_block(code->entry, argument);
+        if (failure)
+            return failure;
+    }
+    return NULL;
+}
+
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **arguments,
+                   void **extra) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (!contexts_pushed)
+        return INVALID_CONTEXT;
+    if (function == &real_code || grid_y * grid_z * block_y * block_z != 1)
+        return NOT_SUPPORTED;
+    if (!grid_x || grid_x > INT32_MAX || !block_x || block_x > EMULATOR_MOST_THREADS ||
+        shared_bytes > (unsigned)shared_per_block())
+        return INVALID_VALUE;
+
+    pthread_mutex_lock(&lock);
+    gridDim = (emulator_dim){grid_x, 1, 1};
+    blockDim = (emulator_dim){block_x, 1, 1};
+    emulator_shared_bytes = shared_bytes;
+    const char *failure = run_grid(function, arguments[0]);
+    if (failure)
+        (void)fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, failure);
+    pthread_mutex_unlock(&lock);
+    return failure ? LAUNCH_FAILED : SUCCESS;
+}
+
+/* ---- Memory, streams and events ---- */
+
+int cuMemAllocAsync(void **memory, size_t bytes, void *stream) {
+    if (!contexts_pushed)
+        return INVALID_CONTEXT;
+    if (posix_memalign(memory, ALIGNMENT, bytes) != 0)
+        return OUT_OF_MEMORY;
+    memset(*memory, 0xff, bytes);
+    return SUCCESS;
+}
+
+int cuMemFreeAsync(void *memory, void *stream) {
+    free(memory);
+    return SUCCESS;
+}
+
+/* The tests' own calls. */
+CG_API int cuMemAlloc_v2(void **memory, size_t bytes) { return cuMemAllocAsync(memory, bytes, NULL); }
+CG_API int cuMemFree_v2(void *memory) { return cuMemFreeAsync(memory, NULL); }
+CG_API int cuCtxSynchronize(void) { return SUCCESS; }
+
+CG_API int cuMemcpyHtoD_v2(void *target, const void *source, size_t bytes) {
+    memcpy(target, source, bytes);
+    return SUCCESS;
+}
+
+CG_API int cuMemcpyDtoH_v2(void *target, const void *source, size_t bytes) {
+    return cuMemcpyHtoD_v2(target, source, bytes);
+}
+
+int cuStreamIsCapturing(void *stream, int *capture_status) {
+    return answer(capture_status, CG_CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) { return SUCCESS; }
+
+int cuEventCreate(void **event, unsigned flags) {
+    *event = calloc(1, sizeof(struct timespec));
+    return *event ? SUCCESS : OUT_OF_MEMORY;
+}
+
+int cuEventRecord(void *event, void *stream) { return clock_gettime(CLOCK_MONOTONIC, event); }
+int cuEventSynchronize(void *event) { return SUCCESS; }
+int cuEventDestroy_v2(void *event) { return cuMemFreeAsync(event, NULL); }
+
+int cuEventElapsedTime(float *milliseconds, void *start, void *stop) {
+    const struct timespec *from = start, *to = stop;
+    *milliseconds = (float)(to->tv_sec - from->tv_sec) * 1e3F + (float)(to->tv_nsec - from->tv_nsec) * 1e-6F;
+    return SUCCESS;
+}
+
+int cuTensorMapEncodeTiled(void *map, int data_type, uint32_t rank, void *data, const uint64_t *shape,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps,
+                           int interleave, int swizzle, int l2_promotion, int fill) {
+    if (!rank || rank > TENSOR_MAP_RANK || (uintptr_t)data % 16 || (uintptr_t)map % 64 || interleave || fill)
+        return INVALID_VALUE;
+    emulator_tensor_map encoded = {
+        .data = data, .data_type = data_type, .rank = (int)rank, .swizzle = swizzle};
+    for (uint32_t axis = 0; axis < rank; axis++) {
+        encoded.strides[axis] = axis ? strides[axis - 1] : 0;
+        encoded.shape[axis] = (unsigned)shape[axis];
+        encoded.box[axis] = (unsigned short)box[axis];
+        encoded.steps[axis] = (unsigned short)steps[axis];
+        if (encoded.strides[axis] % 16 || !shape[axis] || !box[axis] || box[axis] > TENSOR_MAP_BOX)
+            return INVALID_VALUE;
+    }
+    memcpy(map, &encoded, sizeof encoded);
+    return SUCCESS;
+}
