@@ -104,7 +104,7 @@ def draw(results: Results, path: Path) -> None:
             legend[mode] = panel.scatter(ratios, places, s=18, color=colours[mode], zorder=2)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_xscale("log", base=2)
-        panel.xaxis.set_major_formatter("{x:g}")
+        panel.xaxis.set_major_formatter("{x:.3g}")
         panel.set_title(pass_name)
         panel.grid(color="0.9")
     panels[0].set_yticks(list(heights.values()), list(heights))
