@@ -12,12 +12,13 @@ typedef struct factors {
 static const double START_SECONDS = 8e-6;
 static const factors TENSOR_CORES = {1.2, 0.9}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {2.0, 1.3}, DEPTHWISE_GENERIC = {35.0, 12.0};
-static const double TRANSPOSE_BYTES = 2.9;     /* to the other layout and back, through the workspace */
+static const double COPY_BYTES = 2.9;          /* through the workspace */
 static const double TF32_WEIGHT_PENALTY = 1.7; /* TF32 matrix instructions cannot transpose their operands */
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
     TF32_ARCH = 80,
+    HOPPER_ARCH = 90,
     WIDE_TILE = 64,   /* channels that a tile computes, used or not */
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
@@ -39,16 +40,24 @@ static bool uses_tensor_cores(const cg_problem *problem, const cg_cudnn_layer *l
            (cg_dtype_bytes(layer->dtype) == 2 || (problem->allow_tf32 && gpu->arch >= TF32_ARCH));
 }
 
-/* Whether its fast kernels need the other layout. Tensor cores read channels-last, as does the float32 weight
- * gradient; the other float32 kernels read channels-first. A pointwise layer is a matrix product in either.
- */
-static bool transposes(const cg_problem *problem, const cg_cudnn_layer *layer, bool tensor_cores) {
+/* Only its newest TF32 kernels round as they load, and they serve ordinary layers only. */
+static bool rounds_beforehand(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    const bool dilated = layer->dilation[0] > 1 || layer->dilation[1] > 1 || layer->dilation[2] > 1;
+    return layer->dtype == CG_FLOAT32 && (gpu->arch < HOPPER_ARCH || dilated || problem->groups > 1 ||
+                                          problem->w.shape[CG_C] <= THIN_CHANNELS);
+}
+
+/* Whether its fast kernels work on copies of the tensors. Tensor cores read channels-last, as does the
+ * float32 weight gradient; the other float32 kernels read channels-first. A pointwise layer is a matrix
+ * product in either. */
+static bool copies(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
     const bool pointwise = cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
                            cg_view_pixels(&problem->x.view) == cg_view_pixels(&problem->y.view);
     if (pointwise || is_depthwise(problem) || layer->dtype == CG_FLOAT64)
         return false;
-    return layer->layout !=
-           (tensor_cores || problem->op == CG_OP_WEIGHT ? CG_CHANNELS_LAST : CG_CHANNELS_FIRST);
+    if (uses_tensor_cores(problem, layer, gpu))
+        return layer->layout == CG_CHANNELS_FIRST || rounds_beforehand(problem, layer, gpu);
+    return layer->layout != (problem->op == CG_OP_WEIGHT ? CG_CHANNELS_LAST : CG_CHANNELS_FIRST);
 }
 
 static bool is_tuned_depthwise(const cg_problem *problem, const cg_cudnn_layer *layer) {
@@ -62,12 +71,13 @@ static double tile_waste(int64_t channels, int64_t tile) {
     return (double)cg_round_up(channels, tile) / (double)channels;
 }
 
-static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *layer, bool tensor_cores) {
+static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
     const int64_t inputs = problem->w.shape[CG_C], outputs = problem->w.shape[CG_N] / problem->groups;
     const int64_t tile = tensor_cores && problem->groups == 1 ? WIDE_TILE : NARROW_TILE;
     factors result = tensor_cores ? TENSOR_CORES : PLAIN_CORES;
-    if (transposes(problem, layer, tensor_cores))
-        result.bytes += TRANSPOSE_BYTES;
+    if (copies(problem, layer, gpu))
+        result.bytes += COPY_BYTES;
     if (!tensor_cores) { /* these kernels fold the taps into the channels */
         result.operations *= tile_waste(problem->op == CG_OP_DATA ? inputs : outputs, tile);
         return result;
@@ -81,7 +91,7 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
 
 static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
     const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
-    const factors factor = !is_depthwise(problem)               ? dense_factors(problem, layer, tensor_cores)
+    const factors factor = !is_depthwise(problem)               ? dense_factors(problem, layer, gpu)
                            : is_tuned_depthwise(problem, layer) ? DEPTHWISE_TUNED
                                                                 : DEPTHWISE_GENERIC;
     const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
@@ -91,9 +101,9 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
 }
 
 /* The copy that its fast kernels make of a tensor that they cannot read in place. */
-static int64_t copy_bytes(const cg_view *view, bool transposed) {
+static int64_t copy_bytes(const cg_view *view, bool copied) {
     const int64_t pixel_bytes = view->shape[CG_C] * cg_dtype_bytes(view->dtype);
-    if (!transposed && pixel_bytes % VECTOR_BYTES == 0)
+    if (!copied && pixel_bytes % VECTOR_BYTES == 0)
         return 0;
     return view->shape[CG_N] * cg_view_pixels(view) * cg_round_up(pixel_bytes, VECTOR_BYTES);
 }
@@ -104,11 +114,10 @@ cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer
     if (problem->op == CG_OP_WEIGHT)
         for_filter =
             cg_min(PARTIAL_SUMS * cg_view_count(&problem->w) * (int64_t)sizeof(float), PARTIAL_SUMS_BYTES);
-    const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
-    const bool transposed = transposes(problem, layer, tensor_cores);
-    if (tensor_cores || transposed) {
-        for_filter += copy_bytes(&problem->w, transposed);
-        for_images = copy_bytes(&problem->x.view, transposed) + copy_bytes(&problem->y.view, transposed);
+    const bool copied = copies(problem, layer, gpu);
+    if (copied || uses_tensor_cores(problem, layer, gpu)) {
+        for_filter += copy_bytes(&problem->w, copied);
+        for_images = copy_bytes(&problem->x.view, copied) + copy_bytes(&problem->y.view, copied);
     } else if (is_depthwise(problem) && problem->op == CG_OP_WEIGHT && cg_dtype_bytes(layer->dtype) == 2 &&
                !is_tuned_depthwise(problem, layer)) {
         for_images = DEPTHWISE_PADDING * (cg_view_bytes(&problem->x.view) + cg_view_bytes(&problem->y.view));

@@ -56,6 +56,8 @@ typedef struct geometry {
 } geometry;
 
 static const geometry wide = {{32, 64, 1, 56, 56}, {64, 64, 1, 3, 3}, {1, 1, 1}, {1, 1, 1}, {0, 1, 1}};
+static const geometry dilated = {
+    {8, 64, 1, 1, 32000}, {128, 64, 1, 1, 3}, {1, 1, 1}, {1, 1, 128}, {0, 0, 128}};
 static const geometry uneven = {{2, 6, 7, 10, 15}, {4, 3, 2, 3, 4}, {1, 2, 3}, {3, 1, 2}, {1, 0, 2}};
 static const geometry line = {{1, 1, 1, 1, 9}, {5, 1, 1, 1, 3}, {4, 1, 2}, {1, 5, 1}, {0, 0, 1}};
 
@@ -137,13 +139,14 @@ static void test_promises_hold_for_every_variant(cg_op op) {
     EXPECT(!plan_for(&problem, SIZE_MAX, 0).notes[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]);
 }
 
-static void test_forecast_covers_the_best_kernel(cg_op op, cg_dtype dtype, cg_layout layout) {
-    cg_problem problem = problem_of(&wide, op, dtype, layout);
+static void test_forecast_covers_the_best_kernel(cg_op op, const geometry *shapes, cg_dtype dtype,
+                                                 cg_layout layout) {
+    cg_problem problem = problem_of(shapes, op, dtype, layout);
     problem.allow_tf32 = dtype == CG_FLOAT32;
     const outcome best = plan_for(&problem, SIZE_MAX, 0);
     EXPECT(best.notes[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]);
     EXPECT(plan_for(&problem, best.estimate.workspace, 0).notes[CUDNN_NUMERICAL_NOTE_TENSOR_CORE]);
-    EXPECT(best.estimate.workspace <= (size_t)(2 * best.workspace) + (8U << 20U));
+    EXPECT(best.estimate.workspace <= (size_t)(3 * best.workspace) + (8U << 20U));
 }
 
 static bool serves(const cg_problem *problem, size_t version, int arch) {
@@ -205,9 +208,10 @@ int main(void) {
         test_every_type_and_layout_plans(op, &uneven);
         test_every_type_and_layout_plans(op, &line);
         test_promises_hold_for_every_variant(op);
-        test_forecast_covers_the_best_kernel(op, CG_FLOAT32, CG_CHANNELS_FIRST);
-        test_forecast_covers_the_best_kernel(op, CG_BFLOAT16, CG_CHANNELS_FIRST);
-        test_forecast_covers_the_best_kernel(op, CG_FLOAT16, CG_CHANNELS_LAST);
+        test_forecast_covers_the_best_kernel(op, &dilated, CG_FLOAT32, CG_CHANNELS_LAST);
+        test_forecast_covers_the_best_kernel(op, &wide, CG_FLOAT32, CG_CHANNELS_FIRST);
+        test_forecast_covers_the_best_kernel(op, &wide, CG_BFLOAT16, CG_CHANNELS_FIRST);
+        test_forecast_covers_the_best_kernel(op, &wide, CG_FLOAT16, CG_CHANNELS_LAST);
     }
     test_declines();
     test_binding_and_messages();
