@@ -1,17 +1,48 @@
 # These programs use the public header and the shared library, as any other would.
+set_directory_properties(PROPERTIES LABELS c)
+
 add_library(test_support STATIC
     support/array.c support/call.c support/case.c support/device.c support/draw.c support/number.c
     support/oracle.c support/settings.c support/trial.c)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC convgrad Threads::Threads ${CMAKE_DL_LIBS} m)
 
-add_executable(test_random test_random.c)
-target_link_libraries(test_random PRIVATE test_support)
+foreach(program allocation errors extremes known plans random)
+    add_executable(test_${program} test_${program}.c)
+    target_link_libraries(test_${program} PRIVATE test_support)
+endforeach()
 
-function(add_random_test name)
-    add_test(NAME random.${name} COMMAND test_random ${ARGN})
-    set_tests_properties(random.${name} PROPERTIES SKIP_RETURN_CODE 77)
+# Tests run side by side and ask for more threads than there may be cores, so idle threads must not spin.
+function(add_c_test name)
+    add_test(NAME ${name} COMMAND ${ARGN})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
-add_random_test(reference engine=reference count=1500 scale=5)
-add_random_test(cpu count=1500 seed=1)
+function(add_random_test name)
+    add_c_test(random.${name} test_random ${ARGN})
+endfunction()
+
+foreach(program errors extremes known plans)
+    add_c_test(${program} test_${program})
+endforeach()
+add_c_test(known.cuda test_known cuda)
+add_c_test(plans.cuda test_plans cuda)
+if(NOT CMAKE_C_FLAGS MATCHES "sanitize") # which brings an allocator of its own
+    add_c_test(allocation test_allocation)
+endif()
+add_c_test(exports ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:convgrad>
+    -DHEADER=${PROJECT_SOURCE_DIR}/include/convgrad.h -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
+
+add_random_test(reference engine=reference count=3000 scale=5)
+add_random_test(cpu count=2000 seed=1)
+foreach(isa portable avx2)
+    add_random_test(cpu.${isa} isa=${isa} count=1000 seed=2)
+endforeach()
+add_random_test(gpu device=cuda count=80 seed=3)
+add_random_test(cuda engine=cuda count=80 seed=4)
+add_random_test(cudnn engine=cudnn count=80 seed=5)
+
+add_executable(weight_gradient ${PROJECT_SOURCE_DIR}/examples/weight_gradient.c)
+target_link_libraries(weight_gradient PRIVATE convgrad)
+add_c_test(example weight_gradient)
+set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "filter 0: 28 36 35\nfilter 1: 0 0 0\n")

@@ -174,10 +174,8 @@ static void read_word(const char *word, options *o, test_case *t, char pinned[LI
 static void open_device(options *o) {
     if (o->engine == CG_ENGINE_CUDA || o->engine == CG_ENGINE_CUDNN)
         o->device = CG_DEVICE_CUDA;
-    if (o->device == CG_DEVICE_CUDA && !device_use_cuda()) {
-        puts("skipped: no GPU");
-        exit(EXIT_SKIPPED);
-    }
+    if (o->device == CG_DEVICE_CUDA)
+        device_use_cuda();
     if (o->engine == CG_ENGINE_CUDNN && cg_engine_probe(CG_ENGINE_CUDNN, device_in_use()) != CG_OK) {
         printf("skipped: %s\n", cg_last_error());
         exit(EXIT_SKIPPED);

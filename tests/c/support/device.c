@@ -18,6 +18,12 @@ static struct {
 } driver;
 
 static bool on_gpu;
+static void *context;
+
+static void skip(void) {
+    puts("skipped: no GPU");
+    exit(EXIT_SKIPPED);
+}
 
 static void load(void *library, const char *name, void *function) {
     void *address = dlsym(library, name);
@@ -26,13 +32,13 @@ static void load(void *library, const char *name, void *function) {
     memcpy(function, &address, sizeof address);
 }
 
-bool device_use_cuda(void) {
+void device_use_cuda(void) {
     const char *file = getenv("CONVGRAD_CUDA_DRIVER");
     void *library = dlopen(file ? file : "libcuda.so.1", RTLD_NOW);
     if (!library && file)
         DIE("%s", dlerror());
     if (!library)
-        return false;
+        skip();
     load(library, "cuInit", &driver.init);
     load(library, "cuDeviceGet", &driver.get_device);
     load(library, "cuDevicePrimaryCtxRetain", &driver.retain_context);
@@ -44,14 +50,21 @@ bool device_use_cuda(void) {
     load(library, "cuCtxSynchronize", &driver.wait);
 
     int device = 0;
-    void *context = NULL;
     if (driver.init(0) != 0 || driver.get_device(&device, 0) != 0)
-        return false;
+        skip();
     CHECK(driver.retain_context(&context, device) == 0);
-    CHECK(driver.push_context(context) == 0);
     on_gpu = true;
-    return true;
+    device_enter();
 }
+
+void device_choose(int argc, char **argv) {
+    if (argc > 2 || (argc == 2 && strcmp(argv[1], "cuda") != 0))
+        DIE("usage: %s [cuda]", argv[0]);
+    if (argc == 2)
+        device_use_cuda();
+}
+
+void device_enter(void) { CHECK(!on_gpu || driver.push_context(context) == 0); }
 
 cg_device device_in_use(void) { return (cg_device){.kind = on_gpu ? CG_DEVICE_CUDA : CG_DEVICE_CPU}; }
 

@@ -1,4 +1,4 @@
-/* Memory on the device under test: the CPU, until device_use_cuda succeeds. */
+/* Memory on the device under test: the CPU, until device_use_cuda is called. */
 #ifndef TESTS_DEVICE_H
 #define TESTS_DEVICE_H
 
@@ -6,8 +6,15 @@
 
 enum { DEVICE_ALIGNMENT = 256 };
 
-/* Opens the driver that CONVGRAD_CUDA_DRIVER names, or libcuda.so.1. False if it or a GPU is missing. */
-bool device_use_cuda(void);
+/* Opens the driver that CONVGRAD_CUDA_DRIVER names, or libcuda.so.1. Ends the program as skipped if it or a
+ * GPU is missing. */
+void device_use_cuda(void);
+
+/* Follows a program's one optional argument, "cuda". Ends the program as skipped if there is no GPU. */
+void device_choose(int argc, char **argv);
+
+/* Lets a new thread use the device. */
+void device_enter(void);
 
 cg_device device_in_use(void);
 
