@@ -1,8 +1,89 @@
-# One library plays both the driver and NVRTC. It switches stacks, which sanitizers and hardening would reject.
+# Tests of the CUDA engine that need no GPU. See README.md.
+
+function(add_skipped_test name reason)
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+    set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+endfunction()
+
 find_program(EMULATOR_COMPILER NAMES c++ g++ clang++)
+if(NOT EMULATOR_COMPILER)
+    add_skipped_test(emulator "there is no C++ compiler")
+    return()
+endif()
+
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+add_compile_definitions(_GNU_SOURCE)
+
+# One library plays both the driver and NVRTC. It switches stacks, which sanitizers and hardening would reject.
 add_library(emulator SHARED block.c driver.c nvrtc.c scratch.c)
-target_include_directories(emulator PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(emulator PRIVATE _GNU_SOURCE EMULATOR_COMPILER="${EMULATOR_COMPILER}"
+target_compile_definitions(emulator PRIVATE EMULATOR_COMPILER="${EMULATOR_COMPILER}"
                                             EMULATOR_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_options(emulator PRIVATE -Wno-unused-parameter -fno-sanitize=all -U_FORTIFY_SOURCE)
 target_link_libraries(emulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# Further arguments are settings of the environment, which override these.
+function(emulate test)
+    set(environment CONVGRAD_CUDA_DRIVER=$<TARGET_FILE:emulator> CONVGRAD_NVRTC=$<TARGET_FILE:emulator>
+                    CONVGRAD_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache ${ARGN})
+    set_tests_properties(${test} PROPERTIES ENVIRONMENT "${environment}")
+endfunction()
+
+# ---- Random calls against the oracle ----
+
+function(add_emulated_test name arch)
+    add_test(NAME emulated.${name} COMMAND test_random engine=cuda ${ARGN})
+    emulate(emulated.${name} CONVGRAD_EMULATED_ARCH=${arch})
+endfunction()
+
+add_emulated_test(sm_90 90 count=150 scale=3 seed=1)
+add_emulated_test(sm_80 80 count=80 scale=3 seed=2)
+add_emulated_test(direct 90 kernel=direct count=300 scale=2 seed=3)
+add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
+add_emulated_test(copy 90 pass=materialize count=100 seed=5)
+
+# ---- The runtime, and the emulator itself ----
+
+add_executable(test_cache test_cache.c scratch.c)
+target_link_libraries(test_cache PRIVATE test_support)
+add_executable(test_picks test_picks.c)
+target_link_libraries(test_picks PRIVATE convgrad_objects)
+add_executable(test_faults test_faults.c)
+target_link_libraries(test_faults PRIVATE emulator)
+foreach(name cache picks faults)
+    add_test(NAME emulated.${name} COMMAND test_${name})
+    emulate(emulated.${name})
+endforeach()
+
+# ---- Against NVIDIA's own compiler and headers, from the wheels that PyTorch installs or from a toolkit ----
+
+find_package(Python COMPONENTS Interpreter)
+if(Python_FOUND)
+    execute_process(
+        COMMAND ${Python_EXECUTABLE} -c "import nvidia; print(*nvidia.__path__, sep=';')"
+        OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+set(places HINTS ${wheels} PATHS /usr/local/cuda)
+find_file(NVRTC_LIBRARY NAMES libnvrtc.so.13 libnvrtc.so.12 ${places} PATH_SUFFIXES cu13/lib cuda_nvrtc/lib lib64)
+find_path(NVRTC_HEADERS nvrtc.h ${places} PATH_SUFFIXES cu13/include cuda_nvrtc/include include)
+find_path(DRIVER_HEADERS cuda.h ${places} PATH_SUFFIXES cu13/include cuda_runtime/include include)
+
+add_executable(test_compiles test_compiles.c)
+target_link_libraries(test_compiles PRIVATE test_support)
+foreach(arch 75 80 90)
+    if(NVRTC_LIBRARY)
+        add_test(NAME nvrtc.sm_${arch} COMMAND test_compiles)
+        emulate(nvrtc.sm_${arch} CONVGRAD_NVRTC=${NVRTC_LIBRARY} CONVGRAD_EMULATED_ARCH=${arch}
+                CONVGRAD_EMULATED_MULTIPROCESSORS=132 LSAN_OPTIONS=detect_leaks=0)
+    else()
+        add_skipped_test(nvrtc.sm_${arch} "NVRTC is not installed")
+    endif()
+endforeach()
+
+if(NVRTC_HEADERS AND DRIVER_HEADERS)
+    add_test(NAME cuda_declarations
+             COMMAND ${EMULATOR_COMPILER} -std=c++17 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include
+                     -I${PROJECT_SOURCE_DIR}/src -isystem ${NVRTC_HEADERS} -isystem ${DRIVER_HEADERS}
+                     ${CMAKE_CURRENT_SOURCE_DIR}/declarations.cpp)
+else()
+    add_skipped_test(cuda_declarations "NVIDIA's headers are not installed")
+endif()

@@ -63,7 +63,8 @@ static void append(queue *line, thread *member) {
 
 static __attribute__((noinline, noreturn)) void resume(thread *target) { RESUME(target->place); }
 
-static __attribute__((noinline)) void switch_to(thread *target) {
+/* Weak, or the compiler would let callers keep values in the registers that this body seems to spare. */
+__attribute__((weak)) void switch_to(thread *target) {
     thread *self = current;
     current = target;
     if (target != &scheduler)
@@ -156,7 +157,8 @@ static void thread_main(void) {
     }
 }
 
-static __attribute__((noinline)) bool make_thread(unsigned index) {
+/* Weak for the same reason. */
+__attribute__((weak)) bool make_thread(unsigned index) {
     static char *stacks[EMULATOR_MOST_THREADS];
     if (!stacks[index]) {
         char *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,0 +1,53 @@
+/* Plans a spread of calls with the real NVRTC, for the emulated card. It shows that the kernels compile,
+ * which the emulator cannot, as it replaces their PTX. */
+#include "../c/support/call.h"
+#include "../c/support/check.h"
+#include "../c/support/device.h"
+
+static const struct {
+    const char *family; /* NULL for any */
+    const char *call;
+} spread[] = {
+    /* The planner's own choice, on layers of real networks. */
+    {NULL, "pass=weight type=f32 tf32=1 n=2 c=64 k=64 size=8x32x32 taps=3 pad=1"},
+    {NULL, "pass=weight type=bf16 n=2 c=64 k=64 size=8x32x32 taps=3 pad=1"},
+    {NULL, "pass=weight type=bf16 n=2 c=32 k=32 size=8x32x32 taps=3 pad=1 layout=last"},
+    {NULL, "pass=weight type=f16 n=8 c=128 k=128 size=28x28 taps=3 pad=1 stride=2 layout=last"},
+    {NULL, "pass=weight type=f16 n=8 c=24 k=40 size=27x29 taps=3 pad=1 dy.scale=channel dy.shift=channel"},
+    {NULL, "pass=weight type=bf16 n=8 c=64 k=128 size=28x28 taps=3 pad=1 dy.channels=quarter layout=last"},
+    {NULL, "pass=weight type=f32 tf32=1 n=8 c=64 k=64 size=28x28 taps=3 pad=1 per_sample=1"},
+    {NULL, "pass=weight type=f32 tf32=1 n=8 c=3 k=64 size=64x64 taps=7 pad=3 stride=2"},
+    {NULL, "pass=forward type=bf16 n=8 c=64 k=64 size=28x28 taps=3 pad=1 bias=1 layout=last"},
+    {NULL, "pass=input type=f32 tf32=1 n=8 c=64 k=64 size=1000 taps=3 dilation=4"},
+    {NULL, "pass=norms type=bf16 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
+
+    {"direct", "pass=forward type=f64 c=8 k=8 size=9x9 taps=3 bias=1 x.scale=full x.window=stepped"},
+    {"direct", "pass=input type=f16 c=8 k=8 groups=8 size=9x9 taps=3 stride=2"},
+    {"direct", "pass=weight type=bf16 n=4 c=8 k=8 size=99x99 taps=3 dy.channels=int64 compact=1"},
+    {"direct", "pass=norms type=f32 n=4 c=8 k=8 size=9x9 taps=3 limit=0"},
+
+    {"bias", "pass=bias type=bf16 n=8 c=1 k=64 size=32x32 layout=last dy.scale=sample"},
+    {"bias", "pass=bias type=f64 n=8 c=1 k=5 size=7x7 per_sample=1 dy.channels=mask"},
+};
+
+int main(void) {
+    CHECK(device_use_cuda());
+    CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
+    for (size_t i = 0; i < COUNT_OF(spread); i++) {
+        test_case t = default_case;
+        case_read(&t, spread[i].call);
+        case_settle(&t);
+        call *c = call_create(&t);
+        c->conv.engine = CG_ENGINE_CUDA;
+        CHECK_OK(cg_override("kernel", spread[i].family));
+        cg_plan *plan = NULL;
+        if (cg_plan_create(&c->conv, NULL, &plan) != CG_OK)
+            DIE("%s: %s", spread[i].call, cg_last_error());
+        printf("%s: %s\n", spread[i].call, cg_plan_kernel(plan));
+        CHECK(!spread[i].family ||
+              strncmp(cg_plan_kernel(plan), spread[i].family, strlen(spread[i].family)) == 0);
+        cg_plan_destroy(plan);
+        call_destroy(c);
+    }
+    return EXIT_SUCCESS;
+}
