@@ -112,7 +112,7 @@ cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer
                           size_t limit) {
     int64_t for_filter = BOOKKEEPING_BYTES, for_images = 0;
     if (problem->op == CG_OP_WEIGHT)
-        for_filter =
+        for_filter +=
             cg_min(PARTIAL_SUMS * cg_view_count(&problem->w) * (int64_t)sizeof(float), PARTIAL_SUMS_BYTES);
     const bool copied = copies(problem, layer, gpu);
     if (copied || uses_tensor_cores(problem, layer, gpu)) {
