@@ -1,5 +1,110 @@
+/* The CPU's kernel families. Those for convolutions share their drivers, and differ in what the lanes of a
+ * vector stand for. */
 #include "core/engine.h"
 
-static const cg_family *const families[] = {NULL};
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/error.h"
+#include "cpu/passes.h"
+
+cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepared *prepared) {
+    if (variant > 0)
+        return CG_FAIL(CG_UNSUPPORTED, "a CPU kernel family has one variant");
+    prepared->state = malloc(bytes);
+    if (!prepared->state)
+        return CG_FAIL(CG_OUT_OF_MEMORY, "cannot allocate %zu bytes for a plan", bytes);
+    memcpy(prepared->state, state, bytes);
+    return CG_OK;
+}
+
+static bool model(cg_schedule *s, const cg_problem *problem) {
+    const cg_tiling *t = &s->tiling;
+    const cg_pairing *p = &t->pairing;
+    s->bytes[CG_SOURCE_TILE] = t->source_size * p->simd->bytes;
+    s->bytes[CG_DENSE_TILE] = t->dense_size * p->simd->bytes;
+    s->bytes[CG_TAPS] = p->taps * (int64_t)sizeof(cg_offsets);
+    s->bytes[CG_LINES] = t->lines * (int64_t)sizeof(cg_offsets);
+    s->bytes[CG_SOURCE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_source(p, problem), p->groups);
+    s->bytes[CG_DENSE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_dense(p, problem), p->groups);
+    return problem->op == CG_OP_WEIGHT ? cg_weight_model(s, problem) : cg_sweep_model(s, problem);
+}
+
+static bool schedule_way(const cg_problem *problem, size_t limit, cg_lanes lanes, bool backward,
+                         cg_schedule *s) {
+    cg_pairing pairing;
+    return cg_pairing_init(&pairing, problem, lanes, backward) &&
+           cg_schedule_search(s, &pairing, problem, limit, model);
+}
+
+static bool schedule(const cg_problem *problem, size_t limit, cg_lanes lanes, cg_schedule *s) {
+    if (problem->op == CG_OP_BIAS || !cg_pairing_serves(problem))
+        return false;
+    if (problem->op != CG_OP_WEIGHT)
+        return schedule_way(problem, limit, lanes, problem->op == CG_OP_DATA, s);
+    if (lanes == CG_LANES_PIXELS || !schedule_way(problem, limit, lanes, false, s))
+        return false;
+    /* Backward, the lanes are x's channels, which pays where y has few. */
+    cg_schedule backward;
+    if (lanes == CG_LANES_CHANNELS && schedule_way(problem, limit, lanes, true, &backward) &&
+        backward.seconds < s->seconds && (backward.workspace <= limit || backward.workspace <= s->workspace))
+        *s = backward;
+    return true;
+}
+
+static bool estimate(const cg_problem *problem, size_t limit, cg_lanes lanes, cg_estimate *forecast) {
+    cg_schedule s;
+    if (!schedule(problem, limit, lanes, &s))
+        return false;
+    *forecast = (cg_estimate){s.seconds, s.workspace};
+    return true;
+}
+
+static cg_status prepare(const cg_problem *problem, size_t limit, cg_lanes lanes, int variant,
+                         cg_prepared *prepared) {
+    cg_schedule s;
+    if (!schedule(problem, limit, lanes, &s))
+        return CG_FAIL(CG_UNSUPPORTED, "no tiling suits the problem");
+    const int64_t *sizes = s.tiling.sizes;
+    prepared->workspace = s.workspace;
+    (void)snprintf(prepared->detail, sizeof(prepared->detail),
+                   "%s%s tile %" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64 " panels %" PRId64
+                   " units %" PRId64 " threads %d",
+                   s.tiling.pairing.simd->name, s.tiling.pairing.backward ? " backward" : "", sizes[CG_N],
+                   sizes[CG_C], sizes[CG_D], sizes[CG_H], sizes[CG_W], sizes[CG_CUT_PANELS],
+                   sizes[CG_CUT_UNITS], s.workers);
+    return cg_keep_state(&s, sizeof(s), variant, prepared);
+}
+
+static cg_status run(const void *state, const cg_problem *problem, void *workspace, void *stream) {
+    (void)stream;
+    const cg_schedule *s = state;
+    const cg_pairing *p = &s->tiling.pairing;
+    cg_job job = {s, &s->tiling, p, problem, workspace};
+    job.source =
+        cg_chosen_resolve(cg_pairing_source(p, problem), p->groups, cg_job_region(&job, CG_SOURCE_CHOSEN, 0));
+    job.dense =
+        cg_chosen_resolve(cg_pairing_dense(p, problem), p->groups, cg_job_region(&job, CG_DENSE_CHOSEN, 0));
+    (problem->op == CG_OP_WEIGHT ? cg_weight_run : cg_sweep_run)(&job);
+    return CG_OK;
+}
+
+#define FAMILY(name, lanes)                                                                                  \
+    static bool estimate_##name(const cg_problem *problem, size_t limit, cg_estimate *forecast) {            \
+        return estimate(problem, limit, lanes, forecast);                                                    \
+    }                                                                                                        \
+    static cg_status prepare_##name(const cg_problem *problem, size_t limit, int variant,                    \
+                                    cg_prepared *prepared) {                                                 \
+        return prepare(problem, limit, lanes, variant, prepared);                                            \
+    }                                                                                                        \
+    static const cg_family name = {#name, true, estimate_##name, prepare_##name, run, free}
+
+FAMILY(cpu_dense, CG_LANES_CHANNELS);
+FAMILY(cpu_grouped, CG_LANES_GROUPS);
+FAMILY(cpu_thin, CG_LANES_PIXELS);
+
+static const cg_family *const families[] = {&cpu_dense, &cpu_grouped, &cpu_thin, &cg_cpu_bias_family, NULL};
 
 const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL, families};

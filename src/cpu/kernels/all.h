@@ -1,0 +1,28 @@
+/* The kernels, for the instruction set whose header in simd/ came before. */
+#ifndef CG_CPU_KERNELS_ALL_H
+#define CG_CPU_KERNELS_ALL_H
+
+#include "cpu/kernels/convert.h"
+#include "cpu/kernels/edit.h"
+#include "cpu/kernels/move.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/regroup.h"
+#include "cpu/kernels/sum.h"
+
+#define KERNELS                                                                                              \
+    {.name = ISA_NAME,                                                                                       \
+     .dtype = REAL_DTYPE,                                                                                    \
+     .bytes = REAL_BYTES,                                                                                    \
+     .lanes = LANES,                                                                                         \
+     .most_columns = MOST_COLUMNS,                                                                           \
+     .rows = {ROWS_FOR(1), ROWS_FOR(2), ROWS_FOR(3), ROWS_FOR(4)},                                           \
+     .multiply = {MULTIPLIES(multiply_channels), MULTIPLIES(multiply_groups), MULTIPLIES(multiply_pixels)},  \
+     .read = read_strip,                                                                                     \
+     .write = write_strip,                                                                                   \
+     .clear = clear_strip,                                                                                   \
+     .edit = edit_strip,                                                                                     \
+     .regroup = regroup,                                                                                     \
+     .add = add_vectors,                                                                                     \
+     .total = total_strip}
+
+#endif

@@ -1,0 +1,80 @@
+#include "cpu/pairing.h"
+
+/* Beyond these, offsets within a tile could overflow, and no tile would fit a cache anyway. */
+static const int64_t MOST_TAPS = 1 << 20, MOST_STRIDE = 1 << 12, MOST_REACH = INT32_MAX;
+
+bool cg_pairing_serves(const cg_problem *problem) {
+    if (problem->op == CG_OP_NORMS || cg_problem_is_compact(problem) ||
+        cg_operand_has_spatial_picks(&problem->x) || cg_operand_has_spatial_picks(&problem->y))
+        return false;
+    for (int i = 0; i < CG_MAX_SPATIAL; i++)
+        if (problem->stride[i] > MOST_STRIDE || cg_problem_reach(problem, i) > MOST_REACH)
+            return false;
+    return cg_view_pixels(&problem->w) <= MOST_TAPS && problem->x.view.shape[CG_C] <= INT32_MAX &&
+           problem->y.view.shape[CG_C] <= INT32_MAX;
+}
+
+static cg_axis axis_of(const cg_pairing *p, const cg_problem *problem, int index) {
+    const bool spatial = index >= CG_D;
+    const int64_t stride = spatial ? problem->stride[index - CG_D] : 1, sign = p->backward ? -1 : 1;
+    cg_axis axis = {.extent = cg_pairing_dense(p, problem)->view.shape[index],
+                    .source_extent = cg_pairing_source(p, problem)->view.shape[index],
+                    .advance = p->backward ? 1 : stride,
+                    .divisor = p->backward ? stride : 1,
+                    .taps = spatial ? problem->w.shape[index] : 1,
+                    .tap_step = spatial ? sign * problem->dilation[index - CG_D] : 1,
+                    .first_tap = spatial ? -sign * problem->pad[index - CG_D] : 0};
+    axis.phases = cg_min(axis.divisor, axis.extent);
+    axis.cells = cg_ceil_div(axis.extent, axis.phases);
+    axis.least_shift = cg_axis_shift(&axis, p->backward ? axis.taps - 1 : 0);
+    axis.most_shift = cg_axis_shift(&axis, p->backward ? 0 : axis.taps - 1);
+    return axis;
+}
+
+static void form_panels(cg_pairing *p) {
+    const int64_t lanes = p->simd->lanes;
+    p->unit_groups = p->lanes == CG_LANES_GROUPS ? lanes : 1;
+    p->units = cg_ceil_div(p->groups, p->unit_groups);
+    p->column_channels = p->lanes == CG_LANES_CHANNELS ? lanes : 1;
+    const int64_t columns = cg_ceil_div(p->dense_bound, p->column_channels);
+    p->panels = cg_ceil_div(columns, p->simd->most_columns);
+    p->panel_columns = cg_ceil_div(columns, p->panels);
+    p->panel_width = p->panel_columns * (p->lanes == CG_LANES_PIXELS ? 1 : lanes);
+}
+
+/* Lanes of groups work on every channel, with zeros for those not chosen. */
+static int64_t chosen_bound(const cg_pairing *p, const cg_operand *operand, int64_t channels) {
+    return p->lanes == CG_LANES_GROUPS ? channels : cg_max(cg_pick_bound(&operand->picks[CG_C], channels), 1);
+}
+
+bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_lanes lanes, bool backward) {
+    *p = (cg_pairing){.simd = cg_simd_for(cg_problem_dtype(problem)),
+                      .lanes = lanes,
+                      .backward = backward,
+                      .groups = problem->groups,
+                      .taps = 1,
+                      .phases = 1};
+    const cg_operand *source = cg_pairing_source(p, problem), *dense = cg_pairing_dense(p, problem);
+    for (int i = 0; i < CG_AXES; i++)
+        if (i != CG_C) {
+            p->axes[i] = axis_of(p, problem, i);
+            p->taps *= p->axes[i].taps;
+            p->phases *= p->axes[i].phases;
+        }
+    p->source_channels = source->view.shape[CG_C] / p->groups;
+    p->dense_channels = dense->view.shape[CG_C] / p->groups;
+    p->source_bound = chosen_bound(p, source, p->source_channels);
+    p->dense_bound = chosen_bound(p, dense, p->dense_channels);
+    p->picks_channels = source->picks[CG_C].kind != CG_PICK_ALL || dense->picks[CG_C].kind != CG_PICK_ALL;
+    p->picks_samples = source->picks[CG_N].kind != CG_PICK_ALL || dense->picks[CG_N].kind != CG_PICK_ALL;
+    form_panels(p);
+
+    p->source_memory =
+        cg_view_layout(&source->view, source->view.shape[CG_C] == 1 ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST);
+    p->dense_memory =
+        cg_view_layout(&dense->view, dense->view.shape[CG_C] == 1 ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST);
+    p->dense_layout = lanes == CG_LANES_PIXELS ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
+    p->source_layout = lanes == CG_LANES_CHANNELS ? p->source_memory : p->dense_layout;
+    return lanes != CG_LANES_GROUPS ||
+           (p->groups > 1 && cg_max(p->source_channels, p->dense_channels) <= CG_MAX_LANES);
+}

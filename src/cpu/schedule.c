@@ -1,0 +1,210 @@
+#include "cpu/schedule.h"
+
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cpu/parallel.h"
+
+enum {
+    USUAL_CACHE = 512 << 10,
+    LARGEST_CACHE = 2 << 20,
+    RESERVE_PER_THREAD = 3 << 19,
+    MOST_TILE_ELEMENTS = 1 << 28
+};
+
+static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
+static const double CACHE_SHARE = 0.55; /* of the second level, for a worker's tiles */
+static const double CYCLES_PER_BYTE = 0.15, CYCLES_PER_PIECE = 60, CYCLES_PER_BOX = 250,
+                    CYCLES_PER_SHUFFLED_VECTOR = 5;
+static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 2, CYCLES_PER_BLOCK = 15;
+
+static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], bool transposed,
+                          cg_layout memory, bool whole_pixels, bool whole_rows) {
+    const double lanes = (double)p->simd->lanes, channels = (double)shape[CG_C], width = (double)shape[CG_W];
+    const double rows = (double)shape[CG_N] * (double)shape[CG_D] * (double)shape[CG_H];
+    const double elements = rows * width * channels;
+    /* A piece is contiguous in the tensor; each one starts with a miss that no prefetcher foresaw. */
+    double piece = memory == CG_CHANNELS_FIRST ? width : whole_pixels ? width * channels : channels;
+    if (whole_rows && (memory == CG_CHANNELS_FIRST || whole_pixels))
+        piece *= (double)shape[CG_H];
+    const double shuffled =
+        rows * ceil(width / lanes) * ceil(channels / lanes) * lanes * CYCLES_PER_SHUFFLED_VECTOR;
+    const double lines = rows * (memory == CG_CHANNELS_FIRST ? channels : width);
+    return CYCLES_PER_BOX + elements * ((double)p->simd->bytes * CYCLES_PER_BYTE + CYCLES_PER_PIECE / piece) +
+           (transposed ? fmin(shuffled, 2 * elements) : 4 * lines);
+}
+
+static double regroup_cycles(const cg_pairing *p, int64_t elements, int64_t width) {
+    if (p->lanes != CG_LANES_GROUPS || width == 1)
+        return 0;
+    const bool as_vectors = width == 2 || width == 4 || width == 8;
+    return (double)elements * (as_vectors ? CYCLES_PER_SHUFFLED_VECTOR / (double)p->simd->lanes : 2);
+}
+
+double cg_source_cycles(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    int64_t shape[CG_AXES];
+    double segments = 1;
+    for (int i = 0; i < CG_AXES; i++) {
+        shape[i] = i == CG_C ? t->source_shape[i] : t->spans[i].length;
+        segments *= i == CG_C ? 1 : (double)t->spans[i].segments;
+    }
+    const bool gathered = p->source_memory == CG_CHANNELS_FIRST && t->spans[CG_W].step > 1;
+    return segments * move_cycles(p, shape, p->source_layout != p->source_memory, p->source_memory,
+                                  t->counts[CG_C] == 1 && t->counts[CG_CUT_UNITS] == 1,
+                                  t->counts[CG_W] == 1) +
+           regroup_cycles(p, t->source_size, p->source_channels) + (gathered ? (double)t->source_size : 0);
+}
+
+double cg_dense_cycles(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    int64_t shape[CG_AXES];
+    memcpy(shape, t->dense_shape, sizeof(shape));
+    shape[CG_C] = cg_min(shape[CG_C], t->sizes[CG_CUT_UNITS] * p->unit_groups * p->dense_bound);
+    const bool scattered = p->lanes == CG_LANES_PIXELS && p->axes[CG_W].phases > 1;
+    return move_cycles(p, shape, p->dense_layout != p->dense_memory, p->dense_memory,
+                       t->counts[CG_CUT_PANELS] == 1 && t->counts[CG_CUT_UNITS] == 1, t->counts[CG_W] == 1) +
+           regroup_cycles(p, t->dense_size, p->dense_channels) + (scattered ? 2 * (double)t->dense_size : 0);
+}
+
+double cg_product_cycles(const cg_pairing *p, double rows, double runs, double length) {
+    const double columns = (double)p->panel_columns, block = (double)p->simd->rows[p->panel_columns - 1];
+    /* Vectors of pixels are not aligned, and one that spans two cache lines is loaded twice. */
+    const double spanning =
+        p->lanes == CG_LANES_PIXELS ? (double)(p->simd->lanes * p->simd->bytes) / CG_CACHE_LINE : 0;
+    const double step =
+        fmax(block * columns / FMAS_PER_CYCLE, (columns + block * (1 + spanning)) / LOADS_PER_CYCLE);
+    return ceil(rows / block) *
+           (CYCLES_PER_BLOCK + 2 * block * columns + runs * (CYCLES_PER_RUN + length * step));
+}
+
+static double cache_budget(void) {
+    long bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    /* Asking takes many microseconds in a virtual machine. */
+    static _Atomic long known;
+    bytes = known ? known : (known = cg_max(sysconf(_SC_LEVEL2_CACHE_SIZE), 1));
+#endif
+    return CACHE_SHARE * (double)cg_clamp(bytes, USUAL_CACHE, LARGEST_CACHE);
+}
+
+typedef struct search {
+    const cg_pairing *pairing;
+    const cg_problem *problem;
+    cg_schedule_model *model;
+    double limit, budget;
+    int workers;
+    int64_t parts[CG_CUTS];
+    cg_schedule *best;
+    double best_cost;
+} search;
+
+/* Shared regions come first. Returns their size. */
+static int64_t lay_out_regions(cg_schedule *s) {
+    int64_t end = 0, shared = 0;
+    for (int i = 0; i < CG_REGIONS; i++) {
+        const int region = (i + CG_FIRST_SHARED) % CG_REGIONS;
+        shared = region == 0 ? end : shared;
+        s->offsets[region] = end;
+        end += cg_round_up(s->bytes[region], CG_CACHE_LINE);
+    }
+    s->worker_bytes = end - shared;
+    return shared;
+}
+
+/* Seconds, raised steeply beyond the cache and the limit so that the search is drawn back within them. */
+static double assess(const search *q, cg_schedule *s) {
+    const double shared = (double)lay_out_regions(s), own = (double)s->worker_bytes;
+    const double workers =
+        fmax(1, fmin(fmin(s->workers, (double)s->tasks), floor((q->limit - shared) / own)));
+    /* Threads never run at quite the same pace, so part of a task is spent waiting. */
+    const double rounds = ceil((double)s->tasks / workers) + (workers > 1 ? 0.25 : 0);
+    const double workspace = shared + workers * own;
+    s->workers = (int)workers;
+    s->workspace = (size_t)workspace;
+    s->seconds = cg_seconds_of(s->cycles / (double)s->tasks * rounds + s->serial_cycles) +
+                 (workers > 1 ? WAKE_SECONDS : 0);
+    const double hot = (double)s->offsets[CG_TOTALS] - shared;
+    return s->seconds * fmax(1, hot / q->budget) *
+           (workspace > q->limit ? 4 + own / fmax(q->limit - shared, q->budget / 16) : 1);
+}
+
+static bool try_parts(search *q, const int64_t parts[CG_CUTS]) {
+    cg_schedule s;
+    memset(s.bytes, 0, sizeof(s.bytes));
+    s.workers = q->workers;
+    if (!cg_tiling_init(&s.tiling, q->pairing, parts) || !q->model(&s, q->problem))
+        return false;
+    const double cost = assess(q, &s);
+    if (cost >= q->best_cost)
+        return false;
+    q->best_cost = cost;
+    *q->best = s;
+    memmove(q->parts, parts, sizeof(q->parts));
+    return true;
+}
+
+/* Cuts `finer` into twice and `coarser` into half as many parts; CG_CUTS stands for none. */
+static bool try_move(search *q, const int64_t from[CG_CUTS], int finer, int coarser) {
+    if (finer == coarser || (finer < CG_CUTS && from[finer] >= cg_cut_extent(q->pairing, finer)) ||
+        (coarser < CG_CUTS && from[coarser] == 1))
+        return false;
+    int64_t parts[CG_CUTS + 1] = {0};
+    memcpy(parts, from, sizeof(q->parts));
+    parts[finer] *= 2;
+    parts[coarser] /= 2;
+    return try_parts(q, parts);
+}
+
+static bool improve(search *q, bool in_pairs) {
+    int64_t from[CG_CUTS];
+    memcpy(from, q->parts, sizeof(from));
+    bool improved = false;
+    for (int i = 0; i < CG_CUTS; i++) {
+        for (int j = 0; in_pairs && j < CG_CUTS; j++)
+            improved |= try_move(q, from, i, j);
+        if (!in_pairs) {
+            improved |= try_move(q, from, i, CG_CUTS);
+            improved |= try_move(q, from, CG_CUTS, i);
+        }
+    }
+    return improved;
+}
+
+/* Starts from one sample, one unit and a few rows, which every model takes. */
+static bool start(search *q) {
+    static const int64_t most[CG_CUTS] = {[CG_N] = 1,   [CG_C] = 256,        [CG_D] = 1,        [CG_H] = 16,
+                                          [CG_W] = 128, [CG_CUT_PANELS] = 4, [CG_CUT_UNITS] = 1};
+    int64_t parts[CG_CUTS];
+    for (int cut = 0; cut < CG_CUTS; cut++)
+        for (parts[cut] = 1; parts[cut] * most[cut] < cg_cut_extent(q->pairing, cut);)
+            parts[cut] *= 2;
+    return try_parts(q, parts);
+}
+
+bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const cg_problem *problem,
+                        size_t limit, cg_schedule_model *model) {
+    search q = {pairing,
+                problem,
+                model,
+                (double)limit,
+                cache_budget(),
+                .workers = 1,
+                .best = schedule,
+                .best_cost = INFINITY};
+    if (!start(&q))
+        return false;
+    q.workers = cg_parallel_workers(problem->threads, schedule->seconds);
+    try_parts(&q, q.parts);
+    while (improve(&q, false) || improve(&q, true)) {
+    }
+    /* Tiles come out a little larger or smaller as the batch changes. A fixed reserve keeps the workspace the
+     * same for every batch, and what is not touched costs nothing. */
+    const size_t filters = problem->op == CG_OP_WEIGHT ? 0 : (size_t)schedule->bytes[CG_FILTERS];
+    const size_t reserve = filters + (size_t)problem->threads * RESERVE_PER_THREAD;
+    if (cg_seconds_of(schedule->cycles) > LEAST_RESERVING_SECONDS && schedule->workspace < reserve &&
+        reserve <= limit)
+        schedule->workspace = reserve;
+    return schedule->tiling.source_size + schedule->tiling.dense_size <= MOST_TILE_ELEMENTS;
+}

@@ -1,0 +1,191 @@
+#include "cpu/tiling.h"
+
+int64_t cg_cut_extent(const cg_pairing *p, int cut) {
+    switch (cut) {
+    case CG_C:
+        return p->source_bound;
+    case CG_CUT_PANELS:
+        return p->panels;
+    case CG_CUT_UNITS:
+        return p->units;
+    default:
+        return p->axes[cut].cells;
+    }
+}
+
+static bool lanes_are_cells(const cg_pairing *p, int axis) {
+    return axis == CG_W && p->lanes == CG_LANES_PIXELS;
+}
+
+static int64_t cut_size(const cg_pairing *p, int cut, int64_t parts) {
+    const int64_t extent = cg_cut_extent(p, cut), size = cg_ceil_div(extent, parts), lanes = p->simd->lanes;
+    if (lanes_are_cells(p, cut))
+        return cg_round_up(size, lanes);
+    const bool moves_as_vectors = cut == CG_W || (cut == CG_C && p->source_memory == CG_CHANNELS_LAST);
+    return moves_as_vectors && size > lanes ? cg_min(cg_round_up(size, lanes), extent) : size;
+}
+
+static cg_span span_of(const cg_axis *axis, int64_t cells, bool contiguous_cells) {
+    const int64_t step = axis->taps == 1 ? axis->advance : cg_gcd(axis->advance, cg_abs(axis->tap_step));
+    const int64_t halo = ((cells - 1) * axis->advance + axis->most_shift - axis->least_shift) / step + 1;
+    if (halo > axis->taps * cells || (contiguous_cells && step != axis->advance))
+        return (cg_span){.segments = axis->taps, .length = cells, .step = axis->advance, .cell_step = 1};
+    return (cg_span){.segments = 1, .length = halo, .step = step, .cell_step = axis->advance / step};
+}
+
+static bool cuts_are_allowed(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const bool whole_units = t->counts[CG_C] == 1 && t->counts[CG_CUT_PANELS] == 1;
+    if (p->picks_samples && t->sizes[CG_N] > 1)
+        return false;
+    if (p->lanes == CG_LANES_GROUPS)
+        return whole_units;
+    return t->sizes[CG_CUT_UNITS] == 1 || (whole_units && !p->picks_channels);
+}
+
+static void lay_out_tiles(cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const int64_t groups = t->sizes[CG_CUT_UNITS] * p->unit_groups;
+    const int64_t dense_channels =
+        cg_min(t->sizes[CG_CUT_PANELS] * p->panel_columns * p->column_channels, p->dense_bound);
+    t->source_shape[CG_C] = groups * t->sizes[CG_C];
+    /* A group's last column may reach into the next group, and the last group's into spare channels. */
+    t->dense_shape[CG_C] = (groups - 1) * dense_channels + cg_round_up(dense_channels, p->column_channels);
+    t->source_size =
+        cg_tile_layout(p->simd, t->source_shape, p->source_layout, p->lanes == CG_LANES_GROUPS, &t->source);
+    t->dense_size =
+        cg_tile_layout(p->simd, t->dense_shape, p->dense_layout, p->lanes != CG_LANES_PIXELS, &t->dense);
+}
+
+bool cg_tiling_init(cg_tiling *t, const cg_pairing *p, const int64_t parts[CG_CUTS]) {
+    t->pairing = *p;
+    for (int cut = 0; cut < CG_CUTS; cut++) {
+        t->sizes[cut] = cut_size(p, cut, parts[cut]);
+        t->counts[cut] = cg_ceil_div(cg_cut_extent(p, cut), t->sizes[cut]);
+    }
+    t->tiles = t->cells = 1;
+    for (int i = 0; i < CG_AXES; i++)
+        if (i != CG_C) {
+            t->spans[i] = span_of(&p->axes[i], t->sizes[i], lanes_are_cells(p, i));
+            t->source_shape[i] = t->spans[i].segments * t->spans[i].length;
+            t->dense_shape[i] = t->sizes[i] * p->axes[i].phases;
+            t->tiles *= t->counts[i];
+            t->cells *= t->sizes[i];
+        }
+    t->lines = t->cells / t->sizes[CG_W];
+    lay_out_tiles(t);
+    return cuts_are_allowed(t);
+}
+
+cg_site cg_tiling_site(const cg_tiling *t, int64_t tile) {
+    cg_site site = {0};
+    for (int i = CG_W; i >= CG_N; i--)
+        if (i != CG_C) {
+            site.first[i] = tile % t->counts[i] * t->sizes[i];
+            site.cells[i] = cg_min(t->sizes[i], t->pairing.axes[i].cells - site.first[i]);
+            tile /= t->counts[i];
+        }
+    return site;
+}
+
+cg_box cg_site_dense_box(const cg_tiling *t, const cg_site *site) {
+    cg_box box = {.step = {1, 1, 1, 1, 1}};
+    for (int i = 0; i < CG_AXES; i++) {
+        const cg_axis *axis = &t->pairing.axes[i];
+        box.start[i] = site->first[i] * axis->phases;
+        box.count[i] = cg_min(site->cells[i] * axis->phases, axis->extent - box.start[i]);
+    }
+    return box;
+}
+
+cg_box cg_site_source_box(const cg_tiling *t, const cg_site *site, const int64_t segments[CG_AXES]) {
+    cg_box box = {.step = {1, 1, 1, 1, 1}};
+    for (int i = 0; i < CG_AXES; i++)
+        if (i != CG_C) {
+            const cg_axis *axis = &t->pairing.axes[i];
+            const cg_span *span = &t->spans[i];
+            const int64_t cells = lanes_are_cells(&t->pairing, i)
+                                      ? cg_round_up(site->cells[i], t->pairing.simd->lanes)
+                                      : site->cells[i];
+            box.start[i] = site->first[i] * axis->advance +
+                           (span->segments > 1 ? cg_axis_shift(axis, segments[i]) : axis->least_shift);
+            box.count[i] = span->length - (t->sizes[i] - cells) * span->cell_step;
+            box.step[i] = span->step;
+        }
+    return box;
+}
+
+static void split_phase(const cg_pairing *p, int64_t phase, int64_t phases[CG_AXES]) {
+    phases[CG_N] = 0;
+    for (int i = CG_W; i >= CG_D; i--) {
+        phases[i] = phase % p->axes[i].phases;
+        phase /= p->axes[i].phases;
+    }
+}
+
+/* The tile position at which the tap meets the site's first cell; negative if it has no part in the phase. */
+static int64_t tap_position(const cg_tiling *t, const cg_site *site, int index, int64_t phase, int64_t tap) {
+    const cg_axis *axis = &t->pairing.axes[index];
+    const cg_span *span = &t->spans[index];
+    const int64_t shift = cg_axis_shift(axis, tap), first = site->first[index] * axis->advance + shift;
+    if (cg_axis_phase(axis, tap) != phase || first >= axis->source_extent ||
+        first + (site->cells[index] - 1) * axis->advance < 0)
+        return -1;
+    if (span->segments > 1)
+        return tap * span->length;
+    return span->step == 1 ? shift - axis->least_shift : (shift - axis->least_shift) / span->step;
+}
+
+int64_t cg_site_taps(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
+                     int64_t tap_step, cg_offsets *taps) {
+    int64_t phases[CG_AXES], count = 1;
+    split_phase(&t->pairing, phase, phases);
+    taps[0] = (cg_offsets){0, 0};
+    /* Each axis repeats the list so far once for each of its taps, the first time in place. */
+    for (int i = CG_W; i >= CG_D; i--) {
+        const int64_t inner = count;
+        const cg_offsets origin = taps[0];
+        count = 0;
+        for (int64_t tap = 0; tap < t->pairing.axes[i].taps; tap++) {
+            const int64_t position = tap_position(t, site, i, phases[i], tap);
+            const cg_offsets move = {origin.a + position * source->strides[i] - taps[0].a,
+                                     origin.other + tap * tap_step - taps[0].other};
+            for (int64_t j = 0; position >= 0 && j < inner; j++)
+                taps[count++] = (cg_offsets){taps[j].a + move.a, taps[j].other + move.other};
+        }
+        tap_step *= t->pairing.axes[i].taps;
+    }
+    return count;
+}
+
+void cg_site_lines(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
+                   const cg_tile *dense, cg_lines *lines) {
+    int64_t phases[CG_AXES], cells[CG_AXES], origin = 0;
+    cg_offsets steps[CG_AXES];
+    split_phase(&t->pairing, phase, phases);
+    for (int i = 0; i < CG_AXES; i++)
+        if (i != CG_C) {
+            const cg_axis *axis = &t->pairing.axes[i];
+            /* Lanes of pixels need each phase contiguous, so there the phases lie one after another. */
+            const bool apart = lanes_are_cells(&t->pairing, i);
+            cells[i] = site->cells[i] -
+                       ((site->first[i] + site->cells[i] - 1) * axis->phases + phases[i] >= axis->extent);
+            steps[i] = (cg_offsets){t->spans[i].cell_step * source->strides[i],
+                                    (apart ? 1 : axis->phases) * dense->strides[i]};
+            origin += phases[i] * (apart ? t->sizes[i] : 1) * dense->strides[i];
+        }
+    lines->step = steps[CG_W];
+    lines->length = cells[CG_W];
+    if (steps[CG_H].a == lines->length * lines->step.a &&
+        steps[CG_H].other == lines->length * lines->step.other) {
+        lines->length *= cells[CG_H];
+        cells[CG_H] = 1;
+    }
+    lines->count = 0;
+    for (int64_t n = 0; n < cells[CG_N] && lines->length > 0; n++)
+        for (int64_t d = 0; d < cells[CG_D]; d++)
+            for (int64_t h = 0; h < cells[CG_H]; h++)
+                lines->starts[lines->count++] = (cg_offsets){
+                    n * steps[CG_N].a + d * steps[CG_D].a + h * steps[CG_H].a,
+                    origin + n * steps[CG_N].other + d * steps[CG_D].other + h * steps[CG_H].other};
+}

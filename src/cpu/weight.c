@@ -1,0 +1,232 @@
+/* The weight pass. A task owns one part of the gradient (some units, source channels and panels) and goes
+ * through a range of tiles: it packs both operands and multiplies with taps times source channels as rows and
+ * the tile's lines as runs. Where there are too few parts for the threads, the tiles are split among several
+ * tasks, whose partial gradients are then added in a fixed order.
+ *
+ * Long sums stay accurate by being nested: registers hold a few hundred terms, a task's sums a few hundred of
+ * those, and its totals the rest. */
+#include <math.h>
+#include <string.h>
+
+#include "cpu/copy.h"
+#include "cpu/pack.h"
+#include "cpu/parallel.h"
+#include "cpu/passes.h"
+
+enum { CALL_PIXELS = 256, PIXELS_PER_TOTAL = 1 << 16, PARTS_PER_WORKER = 4, ADDED_AT_ONCE = 2048 };
+
+static const double CYCLES_PER_TILE = 400, CYCLES_PER_WRITTEN_WEIGHT = 1, CYCLES_PER_ADDED_WEIGHT = 0.7;
+
+static int64_t part_count(const cg_tiling *t) {
+    return t->counts[CG_C] * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
+}
+
+/* A part's sums are blocks of filters, as [unit][panel]. */
+static int64_t block_count(const cg_tiling *t) { return t->sizes[CG_CUT_UNITS] * t->sizes[CG_CUT_PANELS]; }
+static int64_t block_size(const cg_tiling *t) {
+    return t->pairing.taps * t->sizes[CG_C] * t->pairing.panel_width;
+}
+static int64_t part_size(const cg_tiling *t) { return block_count(t) * block_size(t); }
+
+static int64_t tiles_per_total(const cg_tiling *t) {
+    return cg_ceil_div(PIXELS_PER_TOTAL, cg_max(t->cells, CALL_PIXELS));
+}
+
+bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
+    const cg_tiling *t = &s->tiling;
+    const cg_pairing *p = &t->pairing;
+    const int64_t gradients = problem->per_sample ? p->axes[CG_N].cells : 1, parts = part_count(t);
+    const int64_t tiles = cg_max(t->tiles / gradients, 1), part_bytes = part_size(t) * p->simd->bytes;
+    const bool enough = problem->per_sample || parts >= (int64_t)PARTS_PER_WORKER * s->workers;
+    s->splits = enough ? 1 : cg_min(s->workers / cg_gcd(s->workers, parts), tiles);
+    s->tasks = parts * gradients * s->splits;
+    s->bytes[CG_SUMS] = part_bytes;
+    s->bytes[CG_TOTALS] = s->splits == 1 && tiles > tiles_per_total(t) ? part_bytes : 0;
+    s->bytes[CG_FILTERS] = s->splits == 1 ? 0 : s->tasks * part_bytes;
+    s->bytes[CG_ROWS] = p->taps * t->sizes[CG_C] * (int64_t)sizeof(cg_offsets);
+
+    const double rows = (double)(p->taps * t->sizes[CG_C]) / (double)p->phases,
+                 width = (double)t->sizes[CG_W];
+    const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->lines);
+    const double phase =
+        CYCLES_PER_TILE + 2 * rows +
+        (double)block_count(t) * calls * cg_product_cycles(p, rows, (double)t->lines / calls, width);
+    const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
+    const double weights = (double)part_size(t) * (double)parts * (double)gradients;
+    s->cycles =
+        tile * (double)s->tasks * (double)cg_ceil_div(tiles, s->splits) + weights * CYCLES_PER_WRITTEN_WEIGHT;
+    s->serial_cycles =
+        s->splits == 1 ? 0 : weights * (double)s->splits * CYCLES_PER_ADDED_WEIGHT / s->workers;
+    return !problem->per_sample || t->sizes[CG_N] == 1;
+}
+
+typedef struct part {
+    const cg_job *job;
+    int64_t unit, units, panel, block;
+    cg_channels source, dense;
+} part;
+
+static part part_of(const cg_job *job, int64_t index) {
+    const cg_tiling *t = job->tiling;
+    const int64_t rest = index / t->counts[CG_C];
+    part q = {job, .unit = rest / t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS],
+              .panel = rest % t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_PANELS],
+              .block = index % t->counts[CG_C]};
+    q.units = cg_min(t->sizes[CG_CUT_UNITS], job->pairing->units - q.unit);
+    q.source = cg_job_block(job, q.unit, q.units, q.block);
+    q.dense = cg_job_panels(job, q.unit, q.units, q.panel, t->sizes[CG_CUT_PANELS]);
+    return q;
+}
+
+static bool is_empty(const part *q) { return q->source.count == 0 || q->dense.count == 0; }
+
+static void write_block(const part *q, char *sums, int64_t block, int64_t sample) {
+    const cg_job *job = q->job;
+    const int64_t panels = job->tiling->sizes[CG_CUT_PANELS], unit = q->unit + block / panels;
+    if (is_empty(q) || unit >= q->unit + q->units)
+        return;
+    const cg_filters filters = {cg_job_block(job, unit, 1, q->block),
+                                cg_job_panels(job, unit, 1, q->panel + block % panels, 1),
+                                sums + block * block_size(job->tiling) * job->pairing->simd->bytes};
+    cg_view w = job->problem->w;
+    cg_view_advance(&w, sample * job->problem->sample_stride);
+    if (filters.dense.count > 0)
+        cg_unpack_filters(job->pairing, &w, &filters, job->problem->accumulate);
+}
+
+static int64_t list_rows(const part *q, const cg_site *site, int64_t phase, const cg_tile *source,
+                         int worker) {
+    const cg_pairing *p = q->job->pairing;
+    cg_offsets *taps = cg_job_region(q->job, CG_TAPS, worker), *rows = cg_job_region(q->job, CG_ROWS, worker);
+    const int64_t channels = q->source.count, step = p->unit_groups * source->strides[CG_C],
+                  width = p->panel_width;
+    const int64_t count = cg_site_taps(q->job->tiling, site, phase, source, channels * width, taps);
+    for (int64_t tap = 0; tap < count; tap++)
+        for (int64_t c = 0; c < channels; c++)
+            *rows++ = (cg_offsets){taps[tap].a + c * step, taps[tap].other + c * width};
+    return count * channels;
+}
+
+static void multiply_panel(const cg_pairing *p, cg_product product, int64_t columns) {
+    const int64_t calls = cg_ceil_div(product.run_count * product.length, CALL_PIXELS);
+    for (int64_t left = product.run_count, per_call = cg_ceil_div(left, calls); left > 0; left -= per_call) {
+        product.run_count = cg_min(left, per_call);
+        p->simd->multiply[p->lanes][columns - 1](&product);
+        product.runs += product.run_count;
+    }
+}
+
+static void sum_tile(const part *q, const cg_site *site, char *sums, int worker) {
+    const cg_job *job = q->job;
+    const cg_tiling *t = job->tiling;
+    const cg_pairing *p = job->pairing;
+    const cg_tile source =
+        cg_pack_source(t, site, &job->source, &q->source, cg_job_region(job, CG_SOURCE_TILE, worker));
+    const cg_tile dense =
+        cg_pack_dense(t, site, &job->dense, &q->dense, cg_job_region(job, CG_DENSE_TILE, worker));
+    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels), lanes = p->simd->lanes;
+    for (int64_t phase = 0; phase < p->phases; phase++) {
+        cg_lines lines = {.starts = cg_job_region(job, CG_LINES, worker)};
+        cg_site_lines(t, site, phase, &source, &dense, &lines);
+        cg_product product = {.rows = cg_job_region(job, CG_ROWS, worker),
+                              .row_count = list_rows(q, site, phase, &source, worker),
+                              .runs = lines.starts,
+                              .run_count = lines.count,
+                              .length = lines.length,
+                              .a_step = lines.step.a,
+                              .b_step = lines.step.other,
+                              .c_step = lanes,
+                              .add = true};
+        for (int64_t unit = 0; unit < q->units && lines.count > 0; unit++) {
+            product.a = cg_tile_moved(p->simd, source, CG_C, unit * p->unit_groups * q->source.count).data;
+            for (int64_t column = 0, block = unit * t->sizes[CG_CUT_PANELS]; column < columns;
+                 column += p->panel_columns, block++) {
+                product.b = cg_tile_moved(p->simd, dense, CG_C,
+                                          unit * p->unit_groups * q->dense.count + column * lanes)
+                                .data;
+                product.c = sums + block * block_size(t) * p->simd->bytes;
+                multiply_panel(p, product, cg_min(columns - column, p->panel_columns));
+            }
+        }
+    }
+}
+
+/* `totals` may be `sums` for a short range. */
+static void sum_tiles(const part *q, int64_t first, int64_t end, char *totals, int worker) {
+    const cg_job *job = q->job;
+    const cg_tiling *t = job->tiling;
+    const size_t bytes = (size_t)job->schedule->bytes[CG_SUMS];
+    char *sums = end - first > tiles_per_total(t) ? cg_job_region(job, CG_SUMS, worker) : totals;
+    memset(totals, 0, bytes);
+    while (first < end && !is_empty(q)) {
+        if (sums != totals)
+            memset(sums, 0, bytes);
+        for (const int64_t stop = cg_min(first + tiles_per_total(t), end); first < stop; first++) {
+            const cg_site site = cg_tiling_site(t, first);
+            if (cg_sample_is_chosen(job->problem, site.first[CG_N]))
+                sum_tile(q, &site, sums, worker);
+        }
+        if (sums != totals)
+            job->pairing->simd->add(totals, sums, part_size(t));
+    }
+}
+
+static char *partial(const cg_job *job, int64_t task) {
+    return (char *)cg_job_region(job, CG_FILTERS, 0) + task * job->schedule->bytes[CG_SUMS];
+}
+
+/* Tasks are numbered as [split or sample][part]. */
+static void sum_part(const void *context, int64_t index, int worker) {
+    const cg_job *job = context;
+    const cg_schedule *s = job->schedule;
+    const int64_t parts = part_count(job->tiling), range = index / parts, ranges = s->tasks / parts,
+                  tiles = job->tiling->tiles;
+    const part q = part_of(job, index % parts);
+    char *totals = s->splits > 1 ? partial(job, index)
+                                 : cg_job_region(job, s->bytes[CG_TOTALS] ? CG_TOTALS : CG_SUMS, worker);
+    const int64_t first = range * (tiles / ranges) + cg_min(range, tiles % ranges);
+    sum_tiles(&q, first, first + tiles / ranges + (range < tiles % ranges), totals, worker);
+    for (int64_t block = 0; s->splits == 1 && block < block_count(job->tiling); block++)
+        write_block(&q, totals, block, range);
+}
+
+static void add_partials(const void *context, int64_t index, int worker) {
+    (void)worker;
+    const cg_job *job = context;
+    const cg_simd *simd = job->pairing->simd;
+    const int64_t parts = part_count(job->tiling), first = index * ADDED_AT_ONCE;
+    for (int64_t split = 1; split < job->schedule->splits; split++)
+        simd->add(partial(job, 0) + first * simd->bytes, partial(job, split * parts) + first * simd->bytes,
+                  cg_min(parts * part_size(job->tiling) - first, ADDED_AT_ONCE));
+}
+
+static void write_partial(const void *context, int64_t index, int worker) {
+    (void)worker;
+    const cg_job *job = context;
+    const int64_t blocks = block_count(job->tiling);
+    const part q = part_of(job, index / blocks);
+    write_block(&q, partial(job, index / blocks), index % blocks, 0);
+}
+
+/* No task writes the weights of channels that are not chosen. */
+static void clear_gradients(const cg_problem *problem) {
+    const cg_queue queue = {.threads = problem->threads};
+    cg_copy zeros = {.target = problem->w};
+    for (int64_t n = 0; n < (problem->per_sample ? problem->x.view.shape[CG_N] : 1); n++) {
+        cg_cpu_copy(&queue, &zeros);
+        cg_view_advance(&zeros.target, problem->sample_stride);
+    }
+}
+
+void cg_weight_run(const cg_job *job) {
+    const cg_schedule *s = job->schedule;
+    if (job->pairing->picks_channels && !job->problem->accumulate)
+        clear_gradients(job->problem);
+    cg_parallel_for(s->workers, s->tasks, sum_part, job);
+    if (s->splits == 1)
+        return;
+    const int64_t parts = part_count(job->tiling);
+    const int adders = cg_parallel_workers(s->workers, cg_seconds_of(s->serial_cycles * s->workers));
+    cg_parallel_for(adders, cg_ceil_div(parts * part_size(job->tiling), ADDED_AT_ONCE), add_partials, job);
+    cg_parallel_for(adders, parts * block_count(job->tiling), write_partial, job);
+}
