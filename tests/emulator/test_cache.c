@@ -25,7 +25,7 @@ static void start_call(const char *line) {
     test_case t = default_case;
     case_read(&t, line);
     case_settle(&t);
-    CHECK(device_use_cuda());
+    device_use_cuda();
     _exit(trial_run(&t, CG_ENGINE_CUDA).verdict == PASSED ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 

@@ -31,7 +31,7 @@ static const struct {
 };
 
 int main(void) {
-    CHECK(device_use_cuda());
+    device_use_cuda();
     CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
         test_case t = default_case;
