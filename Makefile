@@ -1,6 +1,7 @@
 # Every target sets up what it needs; scripts/with_tools.py tells how and where.
 #
 #   make run        train a small network through convgrad, and time a large layer beside PyTorch
+#   make build      the library, the Python package (in build/python) and the C tests
 #   make test       all tests; test-c and test-python run one half
 #   make sanitize   the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make bench      the benchmark; pass its options in ARGS
@@ -17,26 +18,34 @@ ARGS ?=
 # $(call with,EXTRAS) COMMAND
 with = $(PYTHON) scripts/with_tools.py $(1) --
 use_package = PYTHONPATH="$(abspath $(BUILD))/python$${PYTHONPATH:+:$$PYTHONPATH}"
-configure = $(call with) cmake -S . -G Ninja --log-level=WARNING -DCONVGRAD_TESTS=ON $(CMAKE_ARGS)
 ctest = $(call with) ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+compile = $(call with) cmake --build $(1) --parallel $(JOBS)
 
-C_FOLDERS = include src python tests examples
-C_SOURCES = $(shell find $(C_FOLDERS) -name '*.c')
-FORMATTED = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+# $(call configure,EXTRAS). They are installed first, as some tests use NVIDIA's wheels if CMake finds them.
+configure = $(call with,$(1)) cmake -S . -G Ninja --log-level=WARNING -DCONVGRAD_TESTS=ON $(CMAKE_ARGS) \
+	-DPython_EXECUTABLE="$$($(call with) python -c 'import sys; print(sys.executable)')"
+
+FORMATTED = $(shell find include src python tests examples bench \
+	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: build configure run test test-c test-python sanitize bench lint tidy format clean
+.PHONY: build package configure run test test-c test-python sanitize bench lint format clean
 .NOTPARALLEL:
 
 build: configure
-	@$(call with) cmake --build $(BUILD) --parallel $(JOBS)
+	@$(call compile,$(BUILD))
+
+package: configure
+	@$(call compile,$(BUILD)) --target _core
 
 configure:
-	@$(configure) -B $(BUILD) -DCONVGRAD_PYTHON=ON \
-		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	@$(call configure,examples) -B $(BUILD) -DCONVGRAD_PYTHON=ON
 
-run: build
+run: package
 	@$(use_package) $(call with,examples) python examples/digits.py $(ARGS)
+
+bench: package
+	@$(use_package) $(call with,examples) python -m bench $(ARGS)
 
 test: test-c test-python
 
@@ -48,22 +57,17 @@ test-python: build
 	$(use_package) $(call with,test) python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 sanitize:
-	@$(configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 $(SANITIZERS)"
-	@$(call with) cmake --build $(BUILD)/sanitize --parallel $(JOBS)
+	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 $(SANITIZERS)"
+	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
 
-bench: build
-	@$(use_package) $(call with,examples) python -m bench $(ARGS)
-
-lint: tidy
+lint: build
 	@$(call with,lint) clang-format --dry-run --Werror $(FORMATTED)
 	$(call with,lint) python -m ruff check
 	$(call with,lint) python -m ruff format --check
-	$(call with,lint examples) python -m mypy
-
-tidy: configure
-	@echo $(C_SOURCES) | $(call with,lint) xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+	$(call with,lint) python -m mypy
+	$(call with,lint) python scripts/tidy.py $(BUILD)
 
 format:
 	@$(call with,lint) clang-format -i $(FORMATTED)

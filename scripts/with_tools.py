@@ -44,7 +44,7 @@ def parse(requirement: str) -> re.Match[str]:
 
 def requirements_of(extra: str) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = []
+    requirements: list[str] = []
     for requirement in project["optional-dependencies"][extra]:
         parts = parse(requirement)
         requirements += requirements_of(parts["extra"]) if parts["name"] == project["name"] else [requirement]

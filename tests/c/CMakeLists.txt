@@ -42,6 +42,10 @@ add_random_test(gpu device=cuda count=80 seed=3)
 add_random_test(cuda engine=cuda count=80 seed=4)
 add_random_test(cudnn engine=cudnn count=80 seed=5)
 
+# For scripts/tidy.py.
+add_library(nvrtc_recorder MODULE nvrtc_recorder.c)
+target_include_directories(nvrtc_recorder PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+
 add_executable(weight_gradient ${PROJECT_SOURCE_DIR}/examples/weight_gradient.c)
 target_link_libraries(weight_gradient PRIVATE convgrad)
 add_c_test(example weight_gradient)
