@@ -21,9 +21,8 @@ KERNELS = Path("src/cuda/kernels")
 EMULATOR = ROOT / "tests/emulator"
 PROGRAM = re.compile(r'(?P<constants>(?:#define .*\n)*)#include "(?P<file>.*)"')
 
-# A kernel's constants make many of its conditions constant and branches alike, and its registers are
-# indexed with 32 bits on purpose.
-KERNEL_CHECKS = "--checks=-bugprone-branch-clone,-misc-redundant-expression"
+# A kernel's constants make conditions constant and branches alike, and CUDA's small indices are unsigned.
+KERNEL_CHECKS = "--checks=-bugprone-branch-clone,-misc-redundant-expression,-bugprone-narrowing-conversions"
 
 Job = list[str]  # a file, then clang-tidy's other arguments
 

@@ -45,9 +45,9 @@ static int64_t add_axes(lattice *grid, const cg_tensor *tensor) {
 static bool meets(const lattice *grid, int k, int64_t reach, int64_t low, int64_t high, int *steps) {
     if (high < 0 || low > reach)
         return false;
-    if (reach == 0 || ++*steps > SEARCH_STEPS)
+    const int64_t stride = k < grid->count ? grid->stride[k] : 0;
+    if (stride == 0 || ++*steps > SEARCH_STEPS)
         return true;
-    const int64_t stride = grid->stride[k];
     int64_t last = 0;
     for (; k < grid->count && grid->stride[k] == stride; k++)
         last += grid->last[k];

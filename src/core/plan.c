@@ -69,6 +69,14 @@ cg_engine cg_plan_engine(const cg_plan *plan) { return plan ? plan->schedule.rou
 
 const char *cg_plan_kernel(const cg_plan *plan) { return plan ? plan->schedule.description : NULL; }
 
+/* A scale of 1 with a shift of 0 leaves no terms, but a plan made for other numbers runs those too. */
+static void restore_numbers(const cg_operand *planned, cg_operand *operand) {
+    if (planned->scale.kind == CG_TERM_NUMBER && operand->scale.kind == CG_TERM_NONE)
+        operand->scale = (cg_term){.kind = CG_TERM_NUMBER, .number = 1};
+    if (planned->shift.kind == CG_TERM_NUMBER && operand->shift.kind == CG_TERM_NONE)
+        operand->shift = (cg_term){.kind = CG_TERM_NUMBER, .number = 0};
+}
+
 /* Makes the call's problem the planned one with pointers, if that is all that differs. */
 static cg_status match_plan(const cg_plan *plan, cg_call *call) {
     if (call->site.unbound)
@@ -83,6 +91,8 @@ static cg_status match_plan(const cg_plan *plan, cg_call *call) {
         views[i]->alignment = planned_views[i]->alignment;
     }
     problem->threads = planned.threads;
+    restore_numbers(&planned.x, &problem->x);
+    restore_numbers(&planned.y, &problem->y);
     cg_problem stripped = *problem;
     cg_problem_strip(&stripped);
     if (!cg_same_bytes(&stripped, &planned, sizeof planned))

@@ -62,7 +62,7 @@ static void test_planning_without_pointers(void) {
 
 static void test_new_numbers(void) {
     static const char line[] = LAYER "dy.scale=number dy.shift=number";
-    static const double pairs[][2] = {{2, -1}, {0, 3}, {1, 2}, {-2, 0}};
+    static const double pairs[][2] = {{2, -1}, {0, 3}, {1, 2}, {-2, 0}, {1, 0}};
     cg_plan *plan = plan_for(line);
     for (size_t i = 0; i < COUNT_OF(pairs); i++) {
         call *c = call_from(line);

@@ -148,8 +148,11 @@ static void compute_weight_gradient(const call *c, dense *d, double *result) {
 static void compute_bias_gradient(const call *c, const dense *d, double *result) {
     const int64_t samples = c->t.per_sample ? c->t.n : 1;
     double *full = allocate(samples * c->t.k, sizeof *full);
-    for (int64_t i = 0; i < c->grad_output.data.count; i++)
-        full[i / d->output_pixels % (samples * c->t.k)] += d->output[i];
+    const double *value = d->output;
+    for (int64_t n = 0; n < c->t.n; n++)
+        for (int64_t k = 0; k < c->t.k; k++)
+            for (int64_t pixel = 0; pixel < d->output_pixels; pixel++)
+                full[(c->t.per_sample ? n : 0) * c->t.k + k] += *value++;
     keep_gradient(c, full, (const int64_t[]){samples, c->t.k, 1, 1}, result);
     free(full);
 }
