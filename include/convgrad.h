@@ -215,6 +215,7 @@ CG_API cg_status cg_engine_probe(cg_engine engine, cg_device device);
 /* Process-wide switches for tests and experiments; a NULL value restores the default. Each starts from the
  * environment variable CONVGRAD_<NAME>.
  *   "kernel"       plan with this kernel family only
+ *   "variant"      plan with a family's second ("1"), third ("2"), ... choice of tile or configuration
  *   "isa"          "portable", "avx2" or "avx512": the widest SIMD that the CPU engine may use
  *   "slice_bytes"  slice as if no kernel could address more than this many bytes of a tensor */
 CG_API cg_status cg_override(const char *name, const char *value);

@@ -28,7 +28,7 @@ cg_status cg_choose_by_forecast(const cg_request *request, cg_schedule *schedule
     const cg_route *route = routes.list;
     for (int i = 0; i < routes.count && status == CG_UNSUPPORTED; i++) {
         route = &routes.list[i];
-        status = cg_schedule_prepare(request, route, 0, schedule);
+        status = cg_schedule_prepare(request, route, (int)request->overrides.variant, schedule);
     }
     if (status != CG_OK)
         cg_set_message("engine \"%s\" cannot serve this call with its kernel \"%s\": %s",

@@ -42,6 +42,15 @@ static cg_status set_slice_bytes(const char *value) {
     return CG_OK;
 }
 
+static cg_status set_variant(const char *value) {
+    char *end = NULL;
+    const int64_t variant = value ? strtoll(value, &end, 10) : 0;
+    if (value && (*end != '\0' || variant < 0 || variant > INT32_MAX))
+        return CG_FAIL(CG_INVALID_VALUE, "variant is \"%s\", but must be 0 or a positive integer", value);
+    current.variant = variant;
+    return CG_OK;
+}
+
 static const struct {
     const char *name, *variable;
     cg_status (*set)(const char *value);
@@ -49,6 +58,7 @@ static const struct {
     {"kernel", "CONVGRAD_KERNEL", set_kernel},
     {"isa", "CONVGRAD_ISA", set_isa},
     {"slice_bytes", "CONVGRAD_SLICE_BYTES", set_slice_bytes},
+    {"variant", "CONVGRAD_VARIANT", set_variant},
 };
 
 /* A variable with a value that its switch refuses is ignored: no call is at fault. */
@@ -79,6 +89,7 @@ cg_status cg_override(const char *name, const char *value) {
             return status;
         }
     }
-    return CG_FAIL(CG_INVALID_VALUE, "name is \"%s\", but must be \"kernel\", \"isa\" or \"slice_bytes\"",
+    return CG_FAIL(CG_INVALID_VALUE,
+                   "name is \"%s\", but must be \"kernel\", \"variant\", \"isa\" or \"slice_bytes\"",
                    name ? name : "");
 }

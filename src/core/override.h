@@ -12,6 +12,7 @@ typedef struct cg_overrides {
     char kernel[CG_FAMILY_NAME_BYTES]; /* empty for any */
     int64_t widest_isa;                /* a cg_isa */
     int64_t slice_bytes;               /* 0 for the families' own limits */
+    int64_t variant;                   /* 0 for the family's own choice */
 } cg_overrides;
 
 cg_overrides cg_current_overrides(void);

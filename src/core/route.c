@@ -140,6 +140,8 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
     for (unsigned staging = 0; staging < CG_STAGINGS; staging++) {
         cg_route route = whole;
         route.staging = staging;
+        if (best.family && (staging & best.staging) == best.staging)
+            continue; /* the same copies, and more */
         if (cg_staging_applies(staging, &problem) && fit(request, &route) && route.seconds < best.seconds)
             best = route;
     }

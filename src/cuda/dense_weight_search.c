@@ -1,0 +1,180 @@
+/* Tries the tilings that could suit a layer, and ranks them by their forecasts. */
+#include "core/integer.h"
+#include "cuda/dense_weight_tiling.h"
+
+#include <math.h>
+
+enum { RANKS = 8, MOST_TILE_H = 16, STEP_BYTES = 32 };
+
+/* The products of a tile are unrolled, and its lines too: these bound the code. */
+enum { MOST_PRODUCTS = 96, MOST_LINES = 48 };
+
+/* A sequence is tiled as if it had this length and batch, so that its kernel does not depend on either. */
+enum { NOMINAL_LENGTH = 6144, NOMINAL_BATCH = 16 };
+
+/* A tiling whose partials exceed the limit ranks behind all that keep to it. */
+#define OVER_LIMIT_SECONDS 1e6
+
+typedef struct search {
+    const cg_problem *problem;
+    const cg_gpu *gpu;
+    size_t limit;
+    int count;
+    cg_weight_tiling best[RANKS]; /* fastest first */
+} search;
+
+static double merit(const search *s, const cg_weight_tiling *t) {
+    return t->partial_bytes <= s->limit ? t->seconds : OVER_LIMIT_SECONDS + t->seconds;
+}
+
+static void rank(search *s, const cg_weight_tiling *t) {
+    if (s->count == RANKS && merit(s, t) >= merit(s, &s->best[RANKS - 1]))
+        return;
+    s->count += s->count < RANKS;
+    int at = s->count - 1;
+    for (; at > 0 && merit(s, &s->best[at - 1]) > merit(s, t); at--)
+        s->best[at] = s->best[at - 1];
+    s->best[at] = *t;
+}
+
+/* Ranks the best tile of pixels for each depth of the ring, so that the ranks differ in more than details. */
+static void try_pixel_tiles(search *s, cg_weight_tiling t) {
+    static const int widths[] = {1, 2, 3, 4, 6, 7, 8, 12, 16}; /* in steps */
+    const int step_pixels = STEP_BYTES / (int)cg_dtype_bytes(s->problem->x.view.dtype);
+    int64_t first = 0;
+    int row_step = 1;
+    const int64_t all_rows = cg_weight_tiling_rows(&t, s->problem, &first, &row_step),
+                  rows = cg_ceil_div(all_rows, row_step);
+    cg_weight_tiling best[2] = {{.seconds = INFINITY, .partial_bytes = SIZE_MAX},
+                                {.seconds = INFINITY, .partial_bytes = SIZE_MAX}};
+    for (size_t i = 0; i < CG_COUNT_OF(widths); i++) {
+        t.tile_w = widths[i] * step_pixels;
+        for (t.tile_h = 1; t.tile_h <= cg_min(rows, MOST_TILE_H); t.tile_h++) {
+            if (t.tile_h != cg_ceil_div(rows, cg_ceil_div(rows, t.tile_h)))
+                continue; /* a lower tile covers the rows as often */
+            if (t.tile_h * widths[i] * t.row_tiles > MOST_PRODUCTS ||
+                !cg_weight_tiling_lay_out(&t, s->problem, s->gpu) ||
+                t.x.planes * cg_ceil_div(t.x.rows, t.x.parts) > MOST_LINES)
+                break;
+            cg_weight_tiling *kept = &best[t.stages > 2];
+            if (cg_weight_tiling_share(&t, s->problem, s->gpu, s->limit) && merit(s, &t) < merit(s, kept))
+                *kept = t;
+        }
+        if (t.tile_w >= s->problem->y.view.shape[CG_W])
+            break;
+    }
+    for (int i = 0; i < 2; i++)
+        if (isfinite(best[i].seconds))
+            rank(s, &best[i]);
+}
+
+static void try_warps(search *s, cg_weight_tiling t) {
+    const bool can_fuse = t.block_taps[1] > 1 && s->problem->stride[1] == 1;
+    for (int fused = 0; fused <= can_fuse; fused++) {
+        t.fused = fused;
+        for (t.producers = 1; t.producers <= 2; t.producers++)
+            if (cg_weight_tiling_hold(&t, s->gpu))
+                try_pixel_tiles(s, t);
+    }
+}
+
+/* A block takes all the taps, or those of one plane, or of one row, or a part of a row. */
+static void try_taps(search *s, cg_weight_tiling t) {
+    static const int row_parts[] = {32, 8, 1};
+    const int64_t *taps = s->problem->w.shape + CG_D;
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
+        t.block_taps[spatial] = (int)cg_min(taps[spatial], INT16_MAX / 64);
+    try_warps(s, t);
+    for (int spatial = 0; spatial < 2; spatial++) {
+        t.block_taps[spatial] = 1;
+        if (taps[spatial] > 1)
+            try_warps(s, t);
+    }
+    for (size_t i = 0; i < CG_COUNT_OF(row_parts); i++) {
+        t.block_taps[2] = row_parts[i];
+        if (taps[2] > row_parts[i])
+            try_warps(s, t);
+    }
+}
+
+enum { MOST_SIZES = 8 };
+
+/* Sizes that cut `channels` into equal tiles, each a multiple of 8 or, if `ragged`, all of a few channels. */
+static int tile_sizes(int64_t channels, bool ragged, int sizes[MOST_SIZES]) {
+    static const int bounds[] = {256, 128, 96, 64, 32, 16, 8};
+    int count = 0;
+    if (ragged && channels < 8)
+        sizes[count++] = (int)channels;
+    for (size_t i = 0; i < CG_COUNT_OF(bounds); i++) {
+        const int size = (int)cg_round_up(cg_ceil_div(channels, cg_ceil_div(channels, bounds[i])), 8);
+        if (count == 0 || size != sizes[count - 1])
+            sizes[count++] = size;
+    }
+    return count;
+}
+
+static void try_channels(search *s, bool gathers) {
+    const cg_problem *problem = s->problem;
+    int64_t x_channels = problem->w.shape[CG_C], y_channels = problem->w.shape[0] / problem->groups;
+    if (gathers) {
+        x_channels = cg_pick_bound(&problem->x.picks[CG_C], x_channels);
+        y_channels = cg_pick_bound(&problem->y.picks[CG_C], y_channels);
+    }
+    int x_sizes[MOST_SIZES], y_sizes[MOST_SIZES];
+    const int x_count = tile_sizes(x_channels, true, x_sizes),
+              y_count = tile_sizes(y_channels, false, y_sizes);
+    for (int c = 0; c < x_count; c++)
+        for (int k = 0; k < y_count; k++)
+            try_taps(s,
+                     (cg_weight_tiling){
+                         .tile_k = y_sizes[k], .tile_c = x_sizes[c], .bundle_groups = 1, .gathers = gathers});
+}
+
+static void try_bundles(search *s) {
+    enum { WIDEST_BUNDLE = 64 };
+    const int64_t x_group = s->problem->w.shape[CG_C], y_group = s->problem->w.shape[0] / s->problem->groups;
+    for (int64_t groups = 2;
+         groups < 2 * s->problem->groups && groups * cg_max(x_group, y_group) <= WIDEST_BUNDLE; groups *= 2) {
+        const int64_t bundle = cg_min(groups, s->problem->groups), x_channels = bundle * x_group;
+        try_taps(s,
+                 (cg_weight_tiling){.tile_k = (int)cg_round_up(bundle * y_group, 8),
+                                    .tile_c = (int)(x_channels < 8 ? x_channels : cg_round_up(x_channels, 8)),
+                                    .bundle_groups = (int)bundle});
+    }
+}
+
+static bool search_problem(const cg_problem *problem, size_t limit, int wanted, cg_weight_tiling *found) {
+    search s = {.problem = problem, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
+    const bool can_gather = problem->groups == 1 && (problem->x.picks[CG_C].kind != CG_PICK_ALL ||
+                                                     problem->y.picks[CG_C].kind != CG_PICK_ALL);
+    if (can_gather)
+        try_channels(&s, true);
+    /* Otherwise every channel is multiplied, and what is not chosen is dropped from the sums. */
+    try_channels(&s, false);
+    try_bundles(&s);
+    if (wanted < s.count)
+        *found = s.best[wanted];
+    return wanted < s.count;
+}
+
+static void make_nominal(cg_view *view, int64_t length) {
+    const cg_layout layout = cg_view_layout(view, CG_CHANNELS_FIRST);
+    const int64_t shape[CG_AXES] = {NOMINAL_BATCH, view->shape[CG_C], 1, 1, length};
+    *view = cg_view_dense(NULL, view->dtype, shape, layout);
+}
+
+bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, int wanted, cg_weight_tiling *found) {
+    cg_problem merged = *problem;
+    cg_tile_merge_pixels(&merged);
+    if (cg_view_pixels(&problem->x.view) != problem->x.view.shape[CG_W] ||
+        cg_view_pixels(&problem->y.view) != problem->y.view.shape[CG_W])
+        return search_problem(&merged, limit, wanted, found);
+
+    cg_problem nominal = merged;
+    make_nominal(&nominal.x.view, NOMINAL_LENGTH * problem->stride[2]);
+    make_nominal(&nominal.y.view, NOMINAL_LENGTH);
+    nominal.pad[2] = 1; /* the phase that takes the most room */
+    const cg_gpu *gpu = cg_gpu_get(problem->device.index);
+    return search_problem(&nominal, limit, wanted, found) && cg_weight_tiling_lay_out(found, &merged, gpu) &&
+           cg_weight_tiling_share(found, &merged, gpu, limit);
+}

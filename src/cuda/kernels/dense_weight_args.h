@@ -1,0 +1,33 @@
+/* The argument of dense_weight.cu and dense_weight_sum.cu. */
+#ifndef CG_KERNELS_DENSE_WEIGHT_ARGS_H
+#define CG_KERNELS_DENSE_WEIGHT_ARGS_H
+
+#include "tile_args.h"
+
+enum { DENSE_WEIGHT_SUM_THREADS = 256 };
+
+typedef struct dense_weight_args {
+    tile_source x, y;
+    const int32_t *chosen_samples; /* as tile_source.chosen */
+    int32_t samples, per_sample;
+
+    /* Narrow groups go in bundles, each multiplied as if it were dense. */
+    int32_t bundles, bundle_groups;
+    int32_t group_x_channels, group_y_channels;
+
+    /* A sample's tiles, and where the first one starts in each operand. */
+    int32_t plane_tiles, row_tiles, column_tiles;
+    int32_t plane_stride, x_plane, x_row, x_column, y_row;
+
+    float *partials; /* one tile of weights a block */
+    int32_t blocks;
+
+    /* For the sum of the partials. */
+    int32_t result_type, accumulate;
+    int32_t split_lanes;  /* threads that share one sum: a power of two */
+    int32_t taps_fastest; /* whether neighbouring threads take neighbouring taps, else channels */
+    void *result;
+    int64_t result_strides[6]; /* sample, y channel, x channel, then the taps */
+} dense_weight_args;
+
+#endif

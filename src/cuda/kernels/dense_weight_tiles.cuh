@@ -1,0 +1,69 @@
+/* The two boxes of one stage of dense_weight.cu, and their layouts in shared memory.
+ *
+ * A tile of pixels is TILE_H rows, ROW_STEP apart, of TILE_W columns. Its box of x has the halo that the
+ * block's taps need. If FUSED, the rows are counted in x, and it is y's box that has a halo along the height.
+ */
+#pragma once
+
+#include "dense_weight_split.cuh"
+#include "tile_load.cuh"
+
+/* x is gathered into registers, so any layout will do: it keeps the source's, padded against bank conflicts.
+ */
+struct x_box {
+    static constexpr int CHANNELS = TILE_C, PLANES = BLOCK_D, ROWS = X_ROWS, COLUMNS = X_COLUMNS;
+    static constexpr int PLANE_STEP = DILATION_D, ROW_STEP = X_ROW_STEP;
+    static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LINE_BYTES = X_LINE_BYTES;
+    static constexpr bool ALONG_CHANNELS = X_ALONG_CHANNELS, GATHERS = X_GATHERS;
+    static constexpr int SCALE = X_SCALE, SCALE_TYPE = X_SCALE_TYPE, SHIFT = X_SHIFT,
+                         SHIFT_TYPE = X_SHIFT_TYPE;
+
+    static constexpr bool CHANNELS_LAST = X_CHANNELS_LAST;
+    static constexpr int CHANNEL_BYTES = CHANNELS_LAST ? ELEMENT_BYTES : X_PITCH;
+    static constexpr int COLUMN_BYTES = CHANNELS_LAST ? X_PITCH : ELEMENT_BYTES;
+
+    static METHOD uint32_t offset(int channel, int column) {
+        return channel * CHANNEL_BYTES + column * COLUMN_BYTES;
+    }
+};
+
+/* y is read by the tensor cores, in their swizzled layout. The contiguous axis is cut into runs of
+ * Y_RUN_BYTES: channels first   [run of columns][line][channel][run] channels last    [line][run of
+ * channels][column][run] Either way the next line continues the channels at the same stride, so one product
+ * can span several. */
+struct y_box {
+    static constexpr int CHANNELS = TILE_K, PLANES = 1, ROWS = TILE_H + (FUSED ? BLOCK_H - 1 : 0),
+                         COLUMNS = TILE_W;
+    static constexpr int PLANE_STEP = 1, ROW_STEP = TILE_ROW_STEP;
+    static constexpr int VECTOR = Y_VECTOR, PARTS = Y_PARTS;
+    static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS;
+    static constexpr int SCALE = Y_SCALE, SCALE_TYPE = Y_SCALE_TYPE, SHIFT = Y_SHIFT,
+                         SHIFT_TYPE = Y_SHIFT_TYPE;
+
+    static constexpr bool CHANNELS_LAST = Y_CHANNELS_LAST;
+    static constexpr int RUN_BYTES = Y_RUN_BYTES, RUN = RUN_BYTES / ELEMENT_BYTES;
+    static constexpr int LINE_BYTES = CHANNELS_LAST ? TILE_K * TILE_W * ELEMENT_BYTES : TILE_K * RUN_BYTES;
+    static constexpr int NEXT_RUN_BYTES = CHANNELS_LAST ? TILE_W * RUN_BYTES : ROWS * LINE_BYTES;
+    static_assert((CHANNELS_LAST ? TILE_K : TILE_W) % RUN == 0, "whole runs");
+    static_assert(!CHANNELS_LAST || ELEMENT_BYTES == 2, "the tensor cores transpose 16-bit elements only");
+
+    static METHOD constexpr uint32_t unswizzled(uint32_t channel, uint32_t column) {
+        const uint32_t along = CHANNELS_LAST ? channel : column, across = CHANNELS_LAST ? column : channel;
+        return along / RUN * NEXT_RUN_BYTES + across * RUN_BYTES + along % RUN * ELEMENT_BYTES;
+    }
+
+    /* The 16-byte pieces of a run are permuted by the number of the 128-byte row that they lie in. */
+    static METHOD uint32_t offset(int channel, int column) {
+        const uint32_t plain = unswizzled(channel, column);
+        return plain ^ (plain >> 3 & (RUN_BYTES - 16));
+    }
+
+    /* Describes the box to wgmma, from a shared address on. */
+    static METHOD uint64_t descriptor(uint32_t address) {
+        constexpr uint64_t SWIZZLE = RUN_BYTES == 128 ? 1 : RUN_BYTES == 64 ? 2 : RUN_BYTES == 32 ? 3 : 0;
+        constexpr uint64_t EIGHT_RUNS = 8 * RUN_BYTES;
+        constexpr uint64_t LEADING = SWIZZLE ? NEXT_RUN_BYTES : EIGHT_RUNS,
+                           STRIDE = SWIZZLE ? EIGHT_RUNS : NEXT_RUN_BYTES;
+        return SWIZZLE << 62 | STRIDE / 16 << 32 | (CHANNELS_LAST ? LEADING / 16 : 1) << 16 | address / 16;
+    }
+};

@@ -1,0 +1,27 @@
+/* An operand as tile_load.cuh reads it. */
+#ifndef CG_KERNELS_TILE_ARGS_H
+#define CG_KERNELS_TILE_ARGS_H
+
+#include "integers.h"
+
+enum { TILE_TERM_NONE, TILE_TERM_NUMBER, TILE_TERM_PER_CHANNEL, TILE_TERM_PER_PIXEL };
+
+/* Strides count elements. */
+typedef struct tile_array {
+    const void *data;
+    int64_t sample_stride, channel_stride, plane_stride, row_stride, column_stride;
+} tile_array;
+
+typedef struct tile_term {
+    tile_array array;
+    float number;
+} tile_term;
+
+typedef struct tile_source {
+    tile_array array;
+    tile_term scale, shift;
+    const int32_t *chosen; /* the chosen channels: their count, then their rising positions; NULL for all */
+    int32_t channels, planes, rows, columns;
+} tile_source;
+
+#endif

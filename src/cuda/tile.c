@@ -1,0 +1,147 @@
+#include "cuda/tile.h"
+
+#include "core/integer.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { FIRST_TENSOR_ARCH = 80, SECTOR_BYTES = 32 };
+
+/* Instructions, as counted in the compiled loader. */
+enum { ITEM_COST = 30, COPY_COST = 7, ELEMENT_COST = 9, EDIT_COST = 6, EDIT_ELEMENT_COST = 3 };
+
+/* Two-byte copies go through registers: about this many at once, and never more than the most. */
+enum { ELEMENTS_IN_FLIGHT = 12, MOST_ELEMENT_LINES = 16 };
+
+bool cg_tile_serves(const cg_problem *problem) {
+    const cg_dtype dtype = cg_problem_dtype(problem);
+    if (cg_gpu_get(problem->device.index)->arch < FIRST_TENSOR_ARCH || dtype == CG_FLOAT64 ||
+        (dtype == CG_FLOAT32 && !problem->allow_tf32) || cg_operand_has_spatial_picks(&problem->x) ||
+        cg_operand_has_spatial_picks(&problem->y))
+        return false;
+    int64_t largest = 0;
+    for (int axis = 0; axis < CG_AXES; axis++)
+        largest = cg_max(largest, cg_max(problem->x.view.shape[axis], problem->y.view.shape[axis]));
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++) {
+        largest = cg_max(largest, cg_max(cg_abs(problem->pad[spatial]), cg_problem_reach(problem, spatial)));
+        /* A tile may overhang the tensor by a few hundred strides or dilations. */
+        largest = cg_max(largest, cg_max(problem->stride[spatial], problem->dilation[spatial]) * 256);
+    }
+    return largest <= CG_TILE_MOST_EXTENT;
+}
+
+static bool is_pointwise(const cg_problem *problem, int axis) {
+    return problem->w.shape[axis] == 1 && problem->stride[axis - CG_D] == 1 &&
+           problem->pad[axis - CG_D] == 0 && problem->x.view.shape[axis] == problem->y.view.shape[axis];
+}
+
+void cg_tile_merge_pixels(cg_problem *problem) {
+    cg_view *views[] = {&problem->x.view, &problem->x.scale.array, &problem->x.shift.array,
+                        &problem->y.view, &problem->y.scale.array, &problem->y.shift.array};
+    for (int axis = CG_H; axis >= CG_D && is_pointwise(problem, axis) && is_pointwise(problem, CG_W);
+         axis--) {
+        const int64_t width = problem->x.view.shape[CG_W], lines = problem->x.view.shape[axis];
+        bool merges = width * lines <= CG_TILE_MOST_EXTENT;
+        for (size_t i = 0; i < CG_COUNT_OF(views); i++)
+            merges = merges &&
+                     (lines == 1 || width == 1 || views[i]->strides[axis] == width * views[i]->strides[CG_W]);
+        if (!merges)
+            return;
+        for (size_t i = 0; i < CG_COUNT_OF(views); i++) {
+            if (width == 1)
+                views[i]->strides[CG_W] = views[i]->strides[axis];
+            views[i]->shape[CG_W] = width * lines;
+            views[i]->shape[axis] = 1;
+            views[i]->strides[axis] = 0;
+        }
+    }
+}
+
+int cg_tile_vector(const cg_view *view, int axis) {
+    if (view->strides[axis] != 1)
+        return 1;
+    int64_t multiples = view->alignment / cg_dtype_bytes(view->dtype) | view->shape[axis];
+    for (int other = 0; other < CG_AXES; other++)
+        multiples |= other == axis ? 0 : view->strides[other];
+    return (int)(multiples & -multiples);
+}
+
+static double box_traffic(const cg_box *box, const cg_view *view) {
+    const int64_t element = cg_dtype_bytes(view->dtype);
+    const int64_t channels = cg_min(box->channels, view->shape[CG_C]),
+                  columns = cg_min(box->columns, view->shape[CG_W]);
+    const int64_t lines = cg_min(box->planes, view->shape[CG_D]) * cg_min(box->rows, view->shape[CG_H]);
+    const int axis = box->along_channels ? CG_C : CG_W;
+    const int64_t run = box->along_channels ? channels : columns,
+                  runs = box->along_channels ? columns : channels;
+    const int64_t apart =
+        box->gathers && box->along_channels ? SECTOR_BYTES : cg_abs(view->strides[axis]) * element;
+    /* A run that covers its whole axis shares its outer sectors with the next one. */
+    const int64_t bytes =
+        cg_min(cg_round_up(run * cg_clamp(apart, 1, SECTOR_BYTES), SECTOR_BYTES),
+               view->shape[axis] * cg_clamp(cg_abs(view->strides[axis]) * element, 1, SECTOR_BYTES));
+    return (double)(bytes * runs * lines);
+}
+
+cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads) {
+    const bool by_elements = box->vector * cg_dtype_bytes(operand->view.dtype) < 4;
+    const int places = box->channels * box->columns / box->vector;
+    int item_cost = ITEM_COST, line_cost = by_elements ? ELEMENT_COST : COPY_COST;
+    if (cg_operand_has_terms(operand)) {
+        item_cost += ITEM_COST + (box->along_channels ? 4 * box->vector : 0);
+        line_cost += EDIT_COST + EDIT_ELEMENT_COST * box->vector;
+    }
+    cg_box_cost best = {.instructions = INFINITY, .bytes = box_traffic(box, &operand->view)};
+    for (int parts = 1; parts <= box->rows; parts += parts < 4 ? 1 : parts / 2) {
+        const int items = (places * parts + threads - 1) / threads,
+                  lines = box->planes * ((box->rows + parts - 1) / parts);
+        const bool too_long = by_elements && lines > MOST_ELEMENT_LINES;
+        const double instructions = items * (item_cost + lines * line_cost) * (too_long ? 4 : 1);
+        if (instructions < best.instructions) {
+            box->parts = parts;
+            best.instructions = instructions;
+            best.waits =
+                by_elements ? ceil((double)items * fmin(lines, ELEMENTS_IN_FLIGHT) / ELEMENTS_IN_FLIGHT) : 0;
+        }
+    }
+    return best;
+}
+
+static void define_prefixed(cg_defines *defines, const char *prefix, const char *name, int64_t value) {
+    char full[48];
+    (void)snprintf(full, sizeof full, "%s_%s", prefix, name);
+    cg_define(defines, full, value);
+}
+
+static int term_kind(const cg_term *term) {
+    if (term->kind != CG_TERM_ARRAY)
+        return term->kind == CG_TERM_NUMBER ? TILE_TERM_NUMBER : TILE_TERM_NONE;
+    return cg_term_is_spatial(term) ? TILE_TERM_PER_PIXEL : TILE_TERM_PER_CHANNEL;
+}
+
+void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand) {
+    define_prefixed(defines, prefix, "VECTOR", box->vector);
+    define_prefixed(defines, prefix, "PARTS", box->parts);
+    define_prefixed(defines, prefix, "ALONG_CHANNELS", box->along_channels);
+    define_prefixed(defines, prefix, "SCALE", term_kind(&operand->scale));
+    define_prefixed(defines, prefix, "SCALE_TYPE", operand->scale.array.dtype);
+    define_prefixed(defines, prefix, "SHIFT", term_kind(&operand->shift));
+    define_prefixed(defines, prefix, "SHIFT_TYPE", operand->shift.array.dtype);
+}
+
+static tile_array array_of(const cg_view *view) {
+    const int64_t *strides = view->strides;
+    return (tile_array){view->data,    strides[CG_N], strides[CG_C],
+                        strides[CG_D], strides[CG_H], strides[CG_W]};
+}
+
+tile_source cg_tile_source(const cg_operand *operand) {
+    const int64_t *shape = operand->view.shape;
+    return (tile_source){.array = array_of(&operand->view),
+                         .scale = {array_of(&operand->scale.array), (float)operand->scale.number},
+                         .shift = {array_of(&operand->shift.array), (float)operand->shift.number},
+                         .channels = (int32_t)shape[CG_C],
+                         .planes = (int32_t)shape[CG_D],
+                         .rows = (int32_t)shape[CG_H],
+                         .columns = (int32_t)shape[CG_W]};
+}

@@ -1,0 +1,83 @@
+/* The twin of src/cuda/kernels/ptx_async.cuh. A copy lands as late as it may, so a missing wait shows. */
+#pragma once
+
+#include "ptx.cuh"
+
+struct pending_copy {
+    char *to;
+    const void *from;
+    int bytes, batch;
+};
+
+struct copy_queue {
+    static constexpr int CAPACITY = 4096;
+    pending_copy *copies;
+    int begin, end, open_batch;
+};
+
+/* Kept out of the statics that stand for __shared__ arrays. */
+DEVICE copy_queue &own_copies() {
+    static thread_local copy_queue queues[EMULATOR_MOST_THREADS];
+    copy_queue &queue = queues[threadIdx.x];
+    if (!queue.copies)
+        queue.copies = (pending_copy *)__builtin_malloc(copy_queue::CAPACITY * sizeof(pending_copy));
+    return queue;
+}
+
+template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
+    copy_queue &queue = own_copies();
+    if (to % BYTES != 0 || (inside && (uint64_t)from % BYTES != 0))
+        emulator_fail("a misaligned asynchronous copy");
+    if (queue.end - queue.begin == copy_queue::CAPACITY)
+        emulator_fail("more copies under way than are emulated");
+    char *place = shared_pointer(to, BYTES);
+    __builtin_memset(place, 0xff, BYTES);
+    queue.copies[queue.end++ % copy_queue::CAPACITY] = {place, inside ? from : nullptr, BYTES,
+                                                        queue.open_batch};
+}
+
+DEVICE void copies_commit() { own_copies().open_batch++; }
+
+template <int PENDING> DEVICE void copies_wait() {
+    copy_queue &queue = own_copies();
+    for (; queue.begin < queue.end; queue.begin++) {
+        const pending_copy &copy = queue.copies[queue.begin % copy_queue::CAPACITY];
+        if (copy.batch >= queue.open_batch - PENDING)
+            return;
+        if (copy.from)
+            __builtin_memcpy(copy.to, copy.from, copy.bytes);
+        else
+            __builtin_memset(copy.to, 0, copy.bytes);
+    }
+    __builtin_free(queue.copies);
+    queue = {};
+}
+
+struct phase_barrier {
+    uint16_t arrivals, missing;
+    uint32_t phase;
+};
+
+DEVICE phase_barrier &barrier_at(uint32_t address) {
+    return *(phase_barrier *)shared_pointer(address, sizeof(phase_barrier));
+}
+
+DEVICE void phase_init(uint32_t barrier, int arrivals) {
+    barrier_at(barrier) = {(uint16_t)arrivals, (uint16_t)arrivals, 0};
+}
+
+DEVICE void phase_arrive(uint32_t barrier) {
+    phase_barrier &state = barrier_at(barrier);
+    if (--state.missing == 0)
+        state = {state.arrivals, state.arrivals, state.phase + 1};
+}
+
+DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
+    if (barrier_at(barrier).phase % 2 != parity)
+        return true;
+    emulator_yield();
+    return false;
+}
+
+template <int COUNT> DEVICE void registers_shrink() { static_assert(COUNT % 8 == 0 && COUNT >= 24); }
+template <int COUNT> DEVICE void registers_grow() { static_assert(COUNT % 8 == 0 && COUNT <= 256); }

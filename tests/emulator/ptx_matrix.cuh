@@ -1,0 +1,86 @@
+/* The twin of src/cuda/kernels/ptx_matrix.cuh. Products complete at once. */
+#pragma once
+
+#include "types.cuh"
+
+DEVICE uint32_t round_to_tf32(uint32_t bits) {
+    return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & 0xffffe000;
+}
+
+template <bool TRANSPOSED, int COUNT> DEVICE void load_matrices(uint32_t (&words)[COUNT], uint32_t row) {
+    if (row % 16 != 0)
+        emulator_fail("a misaligned row for ldmatrix");
+    const uint32_t *rows = gather(row);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < COUNT; i++) {
+        const auto at = [&](int r, int c) -> uint32_t {
+            return ((const uint16_t *)shared_pointer(rows[8 * i + r], 16))[c];
+        };
+        words[i] = TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+    }
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&words)[4], uint32_t row) { load_matrices<true>(words, row); }
+
+constexpr int WORD_ELEMENTS = TYPE == FLOAT32 ? 1 : 2, SUMMED = 8 * WORD_ELEMENTS;
+
+DEVICE float element_of(uint32_t word, int index) {
+    if (TYPE == FLOAT32)
+        return __uint_as_float(word & 0xffffe000);
+    return index % 2 ? unpack_high<TYPE>(word) : unpack_low<TYPE>(word);
+}
+
+struct fragments {
+    uint32_t a[4], b[2];
+};
+
+/* Adds to the caller's sums for `columns` columns, with b_at(lanes, column, summed index). */
+template <class B> DEVICE void multiply_rows(float *sums, int columns, const fragments &own, B b_at) {
+    const fragments *lanes = gather(own);
+    float a[2][SUMMED];
+    for (int half = 0; half < 2; half++)
+        for (int k = 0, word = 0; k < SUMMED; word = ++k / WORD_ELEMENTS)
+            a[half][k] = element_of(lanes[threadIdx.x % 32 / 4 * 4 + word % 4].a[word / 4 * 2 + half], k);
+    for (int i = 0; i < columns / 4; i++) {
+        for (int k = 0; k < SUMMED; k++) {
+            const float b = b_at(lanes, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+            sums[i / 2 * 4 + i % 2] += a[0][k] * b;
+            sums[i / 2 * 4 + i % 2 + 2] += a[1][k] * b;
+        }
+    }
+}
+
+DEVICE void warp_multiply(float *sums, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    multiply_rows(sums, 8, {{a[0], a[1], a[2], a[3]}, {b[0], b[1]}},
+                  [](const fragments *lanes, int column, int k) {
+                      const int word = k / WORD_ELEMENTS;
+                      return element_of(lanes[column * 4 + word % 4].b[word / 4], k);
+                  });
+}
+
+/* The address of an element of B, by the PTX manual's "Shared Memory Matrix Layout". */
+template <bool TRANSPOSED>
+DEVICE uint32_t described_address(uint64_t descriptor, uint32_t column, uint32_t k) {
+    const uint32_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
+    const uint32_t stride = (descriptor >> 32 & 0x3fff) * 16, mode = descriptor >> 62;
+    const uint32_t run = mode ? 256 >> mode : 16;
+    const uint32_t along = (TRANSPOSED ? column : k) * (4 / WORD_ELEMENTS), across = TRANSPOSED ? k : column;
+    const bool exchanged = TRANSPOSED && mode == 0;
+    const uint32_t plain = start + along / run * (exchanged ? stride : leading) +
+                           across / 8 * (exchanged ? leading : stride) + across % 8 * run + along % run;
+    return plain ^ (plain >> 3 & (run - 16));
+}
+
+template <bool TRANSPOSED>
+DEVICE void group_multiply(float (&sums)[WIDTH / 2], const uint32_t (&a)[4], uint64_t b) {
+    multiply_rows(sums, WIDTH, {{a[0], a[1], a[2], a[3]}}, [b](const fragments *, int column, int k) {
+        const char *place = shared_pointer(described_address<TRANSPOSED>(b, column, k), 4 / WORD_ELEMENTS);
+        return element_of(TYPE == FLOAT32 ? *(const uint32_t *)place : *(const uint16_t *)place, 0);
+    });
+}
+
+DEVICE void products_begin() {}
+DEVICE void products_commit() {}
+template <int PENDING> DEVICE void products_wait() {}
+DEVICE void pin(float &) {}
+DEVICE void expose_to_products() {}
