@@ -25,6 +25,8 @@ static bool assign_registers(cg_weight_tiling *t, const cg_gpu *gpu) {
     t->consumer_registers = t->producer_registers = 0;
     if (needed <= even)
         return true;
+    if (t->matrix_columns / 2 + CONSUMER_REGISTERS > even)
+        return false; /* the assembler wants room for one product before any registers move */
     t->consumer_registers = needed;
     t->producer_registers = (even * groups - needed * t->consumers) / t->producers / 8 * 8;
     return cg_has_wgmma(gpu) && needed <= MOST_REGISTERS && t->producer_registers >= PRODUCER_REGISTERS;
