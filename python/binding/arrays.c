@@ -29,7 +29,7 @@ bool cg_py_arrays_init(void) {
             return false;
     }
     PyObject *module = PyImport_ImportModule("convgrad._libraries");
-    library_of = module ? PyObject_GetAttrString(module, "library_of") : NULL;
+    library_of = module ? PyObject_GetAttrString(module, "library_of_type") : NULL;
     Py_XDECREF(module);
     known_types = library_of ? PyDict_New() : NULL;
     return known_types != NULL;

@@ -59,7 +59,7 @@ def accept(name: str, choice: Any) -> Choice:
         if len(booleans) > 1:
             raise TypeError(f"{name} should hold only integers, or only booleans")
         return HostChoice(name, choice, is_mask=True in booleans)
-    library = library_of(type(choice))
+    library = library_of(choice)
     if library is None:
         raise TypeError(
             f"{name} has type {type(choice).__name__}, but should be a slice, a boolean mask or indices"
@@ -82,13 +82,13 @@ def resolve_slice(name: str, part: slice, extent: int) -> Slice:
     return (positions.start, positions.stop, positions.step) if positions else (0, 0, 1)
 
 
-def resolve(name: str, choice: Choice, extent: int) -> Slice | HostChoice | Array:
+def resolve(name: str, choice: Any, extent: int) -> Slice | HostChoice | Array:
     """Checks the choice against its axis, as far as that needs no look at a GPU's memory."""
     if choice is None:
         return EVERYTHING
     if isinstance(choice, slice):
         return resolve_slice(name, choice, extent)
-    library = library_of(type(choice))
+    library = library_of(choice)
     if library and library.on_host(choice):
         choice = HostChoice(name, choice.tolist(), _is_boolean(choice))
     if isinstance(choice, HostChoice):
@@ -104,6 +104,6 @@ def place(
     """A resolved choice as a slice, or as an array beside `like`."""
     if isinstance(choice, HostChoice):
         return choice.upload(library, like, as_indices)
-    if as_indices and library_of(type(choice)) is library and _is_boolean(choice):
+    if as_indices and library_of(choice) is library and _is_boolean(choice):
         return library.positions(choice)
     return choice

@@ -16,7 +16,7 @@ def _factor(name: str, value: Any, default: float) -> float | Array:
     """A number, or an array that is not just a number on the host."""
     if value is None:
         return default
-    library = library_of(type(value))
+    library = library_of(value)
     if library and (value.ndim > 0 or not library.on_host(value)):
         return value
     number = value.item() if getattr(value, "ndim", None) == 0 else value
@@ -32,7 +32,7 @@ def _accept_window(window: object) -> tuple[slice, ...] | None:
     for part in parts:
         if not isinstance(part, slice):
             raise TypeError(
-                f"window holds a {type(part).__name__}, but should hold a slice for each spatial axis"
+                f"window has an entry of type {type(part).__name__}, but should be a slice per spatial axis"
             )
     return parts
 
@@ -47,7 +47,7 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
     ) -> None:
         if isinstance(tensor, Lazy):
             raise TypeError("tensor is lazy already; give all edits to one lazy(), or materialize() it first")
-        library = library_of(type(tensor))
+        library = library_of(tensor)
         if library is None:
             raise TypeError(
                 f"tensor has type {type(tensor).__name__}, but should be a PyTorch tensor or NumPy array"

@@ -71,10 +71,15 @@ class Library(ABC):
 
 
 @functools.cache
-def library_of(array_type: type) -> Library | None:
+def library_of_type(array_type: type) -> Library | None:
     """Imports no library: a type can only be one's array type if that is loaded already."""
     for module, base, adapter in _ADAPTERS:
         if issubclass(array_type, getattr(sys.modules.get(module), base, ())):
             library: Library = importlib.import_module(adapter).LIBRARY
             return library if library.accepts(array_type) else None
     return None
+
+
+def library_of(value: object) -> Library | None:
+    value_type: Any = type(value)
+    return library_of_type(value_type)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends import cudnn
+from torch.utils import dlpack
 
 from convgrad._libraries import Library
 
@@ -36,7 +37,7 @@ class PyTorch(Library):
             torch.autograd.graph.increment_version(out)
 
     def capsule(self, array: Tensor) -> object:
-        return torch.to_dlpack(array.detach())
+        return dlpack.to_dlpack(array.detach())
 
     def on_host(self, array: Tensor) -> bool:
         return array.is_cpu

@@ -1,0 +1,105 @@
+"""CONVGRAD_TEST_EXAMPLES multiplies the number of random examples."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+import zlib
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies
+
+from convgrad import _core, _torch
+from support.tensors import GuardedAllocator
+
+EXAMPLE_FACTOR = float(os.environ.get("CONVGRAD_TEST_EXAMPLES", "1"))
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture
+def override():
+    """cg_override, undone after the test."""
+    names = set()
+
+    def set_switch(name, value):
+        names.add(name)
+        _core.override(name, None if value is None else str(value))
+
+    yield set_switch
+    for name in names:
+        _core.override(name, None)
+
+
+@pytest.fixture
+def target(request, override):
+    if request.param.isa:
+        override("isa", request.param.isa)
+    return request.param
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    guarded = GuardedAllocator()
+    monkeypatch.setattr(_torch.LIBRARY, "empty", guarded)
+    yield guarded
+    guarded.check()
+
+
+@pytest.fixture
+def rng(request):
+    return random.Random(request.node.name)
+
+
+@pytest.fixture
+def examples(request, target, allocator):
+    """A decorator that runs `check(rng)` on random examples. Running the same test again replays them.
+
+    Hypothesis draws a seed, not each size: on a GPU every example compiles kernels, so there are few, and
+    they should not be the simplest ones, which Hypothesis tries first.
+    """
+
+    def run(cpu, gpu):
+        def decorate(check):
+            @hypothesis.seed(zlib.crc32(request.node.name.encode()))
+            @hypothesis.settings(
+                max_examples=math.ceil((gpu if target.on_gpu else cpu) * EXAMPLE_FACTOR),
+                phases=[hypothesis.Phase.generate],
+                database=None,
+                deadline=None,
+                report_multiple_bugs=False,
+                suppress_health_check=list(hypothesis.HealthCheck),
+            )
+            @hypothesis.given(strategies.integers(0, 2**32))
+            def example(seed):
+                check(random.Random(f"{request.node.name} {seed}"))
+                allocator.check()
+
+            example()
+
+        return decorate
+
+    return run
+
+
+@pytest.fixture
+def python():
+    """Runs a program in a new interpreter, and returns what it prints."""
+
+    def run(program, *args):
+        done = subprocess.run(
+            [sys.executable, "-c", program, *args], capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

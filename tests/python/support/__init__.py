@@ -1,0 +1,1 @@
+"""Random problems, and what PyTorch makes of them in float64."""

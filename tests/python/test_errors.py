@@ -1,0 +1,153 @@
+"""Wrong calls: each is refused with the argument's name, before anything is written."""
+
+import numpy as np
+import pytest
+import torch
+
+import convgrad as cg
+from convgrad import _core
+
+X, W, DY = torch.ones(2, 4, 6, 6), torch.ones(6, 4, 3, 3), torch.ones(2, 6, 4, 4)
+SAMPLE = torch.ones(2, 4, 5, 4)
+
+WRONG_CALLS = [
+    ({"input": X.tolist()}, TypeError, "input has type list"),
+    ({"input": None}, TypeError, "needs the argument 'input'"),
+    ({"input": X.numpy()}, TypeError, "grad_output is from PyTorch, but input is from NumPy"),
+    ({"input": X.double()}, TypeError, "grad_output is float32, but input is float64"),
+    ({"input": X.long()}, TypeError, "input is int64"),
+    ({"input": X.to(torch.uint8)}, TypeError, "input has dtype torch.uint8"),
+    ({"input": X.cfloat().conj()}, TypeError, "input has dtype torch.complex64"),
+    ({"input": X.to_sparse()}, TypeError, "input cannot be read in place"),
+    ({"input": X.to("meta")}, TypeError, "input cannot be read in place"),
+    ({"input": X[0, 0]}, ValueError, r"input has shape \[6, 6\]"),
+    ({"input": cg.lazy(X[0, 0], scale=2)}, ValueError, r"input has shape \[6, 6\]"),
+    ({"input": X[None, None, None]}, ValueError, "input has 7 axes"),
+    ({"input": X[:, :3]}, ValueError, "input has 3 channels"),
+    ({"grad_output": DY[:1]}, ValueError, "grad_output has a batch of 1"),
+    ({"grad_output": cg.lazy(DY, window=[slice(1)] * 3)}, ValueError, "window has 3 slices"),
+    ({"input": cg.lazy(X[0], samples=[0]), "grad_output": DY[0]}, ValueError, "samples is given"),
+    ({"weight_size": W}, TypeError, "weight_size has type Tensor"),
+    ({"weight_size": (6, 4, 3.0, 3)}, TypeError, "weight_size has type float"),
+    ({"weight_size": (6, 4)}, ValueError, r"weight has shape \[6, 4\]"),
+    ({"weight_size": (6, 4, -3, 3)}, ValueError, "weight_size has shape"),
+    ({"weight_size": (1,) * 9}, ValueError, "weight_size has 9 entries"),
+    ({"stride": 0}, ValueError, "stride is 0"),
+    ({"stride": 1.0}, TypeError, "stride has type float"),
+    ({"stride": (1, 1, 1)}, ValueError, "stride has 3 entries"),
+    ({"stride": 2**70}, ValueError, "stride holds an integer that does not fit"),
+    ({"dilation": 2**62}, ValueError, "dilation is"),
+    ({"dilation": "1"}, TypeError, "dilation has type str"),
+    ({"padding": -1}, ValueError, "padding is -1"),
+    ({"padding": "full"}, ValueError, "padding is 'full'"),
+    ({"padding": (0, 0, 0, 0)}, ValueError, r"padding has 4 entries.*\(before, after\)"),
+    ({"padding": [(0, 0, 0), 0]}, ValueError, "padding has an entry of length 3"),
+    ({"groups": 4}, ValueError, "groups is 4"),
+    ({"groups": (1,)}, TypeError, "groups has type tuple"),
+    ({"output_padding": 1}, ValueError, "output_padding is 1"),
+    ({"mask": (True,) * 3}, TypeError, "unexpected keyword argument 'mask'"),
+    ({"strides": 1}, TypeError, "unexpected keyword argument 'strides'"),
+    ({"workspace_limit": -1}, ValueError, "workspace_limit is -1"),
+    ({"workspace_limit": 1e6}, TypeError, "workspace_limit has type float"),
+    ({"engine": "fast"}, ValueError, "engine is 'fast'"),
+    ({"engine": 1}, TypeError, "engine has type int"),
+    ({"engine": "cuda"}, cg.UnsupportedError, "cuda"),
+    ({"dtype": torch.int32}, TypeError, "dtype is int32"),
+    ({"dtype": np.float32}, TypeError, "dtype should be a torch.dtype"),
+    ({"dtype": torch.float64}, TypeError, "out has dtype float32, but dtype asks for float64"),
+    ({"out": None, "accumulate": True}, ValueError, "accumulate is true, but there is no out"),
+    ({"out": W[:5]}, ValueError, r"out has shape \[5, 4, 3, 3\]"),
+    ({"out": W.int()}, TypeError, "out is int32"),
+    ({"out": W.numpy()}, TypeError, "out is from NumPy"),
+    ({"out": cg.lazy(W)}, TypeError, "out has type Lazy"),
+    ({"out": W[:1].expand(W.shape)}, ValueError, "out has shape .* overlap"),
+    ({"out": X.flatten()[: W.numel()].view(W.shape)}, ValueError, "out overlaps input"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), WRONG_CALLS, ids=[row[2] for row in WRONG_CALLS])
+def test_wrong_call(change, error, message):
+    out = torch.ones(W.shape)
+    keywords = {"input": X, "weight_size": W.shape, "grad_output": DY, "out": out} | change
+    with pytest.raises(error, match=message):
+        cg.conv_weight(**keywords)
+    with pytest.raises(error, match=message):
+        cg.explain(cg.conv_weight, **keywords)
+    assert all((tensor == 1).all() for tensor in (out, X, W))
+
+
+WRONG_EDITS = [
+    ({"tensor": [1.0]}, TypeError, "tensor has type list"),
+    ({"tensor": cg.lazy(SAMPLE)}, TypeError, "tensor is lazy already"),
+    ({"tensor": SAMPLE.int()}, TypeError, "tensor is int32"),
+    ({"tensor": torch.ones(3)}, ValueError, r"tensor has shape \(3,\)"),
+    ({"scale": torch.ones(4)}, ValueError, r"^scale has shape \[4\].*last axis.*\[4, 1, 1\]"),
+    ({"shift": torch.ones(3, 1, 1)}, ValueError, r"^shift has shape \[3, 1, 1\], which does not broadcast"),
+    ({"scale": torch.ones(4, 1, 1).long()}, TypeError, "scale is int64"),
+    ({"scale": np.ones((4, 1, 1))}, TypeError, "scale is from NumPy"),
+    ({"scale": [1.0]}, TypeError, "scale has type list"),
+    ({"shift": 1j}, TypeError, "shift has type complex"),
+    ({"channels": [0, 4]}, ValueError, "channels holds the index 4, which is out of range for 4"),
+    ({"channels": torch.tensor([-5])}, ValueError, "channels holds the index -5"),
+    ({"channels": [2**70]}, ValueError, "channels holds the index"),
+    ({"channels": [True] * 3}, ValueError, "channels is a mask of length 3"),
+    ({"channels": [True, 2]}, TypeError, "channels should hold only"),
+    ({"channels": [0.0]}, TypeError, "channels should hold only"),
+    ({"channels": torch.zeros(1)}, TypeError, "channels has dtype float32"),
+    ({"channels": np.zeros((1, 1), int)}, ValueError, r"channels has shape \(1, 1\)"),
+    ({"channels": 1}, TypeError, "channels has type int"),
+    ({"channels": slice(0, 2, 0)}, ValueError, "channels is not a valid slice"),
+    ({"samples": np.array([2])}, ValueError, "samples holds the index 2"),
+    ({"tensor": torch.ones(3, 4), "samples": [0]}, ValueError, "samples is given"),
+    ({"window": [slice(1)]}, ValueError, "window has 1 slices"),
+    ({"window": (0, 1)}, TypeError, "window has an entry of type int"),
+    ({"window": [slice(0.5)] * 2}, TypeError, "window is not a valid slice"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), WRONG_EDITS, ids=[row[2] for row in WRONG_EDITS])
+def test_wrong_edit_fails_at_once(change, error, message):
+    with pytest.raises(error, match=message):
+        cg.lazy(**{"tensor": SAMPLE} | change)
+
+
+def test_wrong_signatures():
+    with pytest.raises(TypeError, match="at most 1 positional"):
+        cg.conv_bias(DY, True)
+    with pytest.raises(TypeError, match="multiple values for argument 'weight'"):
+        cg.conv(X, W, weight=W)
+    with pytest.raises(TypeError, match="weight has type Lazy"):
+        cg.conv(X, cg.lazy(W))
+    with pytest.raises(ValueError, match=r"bias has shape \[5\]"):
+        cg.conv(X, W, torch.ones(5))
+    with pytest.raises(ValueError, match="grad_output has 1 axes"):
+        cg.conv_bias(torch.ones(3))
+    with pytest.raises(TypeError, match="function should be one of"):
+        cg.explain(print, X)
+    with pytest.raises(ValueError, match="isa"):
+        _core.override("isa", "mmx")
+
+
+def test_conv_backward_writes_all_or_nothing():
+    dx, dw = torch.zeros(X.shape), torch.zeros(W.shape)
+    channels = torch.tensor([0])
+    stale = cg.lazy(X, channels=channels)
+    channels[0] = 4
+    for change, error, message in [
+        ({"out": (dx, dw, torch.zeros(5))}, ValueError, r"out has shape \[5\]"),
+        ({"out": (dx, dw, dw.flatten()[:6])}, ValueError, r"out\[2\] overlaps out\[1\]"),
+        ({"input": dx}, ValueError, r"out\[0\] overlaps input"),
+        ({"input": stale}, ValueError, "channels holds the index 4"),
+        ({"mask": (True, False, True)}, ValueError, r"out\[1\] is given, but mask\[1\] is false"),
+        ({"mask": (True, True)}, ValueError, "mask has 2 entries"),
+        ({"out": dx}, TypeError, "out has type Tensor, but should be a triple"),
+    ]:
+        with pytest.raises(error, match=message):
+            cg.conv_backward(**{"input": X, "weight": W, "grad_output": DY, "out": (dx, dw, None)} | change)
+        assert not dx.any()
+        assert not dw.any()
+
+
+def test_engine_probe_tells_what_is_missing():
+    assert _core.engine_probe("cpu") is None
+    assert "cuda" in _core.engine_probe("cuda").lower()

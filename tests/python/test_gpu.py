@@ -1,0 +1,195 @@
+"""What only a GPU shows: streams, graphs, compiles, waiting, and the options that steer its engines."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import convgrad as cg
+from support.edits import built
+from support.layers import Layer
+from support.problems import CONVOLUTIONS, OPERANDS, PASSES, Problem, wide
+from support.targets import CUDA, CUDNN, GPU_PLANNER, on
+
+pytestmark = pytest.mark.gpu
+
+LAYER = Layer((4, 32, 16, 16), (32, 32, 3, 3), padding=1)  # one for all, so that the tests share kernels
+BUSY_CYCLES = 500_000_000  # about a quarter of a second
+
+
+def problem_of(rng, target, name="conv_weight", layer=LAYER, exact=True):
+    return Problem(rng, target, name, layer, torch.float32, exact, layouts=["first"] * 3)
+
+
+def waits_for_the_gpu(call):
+    """Whether work queued before the call has ended when it returns."""
+    torch.cuda._sleep(BUSY_CYCLES)
+    done = torch.cuda.current_stream().record_event()
+    call()
+    return done.query()
+
+
+def device_choice(kind, indices):
+    indices = torch.tensor(indices)
+    return (indices if kind == "indices" else torch.isin(torch.arange(32), indices)).cuda()
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """Starts an empty disk cache, and returns a function that counts the kernels compiled since."""
+
+    def start():
+        monkeypatch.setenv("CONVGRAD_CACHE_DIR", str(tmp_path))
+        return lambda: len(list(tmp_path.iterdir()))
+
+    return start
+
+
+@on(CUDA, CUDNN)
+@pytest.mark.parametrize("kind", ["indices", "mask"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_graph_replays_with_new_data_and_a_new_choice(target, rng, name, kind):
+    """A capture fails if anything in it waits for the GPU."""
+    p = problem_of(rng, target, name)
+    operand = OPERANDS[name][-1]
+    tensor, channels = getattr(p, operand), device_choice(kind, [1, 5, 9, 30])
+    lazy = {operand: cg.lazy(tensor, channels=channels)}
+    p.run(**lazy)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = p.run(**lazy)
+    for indices in ([31, 0, 7, 7], [2, 3, 4, 17]):
+        channels.copy_(device_choice(kind, indices))
+        tensor.neg_()
+        graph.replay()
+        p.check(result, p.expected(**{operand: built(tensor, True, {"channels": indices})}))
+
+
+@on(CUDA)
+def test_graph_holds_a_host_choice(target, rng):
+    p = problem_of(rng, target)
+    lazy = cg.lazy(p.dy, channels=[9, 0, 4, 30])
+    p.run(dy=lazy)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = p.run(dy=lazy)
+    graph.replay()
+    p.check(result, p.expected(dy=built(p.dy, True, {"channels": [9, 0, 4, 30]})))
+
+
+@on(CUDA, CUDNN)
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_no_choice_waits_for_the_gpu(target, rng, request):
+    p = problem_of(rng, target)
+
+    def calls():
+        strength = p.dy.abs().sum((0, 2, 3))
+        for channels in (strength.topk(4).indices, strength > strength.mean(), [3, 1, 4, 5]):
+            p.run(dy=cg.lazy(p.dy, channels=channels))
+
+    calls()
+    torch.cuda.synchronize()
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    torch.cuda.set_sync_debug_mode("error")
+    assert not waits_for_the_gpu(calls)
+
+
+@on(CUDA)
+def test_a_new_choice_causes_no_compile(target, rng, compiles):
+    p = problem_of(rng, target)
+    for kind in ("indices", "mask"):
+        p.run(dy=cg.lazy(p.dy, channels=device_choice(kind, [1, 5, 9, 30])))
+    count = compiles()
+    for kind in ("indices", "mask"):
+        for size in (1, 4, 8, 19, 32):
+            p.run(dy=cg.lazy(p.dy, channels=device_choice(kind, rng.sample(range(32), size))))
+    assert count() == 0
+    problem_of(rng, target, layer=Layer((1, 3, 99), (5, 3, 13), dilation=7)).explain()
+    assert count() > 0, "a new geometry should compile, or the count above shows nothing"
+
+
+@on(CUDA)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_many_lengths_cause_few_compiles(target, compiles, name):
+    memory, w = torch.empty(256 * 10_010, device="cuda"), torch.empty(256, 256, 7, device="cuda")
+    count = compiles()
+    for length in range(7, 10_007):
+        x = memory[: 256 * length].view(1, 256, length)
+        args = {"conv": (x, w), "conv_input": (x.shape, w, x), "conv_weight": (x, w.shape, x)}[name]
+        cg.explain(getattr(cg, name), *args, padding=3, engine=target.engine)
+        assert length % 100 or count() <= 8, f"by length {length}"
+    assert 1 <= count() <= 8
+
+
+@on(CUDA, CUDNN)
+@pytest.mark.parametrize("name", PASSES)
+def test_device_index_out_of_range_gives_nan(target, rng, allocator, name):
+    p = problem_of(rng, target, name)
+    operand = OPERANDS[name][-1]
+    for index in (32, -33, 2**40, 31):
+        lazy = cg.lazy(getattr(p, operand), channels=device_choice("indices", [1, index, 9, 30]))
+        result = p.run(**{operand: lazy})
+        assert result.isfinite().all() if index == 31 else result.isnan().all()
+
+
+@on(CUDA, CUDNN)
+def test_two_threads_on_two_streams(target, rng):
+    """The operand is right only once its stream gets there, so a call on another stream reads zeros."""
+    problems = [problem_of(rng, target) for _ in range(2)]
+    torch.cuda.synchronize()
+
+    def work(problem):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            problem.run()
+            dy = torch.zeros_like(problem.dy)
+            torch.cuda._sleep(BUSY_CYCLES // 10)
+            dy.copy_(problem.dy)
+            results = [problem.run(dy=dy) for _ in range(20)]
+            torch.cuda.current_stream().synchronize()
+        return torch.stack(results).cpu()
+
+    with ThreadPoolExecutor(2) as pool:
+        for problem, results in zip(problems, pool.map(work, problems), strict=True):
+            assert (results == problem.expected().value).all()
+
+
+@on(GPU_PLANNER, CUDNN)
+def test_allow_tf32_and_its_global_flag(target, rng):
+    p = problem_of(rng, target, layer=Layer((8, 64, 32, 32), (64, 64, 3, 3), padding=1), exact=False)
+    expected = p.expected().value
+
+    def error(allow_tf32):
+        return (wide(p.run(allow_tf32=allow_tf32)) - expected).norm() / expected.norm()
+
+    assert error(False) < 1e-5
+    assert 5e-5 < error(True) < 2e-3
+    for flag in (False, True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=flag):
+            assert (error(None) > 5e-5) == flag
+
+
+@on(CUDNN)
+def test_benchmark_times_once_and_remembers(target, rng):
+    p = problem_of(rng, target, layer=Layer((3, 32, 17, 19), (32, 32, 3, 3), padding=1))
+    p.run()
+    assert not waits_for_the_gpu(p.run)
+    p.run(deterministic=True)
+    assert not waits_for_the_gpu(lambda: p.run(benchmark=True, deterministic=True))
+    out = torch.ones_like(p.w)
+    assert waits_for_the_gpu(lambda: p.run(benchmark=True, out=out, accumulate=True))
+    p.check(out, p.expected() + torch.ones(()))
+    assert not waits_for_the_gpu(lambda: p.run(benchmark=True, out=out, accumulate=True))
+
+
+def test_one_call_uses_one_device():
+    x = torch.ones(2, 3, 4, device="cuda")
+    with pytest.raises(ValueError, match="weight is on the CPU, but input is on cuda:0"):
+        cg.conv(x, torch.ones(3, 3, 1))
+    with pytest.raises(ValueError, match="scale is on the CPU"):
+        cg.lazy(x, scale=torch.ones(3, 1))
+    with pytest.raises(ValueError, match="channels is on cuda:0"):
+        cg.conv_bias(cg.lazy(x.cpu(), channels=torch.tensor([0], device="cuda")))
+    with pytest.raises(ValueError, match="channels holds the index 3"):
+        cg.lazy(x, channels=torch.tensor([3]))
+    with pytest.raises(cg.UnsupportedError, match="cpu"):
+        cg.conv_bias(x, engine="cpu")
