@@ -72,7 +72,8 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     pthread_mutex_unlock(&owner->lock);
     if (status != CG_OK) {
         release(plan);
-        return status;
+        /* A cuDNN that cannot start or plan has touched nothing, so another engine may still serve. */
+        return status == CG_OUT_OF_MEMORY ? status : CG_UNSUPPORTED;
     }
     prepared->state = plan;
     prepared->workspace = (size_t)plan->workspace;
