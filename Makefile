@@ -57,7 +57,7 @@ test-python: build
 	$(use_package) $(call with,test) python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 sanitize:
-	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 $(SANITIZERS)"
+	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)"
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'

@@ -87,7 +87,7 @@ static cg_status pick_from_slice(cg_slice slice, int64_t extent, const char *nam
                        name, slice.start, slice.stop, slice.step, extent);
     const int64_t step = cg_clamp(slice.step, -extent - 1, extent + 1);
     const int64_t distance = step > 0 ? slice.stop - slice.start : slice.start - slice.stop;
-    const int64_t count = cg_max(cg_ceil_div(distance, cg_abs(step)), 0);
+    const int64_t count = cg_max(cg_ceil_div(distance, cg_max(cg_abs(step), 1)), 0);
     if (count < extent || (count > 1 && step < 0))
         *pick = (cg_pick){.kind = CG_PICK_RANGE,
                           .start = count > 0 ? slice.start : 0,

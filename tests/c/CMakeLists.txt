@@ -42,9 +42,24 @@ add_random_test(gpu device=cuda count=80 seed=3)
 add_random_test(cuda engine=cuda count=80 seed=4)
 add_random_test(cudnn engine=cudnn count=80 seed=5)
 
-# For scripts/tidy.py.
+# The planner's staging and slicing, driven by a family that needs them. This one links the library's insides.
+add_executable(test_staging test_random.c picky_engine.c)
+target_include_directories(test_staging PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_staging PRIVATE convgrad_objects test_support)
+target_link_options(test_staging PRIVATE LINKER:--wrap=cg_reference_engine)
+add_c_test(random.staging test_staging kernel=picky count=4000 scale=3 seed=6)
+
+# For scripts/tidy.py, and to plan for a GPU without compiling.
 add_library(nvrtc_recorder MODULE nvrtc_recorder.c)
 target_include_directories(nvrtc_recorder PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+
+find_program(EMULATOR_COMPILER NAMES c++ g++ clang++)
+if(EMULATOR_COMPILER)
+    add_c_test(extremes.cuda test_extremes cuda)
+    set_property(TEST extremes.cuda APPEND PROPERTY ENVIRONMENT
+        CONVGRAD_CUDA_DRIVER=$<TARGET_FILE:emulator> CONVGRAD_NVRTC=$<TARGET_FILE:nvrtc_recorder>
+        CONVGRAD_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+endif()
 
 add_executable(weight_gradient ${PROJECT_SOURCE_DIR}/examples/weight_gradient.c)
 target_link_libraries(weight_gradient PRIVATE convgrad)

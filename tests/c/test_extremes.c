@@ -1,8 +1,10 @@
-/* Sizes and strides beyond 32 bits, with little memory behind them. */
+/* Sizes and strides beyond 32 bits, with little memory behind them. With the argument "cuda", plans for a
+ * GPU. */
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "support/check.h"
+#include "support/device.h"
 #include "support/draw.h"
 #include "support/number.h"
 #include "support/trial.h"
@@ -123,8 +125,26 @@ static cg_conv draw_huge_forward(rng *r) {
     conv.same_padding = percent(r, 30);
     conv.input = cg_dense_tensor(NULL, dtype, 2 + axes, input);
     conv.weight = cg_dense_tensor(NULL, dtype, 2 + axes, weight);
+    conv.input.device = conv.weight.device = device_in_use();
+    conv.engine = conv.input.device.kind == CG_DEVICE_CUDA ? CG_ENGINE_CUDA : CG_ENGINE_ANY;
+    conv.allow_tf32 = percent(r, 50);
     conv.workspace_limit = (size_t)ONE_OF(r, 0, 1 << 20, CG_DEFAULT_WORKSPACE_LIMIT, -1);
     return conv;
+}
+
+static void print_call(const cg_conv *conv) {
+    test_case t = default_case;
+    t.pass = conv->pass, t.type = conv->input.dtype, t.axes = conv->input.rank - 2;
+    t.n = conv->input.shape[0], t.c = conv->input.shape[1], t.k = conv->grad_output.shape[1];
+    t.groups = conv->groups, t.transposed = conv->transposed, t.same = conv->same_padding;
+    t.per_sample = conv->per_sample, t.tf32 = conv->allow_tf32, t.limit = (int64_t)conv->workspace_limit;
+    for (int axis = 0; axis < t.axes; axis++) {
+        t.size[axis] = conv->input.shape[2 + axis], t.taps[axis] = conv->weight.shape[2 + axis];
+        t.stride[axis] = conv->stride[axis], t.dilation[axis] = conv->dilation[axis];
+        t.before[axis] = conv->padding_before[axis], t.after[axis] = conv->padding_after[axis];
+    }
+    case_write(stderr, &t);
+    fputc('\n', stderr);
 }
 
 /* Whatever passes the checks gets a plan within its limit. UndefinedBehaviorSanitizer sees any overflow. */
@@ -141,7 +161,10 @@ static void test_huge_plans(void) {
         if (status != CG_OK)
             continue;
         cg_plan *plan = NULL;
-        CHECK_OK(cg_plan_create(&conv, NULL, &plan));
+        if (cg_plan_create(&conv, NULL, &plan) != CG_OK) {
+            print_call(&conv);
+            DIE("no plan: %s", cg_last_error());
+        }
         CHECK(cg_plan_workspace(plan) <= conv.workspace_limit);
         cg_plan_destroy(plan);
         planned++;
@@ -149,9 +172,11 @@ static void test_huge_plans(void) {
     CHECK(planned > PLANNED_CASES / 4);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IONBF, 0);
-    test_spread_tensors();
+    device_choose(argc, argv);
+    if (device_in_use().kind == CG_DEVICE_CPU)
+        test_spread_tensors();
     test_huge_plans();
     return EXIT_SUCCESS;
 }

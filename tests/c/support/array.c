@@ -64,7 +64,7 @@ static void order_axes(int rank, placement where, rng *r, int *order) {
 /* Sets the strides. Returns how many elements they span, and in `first` where the first one lies. */
 static int64_t lay_out(cg_tensor *tensor, placement where, rng *r, int64_t *first) {
     const int64_t vector = VECTOR_BYTES / element_bytes(tensor->dtype);
-    int order[CG_MAX_RANK];
+    int order[CG_MAX_RANK] = {0};
     order_axes(tensor->rank, where, r, order);
     int64_t pitch = 1, span = 1;
     for (int i = tensor->rank - 1; i >= 0; i--) {

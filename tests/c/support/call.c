@@ -60,6 +60,7 @@ static void select_indices(selection *s, int64_t kind, int64_t extent, rng *r) {
     int64_t count = kind == CHOICE_QUARTER ? (extent + 3) / 4 : random_between(r, extent / 2 + 1, 2 * extent);
     count = kind == CHOICE_NOTHING ? 0 : count;
     s->values = array_create(kind == CHOICE_INT32 ? CG_INT32 : CG_INT64, 1, &count);
+    CHECK(s->values.values);
     while (s->count < count) {
         const int64_t position = random_between(r, 0, extent - 1);
         if (kind == CHOICE_QUARTER && s->holds[position])
@@ -146,6 +147,8 @@ static array create_factor_array(call *c, const operand *o, int64_t kind) {
     int dropped = 0;
     while (dropped < tensor->rank && shape[dropped] == 1 && percent(&c->r, 70))
         dropped++;
+    if (dropped == tensor->rank - 1 && shape[dropped] == tensor->shape[o->channel_axis])
+        dropped--; /* a vector as long as the channels is refused as ambiguous */
     int64_t dtype = percent(&c->r, 70) ? tensor->dtype : CG_FLOAT32;
     if (kind == FACTOR_ANY)
         dtype = ONE_OF(&c->r, CG_FLOAT32, CG_FLOAT64, CG_BFLOAT16, CG_FLOAT16, CG_BOOL);
