@@ -85,15 +85,15 @@ import sys, numpy as np, convgrad as cg
 def kilobytes(field):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field))
 
-depth, limit = map(int, sys.argv[1:])
-x, dy = (np.ones((1, 64, depth, 128, 128), np.float32) for _ in range(2))
+depth, height, limit = map(int, sys.argv[1:])
+x, dy = (np.ones((1, 64, depth, height, 128), np.float32) for _ in range(2))
 scale, out = np.full((64, 1, 1, 1), 2, np.float32), np.ones((64, 64, 3, 3, 3), np.float32)
 
 def run(x, dy):
     edited = cg.lazy(dy, scale=scale, shift=scale)
     cg.conv_weight(x, out.shape, edited, padding=1, out=out, workspace_limit=limit)
 
-run(x[:, :, :1, :4], dy[:, :, :1, :4])  # starts the threads and loads the code
+run(x[:, :, :1, :2, :8], dy[:, :, :1, :2, :8])  # starts the threads and loads the code
 before = kilobytes("VmRSS")
 run(x, dy)
 assert (out[:, :, 1, 1, 1] == 4 * x[0, 0].size).all()
@@ -103,10 +103,11 @@ print((kilobytes("VmHWM") - before) * 1024)
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's account of memory")
 @pytest.mark.parametrize(
-    ("depth", "limit", "most"), [(64, 256 * MIB, 32 * MIB), (2, MIB, 2 * MIB), (1, 0, MIB)]
+    ("depth", "height", "limit", "most"),
+    [(64, 128, 256 * MIB, 32 * MIB), (2, 128, MIB, 3 * MIB // 2), (1, 16, 0, MIB // 4)],
 )
-def test_peak_memory_of_an_edited_3d_layer_on_the_cpu(python, depth, limit, most):
-    assert int(python(CPU_PEAK, str(depth), str(limit))) <= most
+def test_peak_memory_of_an_edited_3d_layer_on_the_cpu(python, depth, height, limit, most):
+    assert int(python(CPU_PEAK, str(depth), str(height), str(limit))) <= most
 
 
 @on(GPU_PLANNER)
