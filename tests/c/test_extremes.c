@@ -9,7 +9,7 @@
 #include "support/number.h"
 #include "support/trial.h"
 
-enum { SPREAD_CASES = 300, PLANNED_CASES = 3000, MOST_SPREAD_POSITIONS = 40 };
+enum { SPREAD_CASES = 300, PLANNED_CASES = 10000, MOST_SPREAD_POSITIONS = 40 };
 
 /* ---- Small tensors, spread far apart ---- */
 
@@ -132,6 +132,47 @@ static cg_conv draw_huge_forward(rng *r) {
     return conv;
 }
 
+/* For a tensor that passed the checks. */
+static void make_channels_last(cg_tensor *tensor) {
+    tensor->strides[1] = 1;
+    for (int axis = 2; axis < tensor->rank; axis++)
+        tensor->strides[axis] *= tensor->shape[1];
+}
+
+static cg_slice draw_slice(rng *r, int64_t extent) {
+    return percent(r, 60) ? (cg_slice){0} : (cg_slice){extent / 4, extent, draw_size(r, 1)};
+}
+
+static const cg_edits *draw_edits(rng *r, const cg_tensor *tensor, cg_edits *edits) {
+    *edits = (cg_edits)CG_EDITS_INIT;
+    edits->scale.number = (double)ONE_OF(r, 1, 2);
+    edits->samples.slice = draw_slice(r, tensor->shape[0]);
+    edits->channels.slice = draw_slice(r, tensor->shape[1]);
+    for (int axis = 2; axis < tensor->rank; axis++)
+        edits->window[axis - 2] = draw_slice(r, tensor->shape[axis]);
+    return percent(r, 30) ? edits : NULL;
+}
+
+/* Turns a forward call into any other. */
+static cg_status draw_pass(rng *r, cg_conv *conv, cg_edits edits[2]) {
+    cg_tensor output;
+    const cg_status status = cg_conv_result(conv, &output);
+    if (status != CG_OK)
+        return status;
+    conv->grad_output = cg_dense_tensor(NULL, output.dtype, output.rank, output.shape);
+    conv->grad_output.device = output.device;
+    if (percent(r, 40)) {
+        make_channels_last(&conv->input);
+        make_channels_last(&conv->grad_output);
+    }
+    conv->input_edits = draw_edits(r, &conv->input, &edits[0]);
+    conv->grad_output_edits = draw_edits(r, &conv->grad_output, &edits[1]);
+    conv->pass = (cg_pass)random_between(r, CG_FORWARD, CG_WEIGHT_NORMS);
+    conv->per_sample = conv->pass == CG_GRAD_WEIGHT && percent(r, 30);
+    conv->compact = conv->pass == CG_GRAD_WEIGHT && percent(r, 20);
+    return cg_conv_result(conv, &conv->result);
+}
+
 static void print_call(const cg_conv *conv) {
     test_case t = default_case;
     t.pass = conv->pass, t.type = conv->input.dtype, t.axes = conv->input.rank - 2;
@@ -153,10 +194,8 @@ static void test_huge_plans(void) {
     int planned = 0;
     for (int i = 0; i < PLANNED_CASES; i++) {
         cg_conv conv = draw_huge_forward(&r);
-        cg_status status = cg_conv_result(&conv, &conv.grad_output);
-        conv.pass = (cg_pass)random_between(&r, CG_FORWARD, CG_WEIGHT_NORMS);
-        conv.per_sample = conv.pass == CG_GRAD_WEIGHT && percent(&r, 30);
-        status = status == CG_OK ? cg_conv_result(&conv, &conv.result) : status;
+        cg_edits edits[2];
+        const cg_status status = draw_pass(&r, &conv, edits);
         CHECK(status == CG_OK || status == CG_INVALID_VALUE);
         if (status != CG_OK)
             continue;
