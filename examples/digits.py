@@ -25,7 +25,7 @@ class Conv:
 
     def __init__(self, inputs: int, outputs: int, taps: int, stride: int, padding: int, device: str) -> None:
         self.stride, self.padding = stride, padding
-        self.weight = (torch.randn(outputs, inputs, taps, taps) * (2 / inputs) ** 0.5 / taps).to(device)
+        self.weight = torch.nn.init.kaiming_normal_(torch.empty(outputs, inputs, taps, taps)).to(device)
         self.bias = torch.zeros(outputs, device=device)
         self.velocities = torch.zeros_like(self.weight), torch.zeros_like(self.bias)
 
@@ -85,7 +85,7 @@ def train(device: str, epochs: int) -> None:
     for epoch in range(epochs):
         start = time.perf_counter()
         rate = LEARNING_RATE * (1 - epoch / epochs)
-        batches = (TEST_IMAGES + torch.randperm(len(images) - TEST_IMAGES)).to(device).split(BATCH)
+        batches = torch.split(TEST_IMAGES + torch.randperm(len(images) - TEST_IMAGES).to(device), BATCH)
         loss = torch.stack([network.step(images[batch], labels[batch], rate) for batch in batches]).mean()
         scores, _ = network.forward(images[:TEST_IMAGES])
         accuracy = (scores.argmax(1) == labels[:TEST_IMAGES]).float().mean()

@@ -58,7 +58,8 @@ bool cg_py_bind(const cg_py_signature *signature, PyObject *const *values, Py_ss
 /* These leave their result alone where an argument is NULL. */
 bool cg_py_read_flag(PyObject *value, bool *flag);
 bool cg_py_read_engine(PyObject *value, cg_engine *engine);
-bool cg_py_read_geometry(const cg_py_arguments *arguments, int spatial, cg_conv *conv);
+__attribute__((nonnull)) bool cg_py_read_geometry(const cg_py_arguments *arguments, int spatial,
+                                                  cg_conv *conv);
 bool cg_py_read_options(const cg_py_arguments *arguments, cg_conv *conv);
 
 /* Sets rank and shape. */

@@ -1,6 +1,7 @@
 #include "call.h"
 
-#define FOR_WANTED_PASSES(pass, call)                                                                        \
+/* Names each one `pass`. */
+#define FOR_EACH_WANTED_PASS(call)                                                                           \
     for (cg_py_pass *pass = (call)->passes; pass < (call)->passes + CG_PY_MAX_PASSES; pass++)                \
         if (pass->wanted)
 
@@ -21,7 +22,7 @@ static void end(cg_py_call *call) {
 }
 
 static bool allocate_results(cg_py_call *call) {
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         pass->result = pass->out ? Py_NewRef(pass->out) : cg_py_allocate(&call->arrays, &pass->conv.result);
         if (!pass->result)
             return false;
@@ -32,7 +33,7 @@ static bool allocate_results(cg_py_call *call) {
 static bool plan(cg_py_call *call) {
     cg_status status = CG_OK;
     PyThreadState *thread = PyEval_SaveThread();
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         status = cg_plan_create(&pass->conv, call->stream, &pass->plan);
         if (status != CG_OK)
             break;
@@ -45,7 +46,7 @@ static bool plan(cg_py_call *call) {
  * allocators hand such memory only to later work on the same stream. */
 static bool allocate_workspace(cg_py_call *call) {
     int64_t bytes = 0;
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         int64_t needed = (int64_t)cg_plan_workspace(pass->plan);
         bytes = needed > bytes ? needed : bytes;
     }
@@ -60,7 +61,7 @@ static bool allocate_workspace(cg_py_call *call) {
 static bool run(cg_py_call *call) {
     cg_status status = CG_OK;
     PyThreadState *thread = PyEval_SaveThread();
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         status = cg_plan_run(pass->plan, &pass->conv, call->workspace.data, (size_t)call->workspace.shape[0],
                              call->stream);
         if (status != CG_OK)
@@ -69,7 +70,7 @@ static bool run(cg_py_call *call) {
     PyEval_RestoreThread(thread);
     if (!cg_py_check(status))
         return false;
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         if (pass->out && !cg_py_mark_written(&call->arrays, pass->out))
             return false;
     }
@@ -96,7 +97,7 @@ PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, P
 
 static PyObject *explanations(cg_py_call *call) {
     PyObject *list = PyList_New(0);
-    FOR_WANTED_PASSES(pass, call) {
+    FOR_EACH_WANTED_PASS(call) {
         PyObject *entry =
             list ? Py_BuildValue("ssn", cg_engine_name(cg_plan_engine(pass->plan)),
                                  cg_plan_kernel(pass->plan), (Py_ssize_t)cg_plan_workspace(pass->plan))
@@ -112,7 +113,7 @@ PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *value
                         PyObject *keywords) {
     cg_py_call call = {.signature = signature};
     bool ok = begin(&call, values, positionals, keywords);
-    FOR_WANTED_PASSES(pass, &call) {
+    FOR_EACH_WANTED_PASS(&call) {
         if (pass->conv.benchmark) /* with every pointer given, planning would run the candidates */
             pass->conv.result.data = NULL;
     }

@@ -1,9 +1,13 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
 
 from convgrad._lazy import Lazy
 
-_Array = TypeVar("_Array")
+class _HasDtype(Protocol):  # tells an array from a Lazy
+    @property
+    def dtype(self) -> object: ...
+
+_Array = TypeVar("_Array", bound=_HasDtype)
 _Axes: TypeAlias = int | Sequence[int]
 _Padding: TypeAlias = int | Sequence[int | tuple[int, int]] | Literal["same", "valid"]
 _Engine: TypeAlias = Literal["reference", "cpu", "cuda", "cudnn"]
@@ -50,9 +54,9 @@ def conv_input(
     **options: Unpack[_Options],
 ) -> _Array: ...
 def conv_weight(
-    input: Lazy[_Array] | _Array,
+    input: _Array | Lazy[_Array],
     weight_size: Sequence[int],
-    grad_output: Lazy[_Array] | _Array,
+    grad_output: _Array | Lazy[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -60,9 +64,9 @@ def conv_weight(
     **options: Unpack[_ParameterOptions],
 ) -> _Array: ...
 def conv_weight_norms(
-    input: Lazy[_Array] | _Array,
+    input: _Array | Lazy[_Array],
     weight_size: Sequence[int],
-    grad_output: Lazy[_Array] | _Array,
+    grad_output: _Array | Lazy[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -70,7 +74,7 @@ def conv_weight_norms(
     **options: Unpack[_Options],
 ) -> _Array: ...
 def conv_bias(
-    grad_output: Lazy[_Array] | _Array, *, batched: bool | None = None, **options: Unpack[_ParameterOptions]
+    grad_output: _Array | Lazy[_Array], *, batched: bool | None = None, **options: Unpack[_ParameterOptions]
 ) -> _Array: ...
 def conv_backward(
     input: _Array | Lazy[_Array],

@@ -37,7 +37,7 @@ class PyTorch(Library):
             torch.autograd.graph.increment_version(out)
 
     def capsule(self, array: Tensor) -> object:
-        return dlpack.to_dlpack(array.detach())
+        return dlpack.to_dlpack(array.detach())  # type: ignore[attr-defined]
 
     def on_host(self, array: Tensor) -> bool:
         return array.is_cpu

@@ -117,8 +117,7 @@ def test_many_lengths_cause_few_compiles(target, compiles, name):
         x = memory[: 256 * length].view(1, 256, length)
         args = {"conv": (x, w), "conv_input": (x.shape, w, x), "conv_weight": (x, w.shape, x)}[name]
         cg.explain(getattr(cg, name), *args, padding=3, engine=target.engine)
-        assert length % 100 or count() <= 8, f"by length {length}"
-    assert 1 <= count() <= 8
+        assert count() <= 8, f"by length {length}"
 
 
 @on(CUDA, CUDNN)
