@@ -11,6 +11,7 @@ static cg_status probe(int device_index) {
 
 static const cg_family *const families[] = {
     &cg_cuda_dense_weight_family,
+    &cg_cuda_depthwise_family,
     &cg_cuda_bias_family,
     &cg_cuda_direct_family,
     NULL,

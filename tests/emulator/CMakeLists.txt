@@ -38,6 +38,7 @@ endfunction()
 add_emulated_test(sm_90 90 count=150 scale=3 seed=1)
 add_emulated_test(sm_80 80 count=80 scale=3 seed=2)
 add_emulated_test(direct 90 kernel=direct count=300 scale=2 seed=3)
+add_emulated_test(depthwise 90 kernel=depthwise layer=depthwise count=80 scale=5 seed=6)
 add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
 add_emulated_test(copy 90 pass=materialize count=100 seed=5)
 

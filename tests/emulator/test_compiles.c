@@ -19,7 +19,13 @@ static const struct {
     {NULL, "pass=weight type=f32 tf32=1 n=8 c=3 k=64 size=64x64 taps=7 pad=3 stride=2"},
     {NULL, "pass=forward type=bf16 n=8 c=64 k=64 size=28x28 taps=3 pad=1 bias=1 layout=last"},
     {NULL, "pass=input type=f32 tf32=1 n=8 c=64 k=64 size=1000 taps=3 dilation=4"},
+    {NULL, "pass=weight type=bf16 n=8 c=96 k=96 groups=96 size=28x28 taps=7 pad=3 layout=last"},
+    {NULL, "pass=weight type=f32 n=8 c=32 k=64 groups=32 size=999 taps=4 dy.scale=sample dy.channels=mask"},
+    {NULL, "pass=input type=f16 n=8 c=48 k=48 groups=48 size=56x56 taps=5 pad=2 stride=2"},
+    {NULL, "pass=forward type=f32 c=32 k=32 groups=32 size=8x16x16 taps=3 pad=1 layout=last x.shift=channel"},
     {NULL, "pass=norms type=bf16 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
+
+    {NULL, "pass=forward n=2 c=16 k=16 size=16x16 x.channels=nothing bias=1"}, /* a mere copy */
 
     {"direct", "pass=forward type=f64 c=8 k=8 size=9x9 taps=3 bias=1 x.scale=full x.window=stepped"},
     {"direct", "pass=input type=f16 c=8 k=8 groups=8 size=9x9 taps=3 stride=2"},

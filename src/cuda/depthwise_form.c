@@ -1,0 +1,236 @@
+#include "cuda/depthwise_form.h"
+
+#include <stdio.h>
+
+#include "core/integer.h"
+#include "cuda/kernels/depthwise_args.h"
+
+enum { OLDEST_ARCH = 80, MOST_STRIDE = 4, MOST_TAPS = 128, MOST_REACH = 1 << 14, MOST_MULTIPLIER = 64 };
+enum { MOST_WINDOW_ROWS = 128, MOST_PRODUCTS = 2048 }; /* the unrolled code must stay small */
+enum { REGISTER_FILE = 64 << 10, WARPS_AT_ONCE = 128, BOOKKEEPING_REGISTERS = 36 };
+
+/* Positions are 32-bit, with room for a box that sticks out. */
+static const int64_t MOST_EXTENT = INT64_C(1) << 30;
+
+/* By layout and rank, as depth, height and width; channels-first widths are in chunks. Sevens divide the
+ * usual image sizes, and odd heights keep rows in different banks. */
+static const int PATCHES[2][CG_MAX_SPATIAL][4][CG_MAX_SPATIAL] = {
+    {{{1, 1, 1}}, {{1, 4, 1}, {1, 7, 1}, {1, 2, 1}, {1, 1, 1}}, {{2, 2, 1}, {2, 3, 1}, {1, 3, 1}, {1, 1, 1}}},
+    {{{1, 1, 16}, {1, 1, 8}},
+     {{1, 4, 4}, {1, 2, 7}, {1, 2, 4}, {1, 1, 7}},
+     {{2, 2, 4}, {1, 2, 4}, {1, 1, 4}}},
+};
+
+static const int PART_BUDGETS[] = {100, 64}; /* the most values of a part */
+static const int PIXEL_BYTES[] = {64, 96, 128, 32, 16};
+static const int ALLOWANCES[] = {64, 80, 96, 128, 168, 255}; /* each the most for some number of warps */
+
+/* ---- What is served ---- */
+
+static bool is_served(const cg_operand *operand) {
+    for (int axis = 0; axis < CG_AXES; axis++)
+        if (operand->view.shape[axis] > MOST_EXTENT || cg_abs(operand->view.strides[axis]) > INT32_MAX)
+            return false;
+    return !cg_operand_has_spatial_picks(operand) && !cg_term_is_spatial(&operand->scale) &&
+           !cg_term_is_spatial(&operand->shift);
+}
+
+static bool is_depthwise(const cg_problem *problem) {
+    const cg_dtype dtype = cg_problem_dtype(problem);
+    if (problem->op == CG_OP_BIAS || problem->op == CG_OP_NORMS || problem->w.shape[CG_C] != 1 ||
+        problem->w.shape[CG_N] / problem->groups > MOST_MULTIPLIER || dtype == CG_FLOAT64 ||
+        cg_problem_is_compact(problem) || cg_gpu_get(problem->device.index)->arch < OLDEST_ARCH)
+        return false;
+    if (problem->op != CG_OP_WEIGHT && (problem->accumulate || cg_problem_result(problem)->dtype != dtype))
+        return false;
+    for (int s = 0; s < CG_MAX_SPATIAL; s++)
+        if (problem->stride[s] > MOST_STRIDE || problem->w.shape[CG_D + s] > MOST_TAPS ||
+            problem->dilation[s] > MOST_REACH || cg_problem_reach(problem, s) > MOST_REACH ||
+            cg_abs(problem->pad[s]) > MOST_EXTENT / 2)
+            return false;
+    return is_served(&problem->x) && is_served(&problem->y);
+}
+
+static bool runs_along(const cg_problem *problem, int axis) {
+    const cg_view *x = &problem->x.view, *y = &problem->y.view;
+    return (x->shape[axis] == 1 || x->strides[axis] == 1) && (y->shape[axis] == 1 || y->strides[axis] == 1);
+}
+
+/* ---- Geometry ---- */
+
+static cg_depthwise_axis axis_of(const cg_problem *problem, int axis) {
+    if (axis < CG_D)
+        return (cg_depthwise_axis){1, 1, 1, 1, 1, 0, 1, 0};
+    const int s = axis - CG_D, taps = (int)problem->w.shape[axis], stride = (int)problem->stride[s];
+    const bool data = problem->op == CG_OP_DATA;
+    const int up = data ? stride : 1;
+    const int64_t start = data ? problem->pad[s] + 1 - cg_problem_reach(problem, s) : -problem->pad[s];
+    const int origin = (int)cg_floor_div(start, up);
+    return (cg_depthwise_axis){.taps = taps,
+                               .part = taps,
+                               .dilation = taps > 1 ? (int)problem->dilation[s] : 1,
+                               .down = data ? 1 : stride,
+                               .up = up,
+                               .phase = (int)start - origin * up,
+                               .patch = 1,
+                               .origin = origin};
+}
+
+static bool is_unused(const cg_problem *problem, int axis) {
+    return problem->x.view.shape[axis] == 1 && problem->y.view.shape[axis] == 1 &&
+           problem->w.shape[axis] == 1 && problem->pad[axis - CG_D] == 0;
+}
+
+static cg_depthwise_form plain_form(const cg_problem *problem, bool last) {
+    cg_depthwise_form form = {.last = last,
+                              .rank = !is_unused(problem, CG_D)   ? 3
+                                      : !is_unused(problem, CG_H) ? 2
+                                                                  : 1,
+                              .element_bytes = (int)cg_dtype_bytes(cg_problem_dtype(problem)),
+                              .multiplier = (int)(problem->w.shape[CG_N] / problem->groups)};
+    for (int axis = 0; axis < CG_AXES; axis++)
+        form.axes[axis] = axis_of(problem, axis < CG_AXES - form.rank ? CG_N : axis);
+    form.vector = last && form.multiplier == 1 ? (int)sizeof(uint32_t) / form.element_bytes : 1;
+    if (!last) {
+        const int chunk = CG_CHUNK_BYTES / form.element_bytes, origin = form.axes[CG_W].origin;
+        form.lead = origin - (int)cg_floor_div(origin, chunk) * chunk;
+    }
+    return form;
+}
+
+int cg_form_parts(const cg_depthwise_form *form) {
+    return cg_axis_parts(&form->axes[CG_D]) * cg_axis_parts(&form->axes[CG_H]);
+}
+
+int cg_form_part_values(const cg_depthwise_form *form) {
+    return form->vector * form->axes[CG_D].part * form->axes[CG_H].part * form->axes[CG_W].part;
+}
+
+int cg_form_patch_values(const cg_depthwise_form *form) {
+    return form->vector * form->axes[CG_D].patch * form->axes[CG_H].patch * form->axes[CG_W].patch;
+}
+
+int cg_form_products(const cg_depthwise_form *form) {
+    const int ups = form->axes[CG_D].up * form->axes[CG_H].up * form->axes[CG_W].up;
+    return cg_form_patch_values(form) / form->vector / ups * cg_form_part_values(form);
+}
+
+int cg_form_most_threads(const cg_depthwise_form *form) {
+    return REGISTER_FILE / form->registers / WARPS_AT_ONCE * WARPS_AT_ONCE;
+}
+
+/* Into equal parts, depth first. Parts start at multiples of `up`, so that they share one phase. */
+static void cut_filter(cg_depthwise_form *form, int budget) {
+    for (int a = CG_D; a <= CG_H; a++) {
+        cg_depthwise_axis *axis = &form->axes[a];
+        for (int parts = 2; cg_form_part_values(form) > budget && axis->part > axis->up; parts++)
+            axis->part = (int)cg_round_up(cg_ceil_div(axis->taps, parts), axis->up);
+    }
+}
+
+static void set_patch(cg_depthwise_form *form, const int patch[CG_MAX_SPATIAL]) {
+    for (int a = CG_D; a < CG_AXES; a++) {
+        cg_depthwise_axis *axis = &form->axes[a];
+        const int unit = a == CG_W && !form->last ? CG_CHUNK_BYTES / form->element_bytes : 1;
+        for (axis->patch = patch[a - CG_D] * unit; axis->patch % axis->up;)
+            axis->patch += unit;
+    }
+}
+
+/* False if the form would not fit in registers, or be too much code. */
+static bool allow_registers(const cg_problem *problem, cg_depthwise_form *form) {
+    const cg_depthwise_axis *d = &form->axes[CG_D], *h = &form->axes[CG_H], *w = &form->axes[CG_W];
+    if (cg_form_part_values(form) > MOST_PRODUCTS || cg_form_products(form) > MOST_PRODUCTS ||
+        cg_axis_window(d) * cg_axis_window(h) > MOST_WINDOW_ROWS)
+        return false;
+    int patch = cg_form_patch_values(form);
+    if (problem->op == CG_OP_WEIGHT) /* a row of y is held only while the taps pass over it */
+        patch = patch / h->patch *
+                (int)cg_min(h->patch, d->part > 1 ? h->patch : (h->part - 1) * h->dilation / h->down + 1);
+    const int row = form->vector * (int)cg_min(cg_axis_window(w), w->patch * w->taps);
+    const int needed = cg_form_part_values(form) + patch + row + BOOKKEEPING_REGISTERS;
+    for (size_t i = 0; i < CG_COUNT_OF(ALLOWANCES); i++) {
+        form->registers = ALLOWANCES[i];
+        if (needed <= form->registers)
+            return true;
+    }
+    return false;
+}
+
+/* ---- The list ---- */
+
+static int add_form(const cg_depthwise_form *form, cg_depthwise_form *forms, int count) {
+    for (int i = 0; i < count; i++)
+        if (forms[i].channels == form->channels &&
+            cg_same_bytes(forms[i].axes, form->axes, sizeof form->axes))
+            return count;
+    if (count < CG_MOST_FORMS)
+        forms[count++] = *form;
+    return count;
+}
+
+/* Pixels narrower than a memory sector serve only layers with few channels or huge filters. */
+static int add_widths(const cg_problem *problem, cg_depthwise_form form, cg_depthwise_form *forms,
+                      int count) {
+    if (!form.last)
+        return add_form(&form, forms, count);
+    const int64_t all_bytes = cg_round_up(problem->groups * form.element_bytes, CG_CHUNK_BYTES);
+    const bool crowded = cg_form_parts(&form) * form.multiplier > 4;
+    for (size_t i = 0; i < CG_COUNT_OF(PIXEL_BYTES); i++) {
+        form.channels = (int)cg_min(PIXEL_BYTES[i], all_bytes) / form.element_bytes;
+        if (PIXEL_BYTES[i] > CG_CHUNK_BYTES || crowded)
+            count = add_form(&form, forms, count);
+    }
+    return count;
+}
+
+int cg_depthwise_forms(const cg_problem *problem, cg_depthwise_form forms[CG_MOST_FORMS]) {
+    if (!is_depthwise(problem))
+        return 0;
+    const bool first = runs_along(problem, CG_W), last = runs_along(problem, CG_C);
+    if (!first && !last)
+        return 0;
+    const bool has_columns = problem->x.view.shape[CG_W] > 1 || problem->y.view.shape[CG_W] > 1;
+    const cg_depthwise_form plain = plain_form(problem, last && !(first && has_columns));
+    int count = 0;
+    for (size_t budget = 0; budget < CG_COUNT_OF(PART_BUDGETS); budget++)
+        for (size_t i = 0; i < CG_COUNT_OF(PATCHES[0][0]) && PATCHES[plain.last][plain.rank - 1][i][0]; i++) {
+            cg_depthwise_form form = plain;
+            cut_filter(&form, PART_BUDGETS[budget]);
+            set_patch(&form, PATCHES[plain.last][plain.rank - 1][i]);
+            if (allow_registers(problem, &form))
+                count = add_widths(problem, form, forms, count);
+        }
+    return count;
+}
+
+static void define_axis(cg_defines *defines, char letter, const cg_depthwise_axis *axis) {
+    static const char *const names[] = {"TAPS", "PART", "DILATION", "DOWN", "UP", "PHASE", "PATCH"};
+    const int values[] = {axis->taps, axis->part,  axis->dilation, axis->down,
+                          axis->up,   axis->phase, axis->patch};
+    for (size_t i = 0; i < CG_COUNT_OF(names); i++) {
+        char name[sizeof "DILATION_D"];
+        (void)snprintf(name, sizeof name, "%s_%c", names[i], letter);
+        cg_define(defines, name, values[i]);
+    }
+}
+
+cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_form *form) {
+    const bool data = problem->op == CG_OP_DATA;
+    cg_defines defines = {0};
+    cg_define(&defines, "TYPE", cg_problem_dtype(problem));
+    cg_define(&defines, "DATA", data);
+    cg_define(&defines, "LAST", form->last);
+    cg_define(&defines, "RANK", form->rank);
+    cg_define(&defines, "VECTOR", form->vector);
+    cg_define(&defines, "MULTIPLIER", form->multiplier);
+    cg_define(&defines, "LEAD", form->lead);
+    cg_define(&defines, "SOURCE_PIXEL", form->channels * (data ? form->multiplier : 1));
+    cg_define(&defines, "PATCHED_PIXEL", form->channels * (data ? 1 : form->multiplier));
+    cg_define(&defines, "SOURCE_EDITED", !cg_operand_is_plain(cg_depthwise_source(problem)));
+    cg_define(&defines, "PATCHED_EDITED", !cg_operand_is_plain(cg_depthwise_patched(problem)));
+    cg_define(&defines, "MOST_THREADS", cg_form_most_threads(form));
+    for (int s = 0; s < CG_MAX_SPATIAL; s++)
+        define_axis(&defines, "DHW"[s], &form->axes[CG_D + s]);
+    return defines;
+}

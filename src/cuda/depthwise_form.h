@@ -1,0 +1,58 @@
+/* The compile-time side of a depthwise kernel. kernels/depthwise_patch.cuh explains the terms. */
+#ifndef CG_CUDA_DEPTHWISE_FORM_H
+#define CG_CUDA_DEPTHWISE_FORM_H
+
+#include "core/problem.h"
+#include "cuda/kernel.h"
+
+enum { CG_MOST_FORMS = 32 };
+
+/* The sample and channel axes count as ones of a single tap. */
+typedef struct cg_depthwise_axis {
+    int taps, part, dilation, down, up, phase, patch;
+    int origin; /* of the first window in the source */
+} cg_depthwise_axis;
+
+/* It follows from the filter, type, layout and channels, and never from the batch or the image's size. */
+typedef struct cg_depthwise_form {
+    cg_depthwise_axis axes[CG_AXES];
+    bool last;
+    int rank, element_bytes, vector, multiplier, lead;
+    int channels;  /* channels-last: those of x in a tile */
+    int registers; /* a thread's allowance */
+} cg_depthwise_form;
+
+/* The forms that can serve the problem, which are none unless it is depthwise. Returns their number. */
+int cg_depthwise_forms(const cg_problem *problem, cg_depthwise_form forms[CG_MOST_FORMS]);
+
+cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_form *form);
+
+static inline const cg_operand *cg_depthwise_source(const cg_problem *problem) {
+    return problem->op == CG_OP_DATA ? &problem->y : &problem->x;
+}
+
+static inline const cg_operand *cg_depthwise_patched(const cg_problem *problem) {
+    return problem->op == CG_OP_DATA ? &problem->x : &problem->y;
+}
+
+static inline int cg_axis_parts(const cg_depthwise_axis *axis) {
+    return (axis->taps + axis->part - 1) / axis->part;
+}
+static inline int cg_axis_step(const cg_depthwise_axis *axis) { return axis->patch * axis->down / axis->up; }
+
+static inline int cg_axis_window(const cg_depthwise_axis *axis) {
+    return ((axis->patch - 1) * axis->down + (axis->part - 1) * axis->dilation + axis->phase) / axis->up + 1;
+}
+
+/* Over all axes: the parts of the filter, the values that a thread holds of one, and those of a patch. */
+int cg_form_parts(const cg_depthwise_form *form);
+int cg_form_part_values(const cg_depthwise_form *form);
+int cg_form_patch_values(const cg_depthwise_form *form);
+
+/* The multiply-adds of one patch and part. */
+int cg_form_products(const cg_depthwise_form *form);
+
+/* The largest block that leaves each thread its registers. */
+int cg_form_most_threads(const cg_depthwise_form *form);
+
+#endif
