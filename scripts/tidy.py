@@ -22,7 +22,11 @@ EMULATOR = ROOT / "tests/emulator"
 PROGRAM = re.compile(r'(?P<constants>(?:#define .*\n)*)#include "(?P<file>.*)"')
 
 # A kernel's constants make conditions constant and branches alike, and CUDA's small indices are unsigned.
-KERNEL_CHECKS = "--checks=-bugprone-branch-clone,-misc-redundant-expression,-bugprone-narrowing-conversions"
+# The last two concern only how the emulator stands in for shared memory.
+KERNEL_CHECKS = (
+    "--checks=-bugprone-branch-clone,-misc-redundant-expression,-bugprone-narrowing-conversions,"
+    "-clang-analyzer-security.PointerSub,-clang-analyzer-unix.Malloc"
+)
 
 Job = list[str]  # a file, then clang-tidy's other arguments
 
