@@ -1,6 +1,6 @@
 target_sources(convgrad_objects PRIVATE
-    backend.c bias.c channels.c copy.c engine.c pack.c pairing.c parallel.c schedule.c simd.c sweep.c tile.c
-    tiling.c weight.c)
+    ahead.c backend.c bias.c chains.c channels.c copy.c engine.c filters.c pack.c pairing.c parallel.c
+    schedule.c simd.c sweep.c tile.c tiling.c weight.c winograd.c)
 
 # Builds kernels/ for one instruction set, in both types of sums.
 function(add_simd isa)

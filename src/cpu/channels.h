@@ -26,12 +26,6 @@ cg_chosen cg_chosen_resolve(const cg_operand *operand, int64_t groups, void *scr
 cg_channels cg_channels_of(const cg_pairing *pairing, const cg_chosen *chosen, int64_t unit, int64_t units,
                            int64_t first, int64_t count);
 
-static inline void cg_box_set_channels(cg_box *box, const cg_channels *channels, int64_t per_group) {
-    box->start[CG_C] = channels->group * per_group + channels->first;
-    box->count[CG_C] = channels->groups * channels->count;
-    box->channels = channels->list;
-}
-
 static inline bool cg_sample_is_chosen(const cg_problem *problem, int64_t n) {
     return cg_pick_holds(&problem->x.picks[CG_N], n) && cg_pick_holds(&problem->y.picks[CG_N], n);
 }

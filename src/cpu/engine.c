@@ -1,5 +1,5 @@
 /* The CPU's kernel families. Those for convolutions share their drivers, and differ in what the lanes of a
- * vector stand for. */
+ * vector stand for and in how they multiply. */
 #include "core/engine.h"
 
 #include <inttypes.h>
@@ -23,49 +23,51 @@ cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepare
 static bool model(cg_schedule *s, const cg_problem *problem) {
     const cg_tiling *t = &s->tiling;
     const cg_pairing *p = &t->pairing;
-    s->bytes[CG_SOURCE_TILE] = t->source_size * p->simd->bytes;
-    s->bytes[CG_DENSE_TILE] = t->dense_size * p->simd->bytes;
-    s->bytes[CG_TAPS] = p->taps * (int64_t)sizeof(cg_offsets);
+    s->bytes[CG_SOURCE_TILE] = p->points * t->source_size * p->simd->bytes;
+    s->bytes[CG_DENSE_TILE] = p->points * t->dense_size * p->simd->bytes;
+    s->bytes[CG_PIXELS] = t->pixels_size * p->simd->bytes;
+    s->bytes[CG_TAPS] =
+        p->taps * (int64_t)(p->method == CG_SLIDING ? 2 * sizeof(cg_chain) : sizeof(cg_offsets));
     s->bytes[CG_LINES] = t->lines * (int64_t)sizeof(cg_offsets);
     s->bytes[CG_SOURCE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_source(p, problem), p->groups);
     s->bytes[CG_DENSE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_dense(p, problem), p->groups);
     return problem->op == CG_OP_WEIGHT ? cg_weight_model(s, problem) : cg_sweep_model(s, problem);
 }
 
-static bool schedule_way(const cg_problem *problem, size_t limit, cg_lanes lanes, bool backward,
+static bool schedule_way(const cg_problem *problem, size_t limit, cg_approach approach, bool backward,
                          cg_schedule *s) {
     cg_pairing pairing;
-    return cg_pairing_init(&pairing, problem, lanes, backward) &&
+    return cg_pairing_init(&pairing, problem, approach, backward) &&
            cg_schedule_search(s, &pairing, problem, limit, model);
 }
 
-static bool schedule(const cg_problem *problem, size_t limit, cg_lanes lanes, cg_schedule *s) {
+static bool schedule(const cg_problem *problem, size_t limit, cg_approach approach, cg_schedule *s) {
     if (problem->op == CG_OP_BIAS || !cg_pairing_serves(problem))
         return false;
     if (problem->op != CG_OP_WEIGHT)
-        return schedule_way(problem, limit, lanes, problem->op == CG_OP_DATA, s);
-    if (lanes == CG_LANES_PIXELS || !schedule_way(problem, limit, lanes, false, s))
+        return schedule_way(problem, limit, approach, problem->op == CG_OP_DATA, s);
+    if (!schedule_way(problem, limit, approach, false, s))
         return false;
     /* Backward, the lanes are x's channels, which pays where y has few. */
     cg_schedule backward;
-    if (lanes == CG_LANES_CHANNELS && schedule_way(problem, limit, lanes, true, &backward) &&
+    if (approach.lanes == CG_LANES_CHANNELS && schedule_way(problem, limit, approach, true, &backward) &&
         backward.seconds < s->seconds && (backward.workspace <= limit || backward.workspace <= s->workspace))
         *s = backward;
     return true;
 }
 
-static bool estimate(const cg_problem *problem, size_t limit, cg_lanes lanes, cg_estimate *forecast) {
+static bool estimate(const cg_problem *problem, size_t limit, cg_approach approach, cg_estimate *forecast) {
     cg_schedule s;
-    if (!schedule(problem, limit, lanes, &s))
+    if (!schedule(problem, limit, approach, &s))
         return false;
     *forecast = (cg_estimate){s.seconds, s.workspace};
     return true;
 }
 
-static cg_status prepare(const cg_problem *problem, size_t limit, cg_lanes lanes, int variant,
+static cg_status prepare(const cg_problem *problem, size_t limit, cg_approach approach, int variant,
                          cg_prepared *prepared) {
     cg_schedule s;
-    if (!schedule(problem, limit, lanes, &s))
+    if (!schedule(problem, limit, approach, &s))
         return CG_FAIL(CG_UNSUPPORTED, "no tiling suits the problem");
     const int64_t *sizes = s.tiling.sizes;
     prepared->workspace = s.workspace;
@@ -84,27 +86,30 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
     const cg_pairing *p = &s->tiling.pairing;
     cg_job job = {s, &s->tiling, p, problem, workspace};
     job.source =
-        cg_chosen_resolve(cg_pairing_source(p, problem), p->groups, cg_job_region(&job, CG_SOURCE_CHOSEN, 0));
+        cg_chosen_resolve(cg_pairing_source(p, problem), p->groups, cg_job_region(&job, CG_SOURCE_CHOSEN));
     job.dense =
-        cg_chosen_resolve(cg_pairing_dense(p, problem), p->groups, cg_job_region(&job, CG_DENSE_CHOSEN, 0));
+        cg_chosen_resolve(cg_pairing_dense(p, problem), p->groups, cg_job_region(&job, CG_DENSE_CHOSEN));
     (problem->op == CG_OP_WEIGHT ? cg_weight_run : cg_sweep_run)(&job);
     return CG_OK;
 }
 
-#define FAMILY(name, lanes)                                                                                  \
+#define FAMILY(name, lanes, method)                                                                          \
     static bool estimate_##name(const cg_problem *problem, size_t limit, cg_estimate *forecast) {            \
-        return estimate(problem, limit, lanes, forecast);                                                    \
+        return estimate(problem, limit, (cg_approach){lanes, method}, forecast);                             \
     }                                                                                                        \
     static cg_status prepare_##name(const cg_problem *problem, size_t limit, int variant,                    \
                                     cg_prepared *prepared) {                                                 \
-        return prepare(problem, limit, lanes, variant, prepared);                                            \
+        return prepare(problem, limit, (cg_approach){lanes, method}, variant, prepared);                     \
     }                                                                                                        \
     static const cg_family name = {#name, true, estimate_##name, prepare_##name, run, free}
 
-FAMILY(cpu_dense, CG_LANES_CHANNELS);
-FAMILY(cpu_grouped, CG_LANES_GROUPS);
-FAMILY(cpu_thin, CG_LANES_PIXELS);
+FAMILY(cpu_dense, CG_LANES_CHANNELS, CG_DIRECT);
+FAMILY(cpu_winograd, CG_LANES_CHANNELS, CG_WINOGRAD);
+FAMILY(cpu_grouped, CG_LANES_GROUPS, CG_DIRECT);
+FAMILY(cpu_depthwise, CG_LANES_GROUPS, CG_SLIDING);
+FAMILY(cpu_thin, CG_LANES_PIXELS, CG_DIRECT);
 
-static const cg_family *const families[] = {&cpu_dense, &cpu_grouped, &cpu_thin, &cg_cpu_bias_family, NULL};
+static const cg_family *const families[] = {&cpu_dense, &cpu_winograd,       &cpu_grouped, &cpu_depthwise,
+                                            &cpu_thin,  &cg_cpu_bias_family, NULL};
 
 const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL, families};

@@ -1,5 +1,7 @@
 #include "cpu/pack.h"
 
+#include "cpu/winograd.h"
+
 static void regroup(const cg_pairing *p, const cg_tile *tile, const int64_t count[CG_AXES],
                     const cg_channels *channels, bool undo) {
     if (p->lanes != CG_LANES_GROUPS || channels->count == 1)
@@ -38,155 +40,161 @@ static void clear_unchosen(const cg_pairing *p, const cg_tile *tile, const cg_bo
     clear_channels(p, *tile, *box, next, box->count[CG_C]);
 }
 
-/* The channels of a tile that a kernel touches, to the end of its last vector. */
-static int64_t channels_touched(const cg_pairing *p, const cg_channels *channels) {
-    if (p->lanes == CG_LANES_GROUPS)
-        return cg_round_up(channels->groups, p->unit_groups) * channels->count;
-    return (channels->groups - 1) * channels->count + cg_round_up(channels->count, p->column_channels);
-}
-
 static void pack_box(const cg_pairing *p, const cg_chosen *chosen, const cg_channels *channels,
                      const cg_box *box, const cg_tile *tile) {
     cg_tile_read(p->simd, chosen->operand, box, tile);
-    if (tile->padded)
-        clear_channels(p, *tile, *box, cg_round_up(box->count[CG_C], p->simd->lanes),
-                       channels_touched(p, channels));
-    if (p->lanes == CG_LANES_GROUPS && chosen->list)
+    if (p->lanes != CG_LANES_GROUPS)
+        return;
+    clear_channels(p, *tile, *box, cg_round_up(box->count[CG_C], p->simd->lanes),
+                   cg_round_up(channels->groups, p->unit_groups) * channels->count);
+    if (chosen->list)
         clear_unchosen(p, tile, box, chosen, channels);
     regroup(p, tile, box->count, channels, false);
 }
 
-/* Whether the kernels can use the box where it lies: as whole vectors of channels, if they need `vectors`. */
+/* Whether the kernels can use the box where it lies, and if so makes that the tile. */
 static bool borrow(const cg_pairing *p, const cg_operand *operand, const cg_channels *channels,
-                   const cg_box *box, bool vectors, cg_tile *tile) {
-    if (p->lanes == CG_LANES_PIXELS || operand->view.strides[CG_C] != 1 || cg_operand_has_terms(operand) ||
+                   const cg_box *box, cg_tile *tile) {
+    if (tile->strides[CG_C] != 1 || operand->view.strides[CG_C] != 1 || cg_operand_has_terms(operand) ||
         operand->picks[CG_C].kind != CG_PICK_ALL)
         return false;
-    if (vectors && (channels_touched(p, channels) != box->count[CG_C] ||
-                    (p->lanes == CG_LANES_GROUPS && channels->count > 1)))
+    const int64_t in_vectors = p->lanes == CG_LANES_GROUPS ? channels->groups : channels->count;
+    if (tile->padded &&
+        (in_vectors % p->simd->lanes != 0 || (p->lanes == CG_LANES_GROUPS && channels->count > 1)))
         return false;
-    return cg_tile_borrow(p->simd, &operand->view, box, tile);
+    /* The other methods step around padding by themselves. */
+    return (p->method != CG_DIRECT || cg_box_is_inside(box, &operand->view)) &&
+           cg_tile_borrow(p->simd, &operand->view, box, tile);
 }
 
-cg_tile cg_pack_source(const cg_tiling *t, const cg_site *site, const cg_chosen *chosen,
-                       const cg_channels *channels, char *scratch) {
-    const cg_pairing *p = &t->pairing;
-    const int64_t segments = t->spans[CG_D].segments * t->spans[CG_H].segments * t->spans[CG_W].segments;
-    cg_tile tile = t->source;
-    tile.data = scratch;
+static cg_tile placed(cg_tile tile, const cg_worker *worker, cg_region region) {
+    tile.data = cg_worker_region(worker, region);
+    return tile;
+}
+
+static cg_box pixels_of(const cg_pairing *p, cg_box box, const cg_chosen *chosen, const cg_channels *channels,
+                        cg_crossing crossing) {
+    box.start[CG_C] = channels->group * chosen->per_group + channels->first;
+    box.count[CG_C] = channels->groups * channels->count;
+    box.channels = channels->list;
+    return p->method == CG_WINOGRAD ? cg_winograd_pixels(p, &box, crossing) : box;
+}
+
+static cg_box dense_box(const cg_job *job, const cg_site *site, const cg_channels *channels) {
+    return pixels_of(job->pairing, cg_site_dense_box(job->tiling, site), &job->dense, channels,
+                     CG_FROM_DENSE);
+}
+
+static int64_t segment_count(const cg_tiling *t) {
+    return t->spans[CG_D].segments * t->spans[CG_H].segments * t->spans[CG_W].segments;
+}
+
+/* Also moves `tile` to the segment's place. */
+static cg_box source_box(const cg_job *job, const cg_site *site, const cg_channels *channels, int64_t index,
+                         cg_tile *tile) {
+    const cg_span *spans = job->tiling->spans;
+    int64_t segment[CG_AXES] = {0};
+    for (int i = CG_W; index > 0; index /= spans[i--].segments) {
+        segment[i] = index % spans[i].segments;
+        if (tile)
+            *tile = cg_tile_moved(job->pairing->simd, *tile, i, segment[i] * spans[i].length);
+    }
+    return pixels_of(job->pairing, cg_site_source_box(job->tiling, site, segment), &job->source, channels,
+                     CG_FROM_SOURCE);
+}
+
+static void pack_points(const cg_worker *worker, const cg_channels *channels, const cg_box *box,
+                        cg_crossing crossing, const cg_tile *points) {
+    const cg_job *job = worker->job;
+    const cg_operand *operand = crossing == CG_FROM_SOURCE ? job->source.operand : job->dense.operand;
+    cg_tile pixels = placed(job->tiling->pixels, worker, CG_PIXELS);
+    if (!borrow(job->pairing, operand, channels, box, &pixels))
+        cg_tile_read(job->pairing->simd, operand, box, &pixels);
+    cg_winograd_cross(job->tiling, crossing, &operand->view, box, &pixels, points);
+}
+
+cg_tile cg_pack_source(const cg_worker *worker, const cg_site *site, const cg_channels *channels) {
+    const cg_job *job = worker->job;
+    const int64_t segments = segment_count(job->tiling);
+    cg_tile tile = placed(job->tiling->source, worker, CG_SOURCE_TILE);
     for (int64_t index = 0; index < segments; index++) {
-        int64_t segment[CG_AXES] = {0};
         cg_tile part = tile;
-        for (int64_t i = CG_W, rest = index; i >= CG_D; rest /= t->spans[i--].segments) {
-            segment[i] = rest % t->spans[i].segments;
-            part = cg_tile_moved(p->simd, part, (int)i, segment[i] * t->spans[i].length);
-        }
-        cg_box box = cg_site_source_box(t, site, segment);
-        cg_box_set_channels(&box, channels, chosen->per_group);
-        if (segments > 1 || !borrow(p, chosen->operand, channels, &box, tile.padded, &tile))
-            pack_box(p, chosen, channels, &box, &part);
+        const cg_box box = source_box(job, site, channels, index, &part);
+        if (job->pairing->method == CG_WINOGRAD)
+            pack_points(worker, channels, &box, CG_FROM_SOURCE, &part);
+        else if (segments > 1 || !borrow(job->pairing, job->source.operand, channels, &box, &tile))
+            pack_box(job->pairing, &job->source, channels, &box, &part);
     }
     return tile;
 }
 
-cg_tile cg_pack_dense(const cg_tiling *t, const cg_site *site, const cg_chosen *chosen,
-                      const cg_channels *channels, char *scratch) {
-    cg_tile tile = t->dense;
-    tile.data = scratch;
-    cg_box box = cg_site_dense_box(t, site);
-    cg_box_set_channels(&box, channels, chosen->per_group);
-    pack_box(&t->pairing, chosen, channels, &box, &tile);
+cg_tile cg_pack_dense(const cg_worker *worker, const cg_site *site, const cg_channels *channels) {
+    const cg_job *job = worker->job;
+    const cg_box box = dense_box(job, site, channels);
+    cg_tile tile = placed(job->tiling->dense, worker, CG_DENSE_TILE);
+    if (job->pairing->method == CG_WINOGRAD)
+        pack_points(worker, channels, &box, CG_FROM_DENSE, &tile);
+    else if (job->pairing->lanes != CG_LANES_GROUPS || !1 ||
+             !borrow(job->pairing, job->dense.operand, channels, &box, &tile))
+        pack_box(job->pairing, &job->dense, channels, &box, &tile);
     return tile;
 }
 
-cg_tile cg_result_tile(const cg_tiling *t, const cg_site *site, const cg_problem *problem,
-                       const cg_channels *channels, char *scratch) {
-    cg_tile tile = t->dense;
-    tile.data = scratch;
-    cg_box box = cg_site_dense_box(t, site);
-    cg_box_set_channels(&box, channels, t->pairing.dense_channels);
-    if (!problem->accumulate)
-        borrow(&t->pairing, cg_pairing_dense(&t->pairing, problem), channels, &box, true, &tile);
+static bool borrow_result(const cg_job *job, const cg_channels *channels, const cg_box *box, cg_tile *tile) {
+    return tile->padded && !job->problem->accumulate &&
+           borrow(job->pairing, job->dense.operand, channels, box, tile);
+}
+
+cg_tile cg_result_tile(const cg_worker *worker, const cg_site *site, const cg_channels *channels) {
+    const cg_job *job = worker->job;
+    const cg_box box = dense_box(job, site, channels);
+    cg_tile tile = placed(job->tiling->dense, worker, CG_DENSE_TILE);
+    if (job->pairing->method != CG_WINOGRAD)
+        borrow_result(job, channels, &box, &tile);
     return tile;
 }
 
-void cg_unpack_dense(const cg_tiling *t, const cg_site *site, const cg_problem *problem,
-                     const cg_channels *channels, const cg_tile *tile) {
-    const cg_pairing *p = &t->pairing;
-    const cg_view *result = cg_problem_result(problem);
-    cg_box box = cg_site_dense_box(t, site);
-    cg_box_set_channels(&box, channels, p->dense_channels);
+static void unpack_points(const cg_worker *worker, const cg_channels *channels, const cg_box *box,
+                          const cg_tile *points) {
+    const cg_job *job = worker->job;
+    const cg_view *result = &job->dense.operand->view;
+    cg_tile pixels = placed(job->tiling->pixels, worker, CG_PIXELS);
+    const bool in_place = borrow_result(job, channels, box, &pixels);
+    cg_winograd_cross(job->tiling, CG_TO_DENSE, result, box, &pixels, points);
+    if (!in_place)
+        cg_tile_write(job->pairing->simd, result, box, &pixels, job->problem->accumulate);
+}
+
+void cg_unpack_dense(const cg_worker *worker, const cg_site *site, const cg_channels *channels,
+                     const cg_tile *tile) {
+    const cg_job *job = worker->job;
+    const cg_pairing *p = job->pairing;
+    if (tile->data != cg_worker_region(worker, CG_DENSE_TILE))
+        return;
+    cg_box box = dense_box(job, site, channels);
+    if (p->method == CG_WINOGRAD) {
+        unpack_points(worker, channels, &box, tile);
+        return;
+    }
     regroup(p, tile, box.count, channels, true);
     const int64_t phases_apart = p->lanes == CG_LANES_PIXELS ? p->axes[CG_W].phases : 1;
     box.step[CG_W] = phases_apart;
     box.count[CG_W] = cg_ceil_div(box.count[CG_W], phases_apart);
     for (int64_t phase = 0; phase < phases_apart; phase++, box.start[CG_W]++) {
-        const cg_tile part = cg_tile_moved(p->simd, *tile, CG_W, phase * t->sizes[CG_W]);
-        cg_tile_write(p->simd, result, &box, &part, problem->accumulate);
+        const cg_tile part = cg_tile_moved(p->simd, *tile, CG_W, phase * job->tiling->sizes[CG_W]);
+        cg_tile_write(p->simd, &job->dense.operand->view, &box, &part, job->problem->accumulate);
     }
 }
 
-/* Weights of one group, or a bias, with source channels as the batch and dense channels as the channels. */
-typedef struct matrix {
-    cg_view view;
-    int64_t group_stride;
-    bool writing, accumulate;
-} matrix;
-
-static void move_panel(const cg_pairing *p, const matrix *m, const cg_channels *dense, cg_box box,
-                       cg_tile tile) {
-    cg_operand operand = {.view = m->view};
-    int64_t columns = 1;
-    cg_view_advance(&operand.view, dense->group * m->group_stride + dense->first * m->view.strides[CG_C]);
-    box.count[CG_C] = dense->count;
-    box.channels = dense->list;
-    if (p->lanes == CG_LANES_GROUPS) {
-        operand.view.strides[CG_C] = m->group_stride;
-        box.count[CG_C] = dense->groups;
-        columns = dense->count;
-    }
-    for (int64_t column = 0; column < columns; column++) {
-        if (m->writing)
-            cg_tile_write(p->simd, &operand.view, &box, &tile, m->accumulate);
-        else
-            cg_tile_read(p->simd, &operand, &box, &tile);
-        cg_view_advance(&operand.view, m->view.strides[CG_C]);
-        tile = cg_tile_moved(p->simd, tile, CG_C, p->simd->lanes);
+void cg_foresee_source(cg_worker *worker, const cg_site *site, const cg_channels *channels) {
+    const cg_job *job = worker->job;
+    for (int64_t index = 0; channels->count > 0 && index < segment_count(job->tiling); index++) {
+        const cg_box box = source_box(job, site, channels, index, NULL);
+        cg_ahead_add(&worker->ahead, &job->source.operand->view, &box);
     }
 }
 
-static cg_tile panel_tile(const cg_pairing *p, char *data, int64_t source_channels) {
-    const int64_t tap = source_channels * p->panel_width, row = tap * p->axes[CG_W].taps;
-    return (cg_tile){
-        data, {p->panel_width, 1, row * p->axes[CG_H].taps, row, tap}, p->lanes != CG_LANES_PIXELS};
-}
-
-static void move_filters(const cg_pairing *p, const cg_view *w, const cg_filters *filters, bool writing,
-                         bool accumulate) {
-    const int64_t group_rows = p->backward ? p->source_channels : p->dense_channels;
-    matrix m = {*w, group_rows * w->strides[CG_N], writing, accumulate};
-    m.view.strides[CG_N] = w->strides[p->backward ? CG_N : CG_C];
-    m.view.strides[CG_C] = w->strides[p->backward ? CG_C : CG_N];
-    const cg_channels *source = &filters->source;
-    const cg_tile tile = panel_tile(p, filters->data, source->count);
-    cg_box box = cg_box_of(w);
-    for (int64_t first = 0; first < source->count; first += box.count[CG_N]) {
-        box.start[CG_N] = source->list ? source->list[first] : source->first;
-        box.count[CG_N] = source->list ? 1 : source->count;
-        move_panel(p, &m, &filters->dense, box, cg_tile_moved(p->simd, tile, CG_N, first));
-    }
-}
-
-void cg_pack_filters(const cg_pairing *pairing, const cg_view *w, const cg_filters *filters) {
-    move_filters(pairing, w, filters, false, false);
-}
-
-void cg_unpack_filters(const cg_pairing *pairing, const cg_view *w, const cg_filters *filters,
-                       bool accumulate) {
-    move_filters(pairing, w, filters, true, accumulate);
-}
-
-void cg_pack_bias(const cg_pairing *pairing, const cg_view *bias, const cg_channels *dense, char *data) {
-    const matrix m = {.view = *bias, .group_stride = pairing->dense_channels * bias->strides[CG_C]};
-    move_panel(pairing, &m, dense, cg_box_of(bias), panel_tile(pairing, data, 1));
+void cg_foresee_dense(cg_worker *worker, const cg_site *site, const cg_channels *channels) {
+    const cg_box box = dense_box(worker->job, site, channels);
+    cg_ahead_add(&worker->ahead, &worker->job->dense.operand->view, &box);
 }

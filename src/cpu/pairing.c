@@ -1,5 +1,7 @@
 #include "cpu/pairing.h"
 
+#include "cpu/winograd.h"
+
 /* Beyond these, offsets within a tile could overflow, and no tile would fit a cache anyway. */
 static const int64_t MOST_TAPS = 1 << 20, MOST_STRIDE = 1 << 12, MOST_REACH = INT32_MAX;
 
@@ -28,7 +30,18 @@ static cg_axis axis_of(const cg_pairing *p, const cg_problem *problem, int index
     axis.cells = cg_ceil_div(axis.extent, axis.phases);
     axis.least_shift = cg_axis_shift(&axis, p->backward ? axis.taps - 1 : 0);
     axis.most_shift = cg_axis_shift(&axis, p->backward ? 0 : axis.taps - 1);
-    return axis;
+    if (p->method != CG_WINOGRAD || index < CG_H)
+        return axis;
+    const int64_t cells = cg_ceil_div(axis.extent, 2);
+    return (cg_axis){.extent = cells,
+                     .source_extent = cells,
+                     .cells = cells,
+                     .phases = 1,
+                     .advance = 1,
+                     .taps = 1,
+                     .tap_step = 1,
+                     .divisor = 1,
+                     .pixel_shift = axis.least_shift};
 }
 
 static void form_panels(cg_pairing *p) {
@@ -47,13 +60,40 @@ static int64_t chosen_bound(const cg_pairing *p, const cg_operand *operand, int6
     return p->lanes == CG_LANES_GROUPS ? channels : cg_max(cg_pick_bound(&operand->picks[CG_C], channels), 1);
 }
 
-bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_lanes lanes, bool backward) {
+static bool suits(const cg_problem *problem, cg_approach approach, bool backward) {
+    const int64_t widest = cg_max(problem->w.shape[CG_N] / problem->groups, problem->w.shape[CG_C]);
+    if (approach.lanes == CG_LANES_GROUPS && (problem->groups == 1 || widest > CG_MAX_LANES))
+        return false;
+    if (approach.method == CG_WINOGRAD)
+        return cg_winograd_serves(problem, backward);
+    if (approach.method == CG_SLIDING)
+        return problem->op != CG_OP_WEIGHT && widest == 1 && problem->dilation[CG_W - CG_D] == 1;
+    return problem->op != CG_OP_WEIGHT || approach.lanes != CG_LANES_PIXELS;
+}
+
+/* A sweep takes each source pixel's channels in turn, and the weight pass each channel's pixels, so each is
+ * fastest with those contiguous. Transposing a tile pays only if it has a vector of channels. */
+static cg_layout source_layout(const cg_pairing *p, const cg_problem *problem) {
+    if (p->lanes != CG_LANES_CHANNELS || p->method == CG_WINOGRAD)
+        return p->dense_layout;
+    if (p->source_bound < p->simd->lanes)
+        return p->source_memory;
+    if (problem->op == CG_OP_WEIGHT && !0)
+        return p->source_memory;
+    return problem->op == CG_OP_WEIGHT ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
+}
+
+bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_approach approach, bool backward) {
+    if (!suits(problem, approach, backward))
+        return false;
     *p = (cg_pairing){.simd = cg_simd_for(cg_problem_dtype(problem)),
-                      .lanes = lanes,
+                      .lanes = approach.lanes,
+                      .method = approach.method,
                       .backward = backward,
                       .groups = problem->groups,
                       .taps = 1,
-                      .phases = 1};
+                      .phases = 1,
+                      .points = approach.method == CG_WINOGRAD ? CG_POINTS : 1};
     const cg_operand *source = cg_pairing_source(p, problem), *dense = cg_pairing_dense(p, problem);
     for (int i = 0; i < CG_AXES; i++)
         if (i != CG_C) {
@@ -73,8 +113,7 @@ bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_lanes lanes, b
         cg_view_layout(&source->view, source->view.shape[CG_C] == 1 ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST);
     p->dense_memory =
         cg_view_layout(&dense->view, dense->view.shape[CG_C] == 1 ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST);
-    p->dense_layout = lanes == CG_LANES_PIXELS ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
-    p->source_layout = lanes == CG_LANES_CHANNELS ? p->source_memory : p->dense_layout;
-    return lanes != CG_LANES_GROUPS ||
-           (p->groups > 1 && cg_max(p->source_channels, p->dense_channels) <= CG_MAX_LANES);
+    p->dense_layout = p->lanes == CG_LANES_PIXELS ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
+    p->source_layout = source_layout(p, problem);
+    return true;
 }

@@ -20,14 +20,29 @@ typedef struct cg_axis {
     int64_t taps, tap_step, first_tap; /* shift(t) is (first_tap + t * tap_step) / divisor, rounded up */
     int64_t divisor;
     int64_t least_shift, most_shift;
+    int64_t pixel_shift; /* Winograd: the first source pixel of the first cell */
 } cg_axis;
+
+typedef enum cg_method {
+    CG_DIRECT,
+    CG_WINOGRAD, /* 3x3 filters, with lanes of channels: see cpu/winograd.h */
+    CG_SLIDING   /* depthwise forward and data passes, with lanes of groups */
+} cg_method;
+
+typedef struct cg_approach {
+    cg_lanes lanes;
+    cg_method method;
+} cg_approach;
 
 typedef struct cg_pairing {
     const cg_simd *simd;
     cg_lanes lanes;
+    cg_method method;
     bool backward;
     cg_axis axes[CG_AXES]; /* the batch is an axis with one tap; CG_C is unused */
     int64_t taps, phases;  /* over all axes */
+
+    int64_t points; /* products for each cell: CG_POINTS for Winograd, else 1 */
 
     int64_t groups, source_channels, dense_channels; /* channels of one group */
     int64_t source_bound, dense_bound;               /* the most of them that the picks leave to work on */
@@ -46,8 +61,8 @@ typedef struct cg_pairing {
 /* Whether the drivers take the problem at all. */
 bool cg_pairing_serves(const cg_problem *problem);
 
-/* False if these lanes do not suit the problem. */
-bool cg_pairing_init(cg_pairing *pairing, const cg_problem *problem, cg_lanes lanes, bool backward);
+/* False if the approach does not suit the problem. */
+bool cg_pairing_init(cg_pairing *pairing, const cg_problem *problem, cg_approach approach, bool backward);
 
 static inline const cg_operand *cg_pairing_source(const cg_pairing *pairing, const cg_problem *problem) {
     return pairing->backward ? &problem->y : &problem->x;

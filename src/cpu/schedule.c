@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cpu/parallel.h"
+#include "cpu/winograd.h"
 
 enum {
     USUAL_CACHE = 512 << 10,
@@ -16,7 +17,7 @@ enum {
 static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
 static const double CACHE_SHARE = 0.55; /* of the second level, for a worker's tiles */
 static const double CYCLES_PER_BYTE = 0.15, CYCLES_PER_PIECE = 60, CYCLES_PER_BOX = 250,
-                    CYCLES_PER_SHUFFLED_VECTOR = 5;
+                    CYCLES_PER_SHUFFLED_VECTOR = 5, CYCLES_PER_TRANSFORM = 45;
 static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 2, CYCLES_PER_BLOCK = 15;
 
 static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], bool transposed,
@@ -42,30 +43,40 @@ static double regroup_cycles(const cg_pairing *p, int64_t elements, int64_t widt
     return (double)elements * (as_vectors ? CYCLES_PER_SHUFFLED_VECTOR / (double)p->simd->lanes : 2);
 }
 
+/* For a box of cells, which Winograd's method first turns into one of pixels. */
+static double tile_cycles(const cg_tiling *t, cg_box box, bool source) {
+    const cg_pairing *p = &t->pairing;
+    const cg_layout memory = source ? p->source_memory : p->dense_memory,
+                    layout = source ? p->source_layout : p->dense_layout;
+    const bool whole_pixels = t->counts[source ? CG_C : CG_CUT_PANELS] == 1 && t->counts[CG_CUT_UNITS] == 1;
+    const double size = (double)(source ? t->source_size : t->dense_size);
+    if (p->method == CG_WINOGRAD)
+        box = cg_winograd_pixels(p, &box, source ? CG_FROM_SOURCE : CG_FROM_DENSE);
+    return move_cycles(p, box.count, layout != memory, memory, whole_pixels, t->counts[CG_W] == 1) +
+           (p->method == CG_WINOGRAD ? size / (double)p->simd->lanes * CYCLES_PER_TRANSFORM : 0);
+}
+
 double cg_source_cycles(const cg_tiling *t) {
     const cg_pairing *p = &t->pairing;
-    int64_t shape[CG_AXES];
+    cg_box box = {0};
     double segments = 1;
     for (int i = 0; i < CG_AXES; i++) {
-        shape[i] = i == CG_C ? t->source_shape[i] : t->spans[i].length;
+        box.count[i] = i == CG_C ? t->source_shape[i] : t->spans[i].length;
         segments *= i == CG_C ? 1 : (double)t->spans[i].segments;
     }
     const bool gathered = p->source_memory == CG_CHANNELS_FIRST && t->spans[CG_W].step > 1;
-    return segments * move_cycles(p, shape, p->source_layout != p->source_memory, p->source_memory,
-                                  t->counts[CG_C] == 1 && t->counts[CG_CUT_UNITS] == 1,
-                                  t->counts[CG_W] == 1) +
-           regroup_cycles(p, t->source_size, p->source_channels) + (gathered ? (double)t->source_size : 0);
+    return segments * tile_cycles(t, box, true) + regroup_cycles(p, t->source_size, p->source_channels) +
+           (gathered ? (double)t->source_size : 0);
 }
 
 double cg_dense_cycles(const cg_tiling *t) {
     const cg_pairing *p = &t->pairing;
-    int64_t shape[CG_AXES];
-    memcpy(shape, t->dense_shape, sizeof(shape));
-    shape[CG_C] = cg_min(shape[CG_C], t->sizes[CG_CUT_UNITS] * p->unit_groups * p->dense_bound);
+    cg_box box = {0};
+    memcpy(box.count, t->dense_shape, sizeof(box.count));
+    box.count[CG_C] = cg_min(box.count[CG_C], t->sizes[CG_CUT_UNITS] * p->unit_groups * p->dense_bound);
     const bool scattered = p->lanes == CG_LANES_PIXELS && p->axes[CG_W].phases > 1;
-    return move_cycles(p, shape, p->dense_layout != p->dense_memory, p->dense_memory,
-                       t->counts[CG_CUT_PANELS] == 1 && t->counts[CG_CUT_UNITS] == 1, t->counts[CG_W] == 1) +
-           regroup_cycles(p, t->dense_size, p->dense_channels) + (scattered ? 2 * (double)t->dense_size : 0);
+    return tile_cycles(t, box, false) + regroup_cycles(p, t->dense_size, p->dense_channels) +
+           (scattered ? 2 * (double)t->dense_size : 0);
 }
 
 double cg_product_cycles(const cg_pairing *p, double rows, double runs, double length) {

@@ -9,6 +9,7 @@
 typedef enum cg_region {
     CG_SOURCE_TILE,
     CG_DENSE_TILE,
+    CG_PIXELS,
     CG_SUMS,
     CG_ROWS,
     CG_TAPS,
@@ -43,11 +44,6 @@ typedef bool cg_schedule_model(cg_schedule *schedule, const cg_problem *problem)
 /* The best schedule found, which exceeds `limit` only if they all do. False if the model takes none. */
 bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const cg_problem *problem,
                         size_t limit, cg_schedule_model *model);
-
-static inline char *cg_schedule_region(const cg_schedule *schedule, void *workspace, cg_region region,
-                                       int worker) {
-    return (char *)workspace + schedule->offsets[region] + worker * schedule->worker_bytes;
-}
 
 static inline double cg_seconds_of(double cycles) { return cycles / 2.5e9; }
 

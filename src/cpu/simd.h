@@ -13,7 +13,29 @@ typedef enum cg_lanes {
     CG_LANES_KINDS
 } cg_lanes;
 
-enum { CG_MAX_COLUMNS = 4, CG_MAX_LANES = 16, CG_CACHE_LINE = 64 };
+enum {
+    CG_MAX_COLUMNS = 4,
+    CG_MAX_LANES = 16,
+    CG_CACHE_LINE = 64,
+    CG_MAX_PIECES = 1024,
+    CG_STEPS_PER_TURN = 16,
+    CG_POINTS = 16
+};
+
+typedef struct cg_range {
+    int64_t first, end;
+} cg_range;
+
+typedef struct cg_piece {
+    const char *start, *end;
+} cg_piece;
+
+/* A stack of memory to prefetch, `burst` lines a turn: see cpu/ahead.h. */
+typedef struct cg_ahead {
+    int64_t count, burst;
+    int64_t lines, share;
+    cg_piece pieces[CG_MAX_PIECES];
+} cg_ahead;
 
 /* An offset into a, and one into c (for a row) or b (for a run). */
 typedef struct cg_offsets {
@@ -30,7 +52,37 @@ typedef struct cg_product {
     int64_t row_count, run_count, length;
     int64_t a_step, b_step, c_step;
     bool add;
+    cg_ahead *ahead; /* has a turn for each CG_STEPS_PER_TURN of a run */
 } cg_product;
+
+/* Taps that meet neighbouring source positions along the width. */
+typedef struct cg_chain {
+    int64_t a, b, taps;
+    cg_range depth, height; /* the cells at which it meets the source */
+    cg_range width;         /* likewise, for the cell plus the tap's number in the chain */
+} cg_chain;
+
+/* For each cell, and each unit u below cells[CG_C], the vector at c + u * lanes becomes the sum over the
+ * chains and their taps t of a[chain.a + t * a_steps[CG_W] + u * lanes] * b[chain.b + t * b_step + u *
+ * unit_step], where a and c move with the cell by their steps. Nothing outside a chain's ranges is read. */
+typedef struct cg_slide {
+    const char *a, *b;
+    char *c;
+    const cg_chain *chains;
+    int64_t chain_count, b_step, unit_step;
+    int64_t cells[CG_AXES], a_steps[CG_AXES], c_steps[CG_AXES];
+    bool bias;       /* the sums start from the vector before each unit's b */
+    cg_ahead *ahead; /* has a turn for each strip of each unit */
+} cg_slide;
+
+/* Rows and columns of pixels, and the CG_POINTS values that Winograd's method has for each cell of them. Both
+ * have contiguous channels in whole vectors. Pixels that are not present are zero, and are not touched. */
+typedef struct cg_plane {
+    char *pixels, *points;
+    int64_t channels, point_step;
+    int64_t cells[2], pixel_steps[2], cell_steps[2];
+    cg_range present[2];
+} cg_plane;
 
 enum { CG_STRIP_CHANNEL, CG_STRIP_ROW, CG_STRIP_PIXEL, CG_STRIP_AXES };
 
@@ -61,6 +113,17 @@ typedef struct cg_simd {
     int64_t most_columns;
     int64_t rows[CG_MAX_COLUMNS];
     void (*multiply[CG_LANES_KINDS][CG_MAX_COLUMNS])(const cg_product *product);
+
+    int64_t strip; /* cells that `slide` sums at a time */
+    void (*slide)(const cg_slide *slide);
+
+    void (*from_source)(const cg_plane *plane);
+    void (*from_dense)(const cg_plane *plane);
+    void (*to_dense)(const cg_plane *plane);
+
+    /* Between nine taps and CG_POINTS points, in place: each is `count` reals, `step` from the last. */
+    void (*from_filters)(char *points, int64_t count, int64_t step);
+    void (*to_filters)(char *points, int64_t count, int64_t step);
 
     void (*read)(const cg_strip *strip);
     void (*write)(const cg_strip *strip);

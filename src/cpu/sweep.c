@@ -3,6 +3,8 @@
  * tile's pixels as rows and the taps as runs. Each result is summed by one task, in a fixed order. */
 #include <math.h>
 
+#include "cpu/chains.h"
+#include "cpu/filters.h"
 #include "cpu/pack.h"
 #include "cpu/parallel.h"
 #include "cpu/passes.h"
@@ -10,10 +12,22 @@
 /* The weights that one kernel call goes through again for each block of rows. */
 enum { CALL_BYTES = 160 << 10, CALL_TERMS = 1024 };
 
-static const double CYCLES_PER_TASK = 300, CYCLES_PER_PACKED_WEIGHT = 1, CYCLES_PER_FETCHED_WEIGHT = 0.3;
+/* Weights up to this size stay in cache from tile to tile. */
+enum { CACHED_WEIGHT_BYTES = 256 << 10 };
+
+/* The one point of Winograd's that adds to all four pixels of a cell. */
+enum { BIAS_POINT = 5 };
+
+static const double CYCLES_PER_TASK = 300, CYCLES_PER_PACKED_WEIGHT = 1, CYCLES_PER_FETCHED_WEIGHT = 0.3,
+                    CYCLES_PER_CHAIN = 10;
 
 /* A panel of packed weights holds its bias, then its blocks of filters. */
-static int64_t panel_size(const cg_pairing *p) { return p->panel_width * (1 + p->taps * p->source_bound); }
+static int64_t panel_size(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const int64_t whole = t->counts[CG_C] - 1;
+    return p->panel_width + whole * cg_filters_size(p, t->sizes[CG_C]) +
+           cg_filters_size(p, p->source_bound - whole * t->sizes[CG_C]);
+}
 
 static int64_t taps_per_call(const cg_pairing *p, int64_t channels) {
     return cg_max(cg_min(CALL_BYTES / (p->panel_width * p->simd->bytes), CALL_TERMS) / channels, 1);
@@ -21,22 +35,35 @@ static int64_t taps_per_call(const cg_pairing *p, int64_t channels) {
 
 static int64_t cells_per_row(const cg_pairing *p) { return p->lanes == CG_LANES_PIXELS ? p->simd->lanes : 1; }
 
+/* For one panel, phase and point. */
+static double panel_cycles(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const double taps = (double)p->taps / (double)p->phases, channels = (double)t->sizes[CG_C];
+    if (p->method == CG_SLIDING) {
+        const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip)),
+                     strip = (double)p->simd->strip;
+        const double chains =
+            taps / (double)cg_ceil_div(p->axes[CG_W].taps, p->axes[CG_W].advance * p->axes[CG_W].divisor);
+        return strips * (strip + taps * strip / 2 + chains * CYCLES_PER_CHAIN);
+    }
+    const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
+    return calls * cg_product_cycles(p, (double)t->cells / (double)cells_per_row(p), taps / calls, channels) +
+           taps * channels * (double)p->panel_width * CYCLES_PER_FETCHED_WEIGHT;
+}
+
 bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
     (void)problem;
     const cg_tiling *t = &s->tiling;
     const cg_pairing *p = &t->pairing;
-    const int64_t weights = p->units * p->panels * panel_size(p), rows = t->cells / cells_per_row(p);
+    const int64_t weights = p->units * p->panels * panel_size(t);
+    const int64_t rows = p->method == CG_SLIDING ? 0 : t->cells / cells_per_row(p);
     s->tasks = t->tiles * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
     s->bytes[CG_FILTERS] = weights * p->simd->bytes;
     s->bytes[CG_ROWS] = rows * (int64_t)sizeof(cg_offsets);
 
-    const double taps = (double)p->taps / (double)p->phases, channels = (double)t->sizes[CG_C];
-    const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
-    const double panels = (double)(t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS]);
-    const double phase = 2 * (double)rows + CYCLES_PER_TASK +
-                         panels * (calls * cg_product_cycles(p, (double)rows, taps / calls, channels) +
-                                   taps * channels * (double)p->panel_width * CYCLES_PER_FETCHED_WEIGHT);
-    const double block = cg_source_cycles(t) + (double)p->phases * phase;
+    const double panels = (double)(t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS] * p->points);
+    const double block = cg_source_cycles(t) +
+                         (double)p->phases * (CYCLES_PER_TASK + 2 * (double)rows + panels * panel_cycles(t));
     s->cycles = (double)s->tasks * (CYCLES_PER_TASK + (double)t->counts[CG_C] * block + cg_dense_cycles(t));
     s->serial_cycles = (double)weights * CYCLES_PER_PACKED_WEIGHT / s->workers;
     return t->sizes[CG_C] <= CALL_TERMS;
@@ -44,14 +71,14 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
 
 static char *packed_bias(const cg_job *job, int64_t unit, int64_t panel) {
     const cg_pairing *p = job->pairing;
-    return (char *)cg_job_region(job, CG_FILTERS, 0) +
-           (unit * p->panels + panel) * panel_size(p) * p->simd->bytes;
+    return cg_job_region(job, CG_FILTERS) +
+           (unit * p->panels + panel) * panel_size(job->tiling) * p->simd->bytes;
 }
 
 static char *packed_filters(const cg_job *job, int64_t unit, int64_t panel, int64_t block) {
     const cg_pairing *p = job->pairing;
     return packed_bias(job, unit, panel) +
-           (1 + block * job->tiling->sizes[CG_C] * p->taps) * p->panel_width * p->simd->bytes;
+           (p->panel_width + block * cg_filters_size(p, job->tiling->sizes[CG_C])) * p->simd->bytes;
 }
 
 static void pack_weights(const void *context, int64_t index, int worker) {
@@ -61,24 +88,33 @@ static void pack_weights(const void *context, int64_t index, int worker) {
     const int64_t block = index % blocks, panel = index / blocks % panels, unit = index / blocks / panels;
     const cg_filters filters = {cg_job_block(job, unit, 1, block), cg_job_panels(job, unit, 1, panel, 1),
                                 packed_filters(job, unit, panel, block)};
-    cg_pack_filters(job->pairing, &job->problem->w, &filters);
+    if (filters.source.count > 0)
+        cg_pack_filters(job->pairing, &job->problem->w, &filters);
     if (block == 0 && job->problem->bias.dtype != CG_ABSENT)
         cg_pack_bias(job->pairing, &job->problem->bias, &filters.dense, packed_bias(job, unit, panel));
 }
 
-typedef struct task {
-    const cg_job *job;
-    int worker;
+/* One block of one task. */
+typedef struct stage {
     cg_site site;
-    int64_t unit, units, panel, block;
-    cg_channels source_channels, dense_channels;
+    cg_part part;
     cg_tile source, dense;
-} task;
+} stage;
 
-static int64_t list_rows(const task *k, int64_t phase, cg_offsets *rows) {
-    cg_lines lines = {.starts = cg_job_region(k->job, CG_LINES, k->worker)};
-    cg_site_lines(k->job->tiling, &k->site, phase, &k->source, &k->dense, &lines);
-    const int64_t cells = cells_per_row(k->job->pairing);
+/* Tasks are numbered as [units][panels][tile]. */
+static stage stage_of(const cg_job *job, int64_t task, int64_t block) {
+    const cg_tiling *t = job->tiling;
+    stage k = {cg_tiling_site(t, task % t->tiles),
+               cg_job_part(job, task / t->tiles * t->counts[CG_C] + block)};
+    if (!cg_sample_is_chosen(job->problem, k.site.first[CG_N]))
+        k.part.source.count = 0;
+    return k;
+}
+
+static int64_t list_rows(const cg_worker *worker, const stage *k, int64_t phase, cg_offsets *rows) {
+    cg_lines lines = {.starts = cg_worker_region(worker, CG_LINES)};
+    cg_site_lines(worker->job->tiling, &k->site, phase, &k->source, &k->dense, &lines);
+    const int64_t cells = cells_per_row(worker->job->pairing);
     int64_t count = 0;
     for (int64_t line = 0; line < lines.count; line++) {
         cg_offsets row = lines.starts[line];
@@ -90,28 +126,45 @@ static int64_t list_rows(const task *k, int64_t phase, cg_offsets *rows) {
     return count;
 }
 
-/* Even without taps there is one call, which stores the bias or zeros. */
-static void multiply_panel(const task *k, cg_product product, int64_t columns) {
-    const cg_pairing *p = k->job->pairing;
-    const int64_t most = taps_per_call(p, cg_max(product.length, 1));
-    const int64_t per_call = cg_ceil_div(product.run_count, cg_max(cg_ceil_div(product.run_count, most), 1));
-    int64_t left = product.run_count;
-    do {
-        product.run_count = cg_min(left, per_call);
-        p->simd->multiply[p->lanes][columns - 1](&product);
+/* Fetches `bytes` at `next` meanwhile. Even without taps there is one call, which stores the bias or zeros.
+ */
+static void multiply_taps(const cg_pairing *p, cg_product product, int64_t columns, const char *next,
+                          int64_t bytes) {
+    const int64_t calls =
+        cg_max(cg_ceil_div(product.run_count, taps_per_call(p, cg_max(product.length, 1))), 1);
+    for (int64_t call = 0, left = product.run_count; call < calls; call++) {
+        product.run_count = left / (calls - call);
+        cg_multiply(p->simd, p->lanes, columns, &product, next + call * (bytes / calls), bytes / calls);
         product.runs += product.run_count;
         product.add = true;
         left -= product.run_count;
-    } while (left > 0);
+    }
 }
 
-static void multiply_phase(const task *k, int64_t phase) {
-    const cg_job *job = k->job;
+/* `following` is the filters that will be used after these. */
+static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
     const cg_pairing *p = job->pairing;
-    const int64_t channels = k->source_channels.count, bytes = p->simd->bytes;
-    cg_offsets *rows = cg_job_region(job, CG_ROWS, k->worker), *taps = cg_job_region(job, CG_TAPS, k->worker);
+    const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, product.length) * bytes;
+    const bool fetches = 1 && p->phases == 1 && job->schedule->bytes[CG_FILTERS] > CACHED_WEIGHT_BYTES;
+    const char *bias = product.bias;
+    for (int64_t point = 0; point < p->points; point++) {
+        product.bias = p->points == 1 || point == BIAS_POINT ? bias : NULL;
+        multiply_taps(p, product, columns, point + 1 < p->points ? product.b + b_bytes : following,
+                      fetches ? b_bytes : 0);
+        product.a += job->tiling->source_size * bytes;
+        product.b += b_bytes;
+        product.c += job->tiling->dense_size * bytes;
+    }
+}
+
+static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, const char *following) {
+    const cg_job *job = worker->job;
+    const cg_pairing *p = job->pairing;
+    const cg_part *q = &k->part;
+    const int64_t channels = q->source.count, bytes = p->simd->bytes;
+    cg_offsets *rows = cg_worker_region(worker, CG_ROWS), *taps = cg_worker_region(worker, CG_TAPS);
     cg_product product = {.rows = rows,
-                          .row_count = list_rows(k, phase, rows),
+                          .row_count = list_rows(worker, k, phase, rows),
                           .runs = taps,
                           .run_count = channels ? cg_site_taps(job->tiling, &k->site, phase, &k->source,
                                                                channels * p->panel_width, taps)
@@ -120,48 +173,87 @@ static void multiply_phase(const task *k, int64_t phase) {
                           .a_step = p->unit_groups * k->source.strides[CG_C],
                           .b_step = p->panel_width,
                           .c_step = p->unit_groups * p->column_channels * k->dense.strides[CG_C],
-                          .add = k->block > 0};
-    const int64_t columns = cg_ceil_div(k->dense_channels.count, p->column_channels);
-    for (int64_t unit = 0; unit < k->units; unit++) {
-        const cg_tile dense =
-            cg_tile_moved(p->simd, k->dense, CG_C, unit * p->unit_groups * k->dense_channels.count);
+                          .add = q->block > 0,
+                          .ahead = &worker->ahead};
+    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels),
+                  panel_bytes = panel_size(job->tiling) * bytes;
+    for (int64_t unit = 0; unit < q->units; unit++) {
+        const cg_tile dense = cg_tile_moved(p->simd, k->dense, CG_C, unit * p->unit_groups * q->dense.count);
         product.a = k->source.data + unit * channels * product.a_step * bytes;
-        for (int64_t column = 0, panel = k->panel; column < columns; column += p->panel_columns, panel++) {
-            product.b = packed_filters(job, k->unit + unit, panel, k->block);
+        for (int64_t column = 0, panel = q->panel; column < columns; column += p->panel_columns, panel++) {
+            const bool last = unit + 1 == q->units && column + p->panel_columns >= columns;
+            product.b = packed_filters(job, q->unit + unit, panel, q->block);
             product.bias =
-                job->problem->bias.dtype == CG_ABSENT ? NULL : packed_bias(job, k->unit + unit, panel);
+                job->problem->bias.dtype == CG_ABSENT ? NULL : packed_bias(job, q->unit + unit, panel);
             product.c = dense.data + column * product.c_step * bytes;
-            multiply_panel(k, product, cg_min(columns - column, p->panel_columns));
+            multiply_points(job, product, cg_min(columns - column, p->panel_columns),
+                            last ? following : product.b + panel_bytes);
         }
     }
 }
 
-static void sweep_tile(const void *context, int64_t index, int worker) {
-    const cg_job *job = context;
-    const cg_tiling *t = job->tiling;
-    const int64_t part = index / t->tiles;
-    task k = {job, worker, cg_tiling_site(t, index % t->tiles),
-              .unit = part / t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS],
-              .panel = part % t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_PANELS]};
-    k.units = cg_min(t->sizes[CG_CUT_UNITS], job->pairing->units - k.unit);
-    k.dense_channels = cg_job_panels(job, k.unit, k.units, k.panel, t->sizes[CG_CUT_PANELS]);
-    char *scratch = cg_job_region(job, CG_DENSE_TILE, worker);
-    k.dense = cg_result_tile(t, &k.site, job->problem, &k.dense_channels, scratch);
-    const bool chosen = cg_sample_is_chosen(job->problem, k.site.first[CG_N]);
-    for (k.block = 0; k.block < t->counts[CG_C]; k.block++) {
-        k.source_channels = chosen ? cg_job_block(job, k.unit, k.units, k.block) : (cg_channels){0};
-        if (k.source_channels.count > 0)
-            k.source = cg_pack_source(t, &k.site, &job->source, &k.source_channels,
-                                      cg_job_region(job, CG_SOURCE_TILE, worker));
-        else if (k.block == 0)
-            k.source = k.dense; /* never read */
-        else
-            break;
-        for (int64_t phase = 0; phase < job->pairing->phases; phase++)
-            multiply_phase(&k, phase);
+static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
+    const cg_job *job = worker->job;
+    const cg_simd *simd = job->pairing->simd;
+    cg_slide slide = {.b = packed_filters(job, k->part.unit, 0, 0),
+                      .unit_step = panel_size(job->tiling),
+                      .bias = job->problem->bias.dtype != CG_ABSENT,
+                      .ahead = &worker->ahead};
+    cg_site_chains(job->tiling, &k->site, phase, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
+                   &slide);
+    slide.cells[CG_C] = k->part.units;
+    slide.chain_count *= k->part.source.count;
+    cg_ahead_pace(slide.ahead,
+                  k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip), NULL, 0);
+    simd->slide(&slide);
+}
+
+/* Packs `k`, and multiplies while fetching what `next` reads and what is written next. */
+static void run_stage(cg_worker *worker, stage *k, const stage *next) {
+    const cg_job *job = worker->job;
+    const cg_pairing *p = job->pairing;
+    k->source = k->part.source.count > 0 ? cg_pack_source(worker, &k->site, &k->part.source) : k->dense;
+    cg_ahead_clear(&worker->ahead);
+    if (next->part.block == 0) {
+        const stage *written = k->dense.data == cg_worker_region(worker, CG_DENSE_TILE) ? k : next;
+        if (1)
+            cg_foresee_dense(worker, &written->site, &written->part.dense);
     }
-    if (k.dense.data == scratch)
-        cg_unpack_dense(t, &k.site, job->problem, &k.dense_channels, &k.dense);
+    cg_foresee_source(worker, &next->site, &next->part.source);
+    const int64_t panels = p->method == CG_SLIDING ? 1 : k->part.units * job->tiling->sizes[CG_CUT_PANELS];
+    cg_ahead_share(&worker->ahead,
+                   p->phases * p->points * panels *
+                       cg_ceil_div(p->taps, p->phases * (p->method == CG_SLIDING
+                                                             ? p->taps
+                                                             : taps_per_call(p, job->tiling->sizes[CG_C]))));
+    for (int64_t phase = 0; phase < p->phases; phase++) {
+        if (p->method == CG_SLIDING)
+            slide_phase(worker, k, phase);
+        else
+            multiply_phase(worker, k, phase,
+                           packed_filters(job, next->part.unit, next->part.panel, next->part.block));
+    }
+}
+
+static void sweep_tile(const void *context, int64_t task, int index) {
+    const cg_job *job = context;
+    cg_worker worker;
+    cg_worker_start(&worker, job, index);
+    stage k = stage_of(job, task, 0);
+    const cg_tile dense = cg_result_tile(&worker, &k.site, &k.part.dense);
+    for (;;) {
+        stage next = stage_of(job, task, cg_min(k.part.block + 1, job->tiling->counts[CG_C] - 1));
+        const bool last = next.part.block == k.part.block || next.part.source.count == 0;
+        /* Most likely this worker takes the next task too. */
+        if (last)
+            next = stage_of(job, cg_min(task + 1, job->schedule->tasks - 1), 0);
+        k.dense = dense;
+        run_stage(&worker, &k, &next);
+        if (last)
+            break;
+        k = next;
+    }
+    cg_unpack_dense(&worker, &k.site, &k.part.dense, &dense);
 }
 
 void cg_sweep_run(const cg_job *job) {

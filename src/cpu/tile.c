@@ -22,8 +22,24 @@ cg_box cg_box_of(const cg_view *view) {
     return box;
 }
 
-/* Whole cache lines, and an odd number of them, so that a walk with this stride uses every set of a cache. */
-static int64_t spread(const cg_simd *simd, int64_t elements) {
+cg_range cg_box_inside(const cg_box *box, const cg_view *view, int axis) {
+    const int64_t start = box->start[axis], step = box->step[axis], count = box->count[axis];
+    if (start >= 0 && start + (count - 1) * step < view->shape[axis])
+        return (cg_range){0, count};
+    const int64_t first = cg_clamp(cg_ceil_div(-start, step), 0, count);
+    return (cg_range){first, cg_clamp(cg_ceil_div(view->shape[axis] - start, step), first, count)};
+}
+
+bool cg_box_is_inside(const cg_box *box, const cg_view *view) {
+    for (int axis = CG_D; axis < CG_AXES; axis++) {
+        const cg_range inside = cg_box_inside(box, view, axis);
+        if (inside.end - inside.first < box->count[axis])
+            return false;
+    }
+    return true;
+}
+
+int64_t cg_spread(const cg_simd *simd, int64_t elements) {
     const int64_t line = CG_CACHE_LINE / simd->bytes, lines = cg_ceil_div(elements, line);
     return (lines % ALIASING_LINES ? lines : lines + 1) * line;
 }
@@ -34,7 +50,7 @@ int64_t cg_tile_layout(const cg_simd *simd, const int64_t shape[CG_AXES], cg_lay
     int64_t size = 1;
     if (layout == CG_CHANNELS_LAST) {
         tile->strides[CG_C] = 1;
-        size = shape[CG_C] > simd->lanes ? spread(simd, shape[CG_C]) : padded ? simd->lanes : shape[CG_C];
+        size = shape[CG_C] > simd->lanes ? cg_spread(simd, shape[CG_C]) : padded ? simd->lanes : shape[CG_C];
     }
     for (int axis = CG_W; axis >= CG_N; axis--)
         if (axis != CG_C) {
@@ -43,7 +59,7 @@ int64_t cg_tile_layout(const cg_simd *simd, const int64_t shape[CG_AXES], cg_lay
         }
     if (layout == CG_CHANNELS_LAST)
         return size;
-    tile->strides[CG_C] = spread(simd, size);
+    tile->strides[CG_C] = cg_spread(simd, size);
     return tile->strides[CG_C] * shape[CG_C];
 }
 
@@ -166,18 +182,15 @@ static void clear_slab(const cg_simd *simd, cg_box box, cg_tile tile, int axis, 
 /* Shrinks the box and its tile to what lies within the view, and tells whether anything does. */
 static bool clip(const cg_simd *simd, const cg_view *view, cg_box *box, cg_tile *tile, bool clear_rest) {
     for (int axis = CG_D; axis < CG_AXES; axis++) {
-        const int64_t start = box->start[axis], step = box->step[axis], count = box->count[axis];
-        if (start >= 0 && start + (count - 1) * step < view->shape[axis])
-            continue;
-        const int64_t first = cg_clamp(cg_ceil_div(-start, step), 0, count);
-        const int64_t end = cg_clamp(cg_ceil_div(view->shape[axis] - start, step), first, count);
+        const cg_range inside = cg_box_inside(box, view, axis);
+        const int64_t first = inside.first, end = inside.end, count = box->count[axis];
         if (clear_rest && first > 0)
             clear_slab(simd, *box, *tile, axis, 0, first);
         if (clear_rest && end < count)
             clear_slab(simd, *box, *tile, axis, end, count);
         if (first == end)
             return false;
-        box->start[axis] += first * step;
+        box->start[axis] += first * box->step[axis];
         box->count[axis] = end - first;
         *tile = cg_tile_moved(simd, *tile, axis, first);
     }
@@ -218,10 +231,6 @@ void cg_tile_write(const cg_simd *simd, const cg_view *view, const cg_box *box, 
 bool cg_tile_borrow(const cg_simd *simd, const cg_view *view, const cg_box *box, cg_tile *tile) {
     if (view->dtype != simd->dtype || box->channels)
         return false;
-    for (int axis = 0; axis < CG_AXES; axis++)
-        if (box->start[axis] < 0 ||
-            box->start[axis] + (box->count[axis] - 1) * box->step[axis] >= view->shape[axis])
-            return false;
     tile->data = locate(view, box, tile->strides).data;
     tile->padded = false;
     return true;

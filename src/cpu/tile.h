@@ -20,6 +20,15 @@ typedef struct cg_tile {
 /* The whole of a view. */
 cg_box cg_box_of(const cg_view *view);
 
+/* The positions of the box that lie within the view, along one axis. */
+cg_range cg_box_inside(const cg_box *box, const cg_view *view, int axis);
+
+bool cg_box_is_inside(const cg_box *box, const cg_view *view);
+
+/* At least this many elements in whole cache lines, such that a walk with that stride uses many sets of a
+ * cache. */
+int64_t cg_spread(const cg_simd *simd, int64_t elements);
+
 /* Lays a tile out with no data yet, and returns its size in elements. */
 int64_t cg_tile_layout(const cg_simd *simd, const int64_t shape[CG_AXES], cg_layout layout, bool padded,
                        cg_tile *tile);
@@ -36,7 +45,7 @@ void cg_tile_clear(const cg_simd *simd, const cg_tile *tile, const int64_t count
 /* totals[c] += the sum of channel c. */
 void cg_tile_total(const cg_simd *simd, const cg_tile *tile, const int64_t count[CG_AXES], double *totals);
 
-/* Makes `tile` the box of the view itself, if that holds reals and contains the box. */
+/* Makes `tile` the box of the view itself, if that holds reals. What lies outside it must not be touched. */
 bool cg_tile_borrow(const cg_simd *simd, const cg_view *view, const cg_box *box, cg_tile *tile);
 
 static inline cg_tile cg_tile_moved(const cg_simd *simd, cg_tile tile, int axis, int64_t positions) {

@@ -1,5 +1,7 @@
 #include "cpu/tiling.h"
 
+#include "cpu/winograd.h"
+
 int64_t cg_cut_extent(const cg_pairing *p, int cut) {
     switch (cut) {
     case CG_C:
@@ -21,7 +23,9 @@ static int64_t cut_size(const cg_pairing *p, int cut, int64_t parts) {
     const int64_t extent = cg_cut_extent(p, cut), size = cg_ceil_div(extent, parts), lanes = p->simd->lanes;
     if (lanes_are_cells(p, cut))
         return cg_round_up(size, lanes);
-    const bool moves_as_vectors = cut == CG_W || (cut == CG_C && p->source_memory == CG_CHANNELS_LAST);
+    if (cut == CG_W && p->method == CG_SLIDING)
+        return cg_min(cg_round_up(size, p->simd->strip), extent);
+    const bool moves_as_vectors = (cut == CG_W && p->method == CG_DIRECT) || cut == CG_C;
     return moves_as_vectors && size > lanes ? cg_min(cg_round_up(size, lanes), extent) : size;
 }
 
@@ -43,6 +47,16 @@ static bool cuts_are_allowed(const cg_tiling *t) {
     return t->sizes[CG_CUT_UNITS] == 1 || (whole_units && !p->picks_channels);
 }
 
+static void lay_out_points(cg_tiling *t) {
+    cg_box cells = {0};
+    for (int i = 0; i < CG_AXES; i++)
+        cells.count[i] = cg_max(t->source_shape[i], t->dense_shape[i]);
+    const cg_box pixels = cg_winograd_pixels(&t->pairing, &cells, CG_FROM_SOURCE);
+    t->pixels_size = cg_tile_layout(t->pairing.simd, pixels.count, CG_CHANNELS_LAST, true, &t->pixels);
+    t->source_size = cg_spread(t->pairing.simd, t->source_size);
+    t->dense_size = cg_spread(t->pairing.simd, t->dense_size);
+}
+
 static void lay_out_tiles(cg_tiling *t) {
     const cg_pairing *p = &t->pairing;
     const int64_t groups = t->sizes[CG_CUT_UNITS] * p->unit_groups;
@@ -51,10 +65,13 @@ static void lay_out_tiles(cg_tiling *t) {
     t->source_shape[CG_C] = groups * t->sizes[CG_C];
     /* A group's last column may reach into the next group, and the last group's into spare channels. */
     t->dense_shape[CG_C] = (groups - 1) * dense_channels + cg_round_up(dense_channels, p->column_channels);
-    t->source_size =
-        cg_tile_layout(p->simd, t->source_shape, p->source_layout, p->lanes == CG_LANES_GROUPS, &t->source);
+    t->source_size = cg_tile_layout(p->simd, t->source_shape, p->source_layout,
+                                    p->lanes == CG_LANES_GROUPS || p->method == CG_WINOGRAD, &t->source);
     t->dense_size =
         cg_tile_layout(p->simd, t->dense_shape, p->dense_layout, p->lanes != CG_LANES_PIXELS, &t->dense);
+    t->pixels_size = 0;
+    if (p->method == CG_WINOGRAD)
+        lay_out_points(t);
 }
 
 bool cg_tiling_init(cg_tiling *t, const cg_pairing *p, const int64_t parts[CG_CUTS]) {
@@ -123,17 +140,22 @@ static void split_phase(const cg_pairing *p, int64_t phase, int64_t phases[CG_AX
     }
 }
 
-/* The tile position at which the tap meets the site's first cell; negative if it has no part in the phase. */
+int64_t cg_tap_position(const cg_tiling *t, int axis, int64_t tap) {
+    const cg_span *span = &t->spans[axis];
+    if (span->segments > 1)
+        return tap * span->length;
+    const int64_t distance = cg_axis_shift(&t->pairing.axes[axis], tap) - t->pairing.axes[axis].least_shift;
+    return span->step == 1 ? distance : distance / span->step;
+}
+
+/* Negative if the tap has no part in the phase, or meets only padding. */
 static int64_t tap_position(const cg_tiling *t, const cg_site *site, int index, int64_t phase, int64_t tap) {
     const cg_axis *axis = &t->pairing.axes[index];
-    const cg_span *span = &t->spans[index];
-    const int64_t shift = cg_axis_shift(axis, tap), first = site->first[index] * axis->advance + shift;
+    const int64_t first = site->first[index] * axis->advance + cg_axis_shift(axis, tap);
     if (cg_axis_phase(axis, tap) != phase || first >= axis->source_extent ||
         first + (site->cells[index] - 1) * axis->advance < 0)
         return -1;
-    if (span->segments > 1)
-        return tap * span->length;
-    return span->step == 1 ? shift - axis->least_shift : (shift - axis->least_shift) / span->step;
+    return cg_tap_position(t, index, tap);
 }
 
 int64_t cg_site_taps(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
@@ -158,22 +180,30 @@ int64_t cg_site_taps(const cg_tiling *t, const cg_site *site, int64_t phase, con
     return count;
 }
 
-void cg_site_lines(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
-                   const cg_tile *dense, cg_lines *lines) {
-    int64_t phases[CG_AXES], cells[CG_AXES], origin = 0;
-    cg_offsets steps[CG_AXES];
-    split_phase(&t->pairing, phase, phases);
+cg_grid cg_site_grid(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
+                     const cg_tile *dense) {
+    cg_grid grid = {0};
+    split_phase(&t->pairing, phase, grid.phases);
     for (int i = 0; i < CG_AXES; i++)
         if (i != CG_C) {
             const cg_axis *axis = &t->pairing.axes[i];
             /* Lanes of pixels need each phase contiguous, so there the phases lie one after another. */
             const bool apart = lanes_are_cells(&t->pairing, i);
-            cells[i] = site->cells[i] -
-                       ((site->first[i] + site->cells[i] - 1) * axis->phases + phases[i] >= axis->extent);
-            steps[i] = (cg_offsets){t->spans[i].cell_step * source->strides[i],
-                                    (apart ? 1 : axis->phases) * dense->strides[i]};
-            origin += phases[i] * (apart ? t->sizes[i] : 1) * dense->strides[i];
+            grid.cells[i] =
+                site->cells[i] -
+                ((site->first[i] + site->cells[i] - 1) * axis->phases + grid.phases[i] >= axis->extent);
+            grid.steps[i] = (cg_offsets){t->spans[i].cell_step * source->strides[i],
+                                         (apart ? 1 : axis->phases) * dense->strides[i]};
+            grid.origin += grid.phases[i] * (apart ? t->sizes[i] : 1) * dense->strides[i];
         }
+    return grid;
+}
+
+void cg_site_lines(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
+                   const cg_tile *dense, cg_lines *lines) {
+    cg_grid grid = cg_site_grid(t, site, phase, source, dense);
+    const cg_offsets *steps = grid.steps;
+    int64_t *cells = grid.cells;
     lines->step = steps[CG_W];
     lines->length = cells[CG_W];
     if (steps[CG_H].a == lines->length * lines->step.a &&
@@ -187,5 +217,5 @@ void cg_site_lines(const cg_tiling *t, const cg_site *site, int64_t phase, const
             for (int64_t h = 0; h < cells[CG_H]; h++)
                 lines->starts[lines->count++] = (cg_offsets){
                     n * steps[CG_N].a + d * steps[CG_D].a + h * steps[CG_H].a,
-                    origin + n * steps[CG_N].other + d * steps[CG_D].other + h * steps[CG_H].other};
+                    grid.origin + n * steps[CG_N].other + d * steps[CG_D].other + h * steps[CG_H].other};
 }

@@ -21,14 +21,23 @@ typedef struct cg_tiling {
     int64_t tiles, cells, lines; /* tiles in all; cells, and lines along the width, in one */
     cg_span spans[CG_AXES];
     int64_t source_shape[CG_AXES], dense_shape[CG_AXES];
-    cg_tile source, dense; /* without data */
-    int64_t source_size, dense_size;
+    cg_tile source, dense;           /* without data */
+    int64_t source_size, dense_size; /* elements; Winograd has such a tile for each point */
+    cg_tile pixels;                  /* Winograd: for either operand, on its way to or from the points */
+    int64_t pixels_size;
 } cg_tiling;
 
 /* The cells of one tile. */
 typedef struct cg_site {
     int64_t first[CG_AXES], cells[CG_AXES];
 } cg_site;
+
+/* The cells of one phase of a site, with their steps in the source and the dense tile. */
+typedef struct cg_grid {
+    int64_t phases[CG_AXES], cells[CG_AXES];
+    cg_offsets steps[CG_AXES];
+    int64_t origin; /* in the dense tile */
+} cg_grid;
 
 /* The lines of one phase of a site: for each, where its first cell lies in the source and the dense tile. */
 typedef struct cg_lines {
@@ -48,6 +57,12 @@ cg_site cg_tiling_site(const cg_tiling *tiling, int64_t tile);
 /* The site's dense positions, and the source positions of one choice of segments. Channels are left unset. */
 cg_box cg_site_dense_box(const cg_tiling *tiling, const cg_site *site);
 cg_box cg_site_source_box(const cg_tiling *tiling, const cg_site *site, const int64_t segments[CG_AXES]);
+
+/* The position in the source tile at which a tap meets a site's first cell. */
+int64_t cg_tap_position(const cg_tiling *tiling, int axis, int64_t tap);
+
+cg_grid cg_site_grid(const cg_tiling *tiling, const cg_site *site, int64_t phase, const cg_tile *source,
+                     const cg_tile *dense);
 
 /* Lists the taps of a phase that meet more than padding, as an offset in the source tile and the tap's
  * number times `tap_step`. Returns their count. */

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "cpu/copy.h"
+#include "cpu/filters.h"
 #include "cpu/pack.h"
 #include "cpu/parallel.h"
 #include "cpu/passes.h"
@@ -23,9 +24,7 @@ static int64_t part_count(const cg_tiling *t) {
 
 /* A part's sums are blocks of filters, as [unit][panel]. */
 static int64_t block_count(const cg_tiling *t) { return t->sizes[CG_CUT_UNITS] * t->sizes[CG_CUT_PANELS]; }
-static int64_t block_size(const cg_tiling *t) {
-    return t->pairing.taps * t->sizes[CG_C] * t->pairing.panel_width;
-}
+static int64_t block_size(const cg_tiling *t) { return cg_filters_size(&t->pairing, t->sizes[CG_C]); }
 static int64_t part_size(const cg_tiling *t) { return block_count(t) * block_size(t); }
 
 static int64_t tiles_per_total(const cg_tiling *t) {
@@ -48,9 +47,9 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     const double rows = (double)(p->taps * t->sizes[CG_C]) / (double)p->phases,
                  width = (double)t->sizes[CG_W];
     const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->lines);
-    const double phase =
-        CYCLES_PER_TILE + 2 * rows +
-        (double)block_count(t) * calls * cg_product_cycles(p, rows, (double)t->lines / calls, width);
+    const double phase = CYCLES_PER_TILE + 2 * rows +
+                         (double)(block_count(t) * p->points) * calls *
+                             cg_product_cycles(p, rows, (double)t->lines / calls, width);
     const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
     const double weights = (double)part_size(t) * (double)parts * (double)gradients;
     s->cycles =
@@ -60,28 +59,9 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     return !problem->per_sample || t->sizes[CG_N] == 1;
 }
 
-typedef struct part {
-    const cg_job *job;
-    int64_t unit, units, panel, block;
-    cg_channels source, dense;
-} part;
+static bool is_empty(const cg_part *q) { return q->source.count == 0 || q->dense.count == 0; }
 
-static part part_of(const cg_job *job, int64_t index) {
-    const cg_tiling *t = job->tiling;
-    const int64_t rest = index / t->counts[CG_C];
-    part q = {job, .unit = rest / t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS],
-              .panel = rest % t->counts[CG_CUT_PANELS] * t->sizes[CG_CUT_PANELS],
-              .block = index % t->counts[CG_C]};
-    q.units = cg_min(t->sizes[CG_CUT_UNITS], job->pairing->units - q.unit);
-    q.source = cg_job_block(job, q.unit, q.units, q.block);
-    q.dense = cg_job_panels(job, q.unit, q.units, q.panel, t->sizes[CG_CUT_PANELS]);
-    return q;
-}
-
-static bool is_empty(const part *q) { return q->source.count == 0 || q->dense.count == 0; }
-
-static void write_block(const part *q, char *sums, int64_t block, int64_t sample) {
-    const cg_job *job = q->job;
+static void write_block(const cg_job *job, const cg_part *q, char *sums, int64_t block, int64_t sample) {
     const int64_t panels = job->tiling->sizes[CG_CUT_PANELS], unit = q->unit + block / panels;
     if (is_empty(q) || unit >= q->unit + q->units)
         return;
@@ -94,50 +74,75 @@ static void write_block(const part *q, char *sums, int64_t block, int64_t sample
         cg_unpack_filters(job->pairing, &w, &filters, job->problem->accumulate);
 }
 
-static int64_t list_rows(const part *q, const cg_site *site, int64_t phase, const cg_tile *source,
-                         int worker) {
-    const cg_pairing *p = q->job->pairing;
-    cg_offsets *taps = cg_job_region(q->job, CG_TAPS, worker), *rows = cg_job_region(q->job, CG_ROWS, worker);
-    const int64_t channels = q->source.count, step = p->unit_groups * source->strides[CG_C],
-                  width = p->panel_width;
-    const int64_t count = cg_site_taps(q->job->tiling, site, phase, source, channels * width, taps);
+static int64_t list_rows(const cg_worker *worker, const cg_site *site, int64_t phase, const cg_tile *source,
+                         int64_t channels) {
+    const cg_pairing *p = worker->job->pairing;
+    cg_offsets *taps = cg_worker_region(worker, CG_TAPS), *rows = cg_worker_region(worker, CG_ROWS);
+    const int64_t step = p->unit_groups * source->strides[CG_C], width = p->panel_width;
+    const int64_t count = cg_site_taps(worker->job->tiling, site, phase, source, channels * width, taps);
     for (int64_t tap = 0; tap < count; tap++)
         for (int64_t c = 0; c < channels; c++)
             *rows++ = (cg_offsets){taps[tap].a + c * step, taps[tap].other + c * width};
     return count * channels;
 }
 
-static void multiply_panel(const cg_pairing *p, cg_product product, int64_t columns) {
-    const int64_t calls = cg_ceil_div(product.run_count * product.length, CALL_PIXELS);
-    for (int64_t left = product.run_count, per_call = cg_ceil_div(left, calls); left > 0; left -= per_call) {
-        product.run_count = cg_min(left, per_call);
-        p->simd->multiply[p->lanes][columns - 1](&product);
+static void multiply_lines(const cg_pairing *p, cg_product product, int64_t columns) {
+    const int64_t calls =
+        cg_min(cg_ceil_div(product.run_count * product.length, CALL_PIXELS), product.run_count);
+    for (int64_t call = 0, left = product.run_count; call < calls; call++) {
+        product.run_count = left / (calls - call);
+        cg_multiply(p->simd, p->lanes, columns, &product, NULL, 0);
         product.runs += product.run_count;
+        left -= product.run_count;
     }
 }
 
-static void sum_tile(const part *q, const cg_site *site, char *sums, int worker) {
-    const cg_job *job = q->job;
-    const cg_tiling *t = job->tiling;
-    const cg_pairing *p = job->pairing;
-    const cg_tile source =
-        cg_pack_source(t, site, &job->source, &q->source, cg_job_region(job, CG_SOURCE_TILE, worker));
-    const cg_tile dense =
-        cg_pack_dense(t, site, &job->dense, &q->dense, cg_job_region(job, CG_DENSE_TILE, worker));
+static void multiply_points(const cg_tiling *t, cg_product product, int64_t columns, int64_t channels) {
+    const cg_pairing *p = &t->pairing;
+    for (int64_t point = 0; point < p->points; point++) {
+        multiply_lines(p, product, columns);
+        product.a += t->source_size * p->simd->bytes;
+        product.b += t->dense_size * p->simd->bytes;
+        product.c += cg_point_step(p, channels) * p->simd->bytes;
+    }
+}
+
+static void foresee(cg_worker *worker, const cg_part *q, int64_t tile) {
+    const cg_tiling *t = worker->job->tiling;
+    cg_ahead_clear(&worker->ahead);
+    if (tile == t->tiles)
+        return;
+    const cg_site site = cg_tiling_site(t, tile);
+    cg_foresee_source(worker, &site, &q->source);
+    cg_foresee_dense(worker, &site, &q->dense);
+    const int64_t calls = cg_min(cg_ceil_div(t->cells, CALL_PIXELS), t->lines);
+    cg_ahead_share(&worker->ahead, t->pairing.phases * t->pairing.points * block_count(t) * calls);
+}
+
+static void sum_tile(cg_worker *worker, const cg_part *q, int64_t tile, char *sums) {
+    const cg_tiling *t = worker->job->tiling;
+    const cg_pairing *p = &t->pairing;
+    const cg_site site = cg_tiling_site(t, tile);
+    if (!cg_sample_is_chosen(worker->job->problem, site.first[CG_N]))
+        return;
+    const cg_tile source = cg_pack_source(worker, &site, &q->source),
+                  dense = cg_pack_dense(worker, &site, &q->dense);
+    foresee(worker, q, tile + 1);
     const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels), lanes = p->simd->lanes;
     for (int64_t phase = 0; phase < p->phases; phase++) {
-        cg_lines lines = {.starts = cg_job_region(job, CG_LINES, worker)};
-        cg_site_lines(t, site, phase, &source, &dense, &lines);
-        cg_product product = {.rows = cg_job_region(job, CG_ROWS, worker),
-                              .row_count = list_rows(q, site, phase, &source, worker),
+        cg_lines lines = {.starts = cg_worker_region(worker, CG_LINES)};
+        cg_site_lines(t, &site, phase, &source, &dense, &lines);
+        cg_product product = {.rows = cg_worker_region(worker, CG_ROWS),
+                              .row_count = list_rows(worker, &site, phase, &source, q->source.count),
                               .runs = lines.starts,
                               .run_count = lines.count,
                               .length = lines.length,
                               .a_step = lines.step.a,
                               .b_step = lines.step.other,
                               .c_step = lanes,
-                              .add = true};
-        for (int64_t unit = 0; unit < q->units && lines.count > 0; unit++) {
+                              .add = true,
+                              .ahead = &worker->ahead};
+        for (int64_t unit = 0; unit < q->units; unit++) {
             product.a = cg_tile_moved(p->simd, source, CG_C, unit * p->unit_groups * q->source.count).data;
             for (int64_t column = 0, block = unit * t->sizes[CG_CUT_PANELS]; column < columns;
                  column += p->panel_columns, block++) {
@@ -145,49 +150,46 @@ static void sum_tile(const part *q, const cg_site *site, char *sums, int worker)
                                           unit * p->unit_groups * q->dense.count + column * lanes)
                                 .data;
                 product.c = sums + block * block_size(t) * p->simd->bytes;
-                multiply_panel(p, product, cg_min(columns - column, p->panel_columns));
+                multiply_points(t, product, cg_min(columns - column, p->panel_columns), q->source.count);
             }
         }
     }
 }
 
-/* `totals` may be `sums` for a short range. */
-static void sum_tiles(const part *q, int64_t first, int64_t end, char *totals, int worker) {
-    const cg_job *job = q->job;
-    const cg_tiling *t = job->tiling;
-    const size_t bytes = (size_t)job->schedule->bytes[CG_SUMS];
-    char *sums = end - first > tiles_per_total(t) ? cg_job_region(job, CG_SUMS, worker) : totals;
+static void sum_tiles(cg_worker *worker, const cg_part *q, cg_range tiles, char *totals) {
+    const cg_tiling *t = worker->job->tiling;
+    const size_t bytes = (size_t)worker->job->schedule->bytes[CG_SUMS];
+    char *sums = tiles.end - tiles.first > tiles_per_total(t) ? cg_worker_region(worker, CG_SUMS) : totals;
     memset(totals, 0, bytes);
-    while (first < end && !is_empty(q)) {
+    for (int64_t tile = tiles.first; tile < tiles.end && !is_empty(q);) {
         if (sums != totals)
             memset(sums, 0, bytes);
-        for (const int64_t stop = cg_min(first + tiles_per_total(t), end); first < stop; first++) {
-            const cg_site site = cg_tiling_site(t, first);
-            if (cg_sample_is_chosen(job->problem, site.first[CG_N]))
-                sum_tile(q, &site, sums, worker);
-        }
+        for (const int64_t stop = cg_min(tile + tiles_per_total(t), tiles.end); tile < stop; tile++)
+            sum_tile(worker, q, tile, sums);
         if (sums != totals)
-            job->pairing->simd->add(totals, sums, part_size(t));
+            t->pairing.simd->add(totals, sums, part_size(t));
     }
 }
 
 static char *partial(const cg_job *job, int64_t task) {
-    return (char *)cg_job_region(job, CG_FILTERS, 0) + task * job->schedule->bytes[CG_SUMS];
+    return cg_job_region(job, CG_FILTERS) + task * job->schedule->bytes[CG_SUMS];
 }
 
 /* Tasks are numbered as [split or sample][part]. */
-static void sum_part(const void *context, int64_t index, int worker) {
+static void sum_part(const void *context, int64_t task, int index) {
     const cg_job *job = context;
     const cg_schedule *s = job->schedule;
-    const int64_t parts = part_count(job->tiling), range = index / parts, ranges = s->tasks / parts,
+    cg_worker worker;
+    cg_worker_start(&worker, job, index);
+    const int64_t parts = part_count(job->tiling), range = task / parts, ranges = s->tasks / parts,
                   tiles = job->tiling->tiles;
-    const part q = part_of(job, index % parts);
-    char *totals = s->splits > 1 ? partial(job, index)
-                                 : cg_job_region(job, s->bytes[CG_TOTALS] ? CG_TOTALS : CG_SUMS, worker);
+    const cg_part q = cg_job_part(job, task % parts);
+    char *totals = s->splits > 1 ? partial(job, task)
+                                 : cg_worker_region(&worker, s->bytes[CG_TOTALS] ? CG_TOTALS : CG_SUMS);
     const int64_t first = range * (tiles / ranges) + cg_min(range, tiles % ranges);
-    sum_tiles(&q, first, first + tiles / ranges + (range < tiles % ranges), totals, worker);
+    sum_tiles(&worker, &q, (cg_range){first, first + tiles / ranges + (range < tiles % ranges)}, totals);
     for (int64_t block = 0; s->splits == 1 && block < block_count(job->tiling); block++)
-        write_block(&q, totals, block, range);
+        write_block(job, &q, totals, block, range);
 }
 
 static void add_partials(const void *context, int64_t index, int worker) {
@@ -204,8 +206,8 @@ static void write_partial(const void *context, int64_t index, int worker) {
     (void)worker;
     const cg_job *job = context;
     const int64_t blocks = block_count(job->tiling);
-    const part q = part_of(job, index / blocks);
-    write_block(&q, partial(job, index / blocks), index % blocks, 0);
+    const cg_part q = cg_job_part(job, index / blocks);
+    write_block(job, &q, partial(job, index / blocks), index % blocks, 0);
 }
 
 /* No task writes the weights of channels that are not chosen. */

@@ -7,7 +7,9 @@
 #include "cpu/kernels/move.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/regroup.h"
+#include "cpu/kernels/slide.h"
 #include "cpu/kernels/sum.h"
+#include "cpu/kernels/winograd.h"
 
 #define KERNELS                                                                                              \
     {.name = ISA_NAME,                                                                                       \
@@ -17,6 +19,13 @@
      .most_columns = MOST_COLUMNS,                                                                           \
      .rows = {ROWS_FOR(1), ROWS_FOR(2), ROWS_FOR(3), ROWS_FOR(4)},                                           \
      .multiply = {MULTIPLIES(multiply_channels), MULTIPLIES(multiply_groups), MULTIPLIES(multiply_pixels)},  \
+     .strip = LONG_STRIP,                                                                                    \
+     .slide = slide,                                                                                         \
+     .from_source = from_source,                                                                             \
+     .from_dense = from_dense,                                                                               \
+     .to_dense = to_dense,                                                                                   \
+     .from_filters = from_filters,                                                                           \
+     .to_filters = to_filters,                                                                               \
      .read = read_strip,                                                                                     \
      .write = write_strip,                                                                                   \
      .clear = clear_strip,                                                                                   \

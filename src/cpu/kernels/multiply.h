@@ -3,6 +3,8 @@
 #ifndef CG_CPU_KERNELS_MULTIPLY_H
 #define CG_CPU_KERNELS_MULTIPLY_H
 
+#include "cpu/kernels/fetch.h"
+
 /* A row takes a general register for its pointer, and a vector register for each column. */
 enum { MOST_ROWS = 9, MOST_COLUMNS = REGISTERS == 32 ? 4 : 3, SUM_REGISTERS = REGISTERS * 3 / 4 };
 #define ROWS_FOR(columns) (SUM_REGISTERS / (columns) < MOST_ROWS ? SUM_REGISTERS / (columns) : MOST_ROWS)
@@ -11,10 +13,10 @@ INLINE vec load_column(const real *b, int column, cg_lanes lanes) {
     return lanes == CG_LANES_PIXELS ? vec_splat(b[column]) : vec_load(b + (ptrdiff_t)column * LANES);
 }
 
-INLINE void sum_run(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOST_ROWS], const cg_product *p,
-                    cg_offsets run, cg_lanes lanes, int columns) {
+INLINE void sum_steps(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOST_ROWS],
+                      const cg_product *p, cg_offsets run, int64_t left, cg_lanes lanes, int columns) {
     const real *b = (const real *)p->b + run.other;
-    int64_t at = run.a, left = p->length;
+    int64_t at = run.a;
     do {
         vec factors[CG_MAX_COLUMNS];
         UNROLL for (int n = 0; n < columns; n++) factors[n] = load_column(b, n, lanes);
@@ -27,6 +29,16 @@ INLINE void sum_run(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOS
         at += p->a_step;
         b += p->b_step;
     } while (--left);
+}
+
+INLINE void sum_run(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOST_ROWS], const cg_product *p,
+                    cg_offsets run, cg_lanes lanes, int columns) {
+    for (int64_t left = p->length; left > 0; left -= CG_STEPS_PER_TURN) {
+        fetch_ahead(p->ahead);
+        sum_steps(sums, a, p, run, cg_min(left, CG_STEPS_PER_TURN), lanes, columns);
+        run.a += CG_STEPS_PER_TURN * p->a_step;
+        run.other += CG_STEPS_PER_TURN * p->b_step;
+    }
 }
 
 INLINE void store_row(const vec sums[CG_MAX_COLUMNS], const cg_product *p, int64_t offset, bool add,

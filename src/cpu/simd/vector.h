@@ -12,7 +12,7 @@
 #include "cpu/simd.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 
 #if REAL_BYTES == 4
@@ -36,6 +36,9 @@ typedef uint16_t half_vec __attribute__((vector_size(2 * LANES)));
 #else
 #define KEEP_IN_REGISTER(value) (void)(value)
 #endif
+
+/* Keeps a walking pointer one register, where the compiler would keep each of its values in memory. */
+#define KEEP_POINTER(pointer) __asm__("" : "+r"(pointer))
 
 INLINE vec vec_load(const real *from) { return *(const loose_vec *)from; }
 INLINE void vec_store(real *to, vec value) { *(loose_vec *)to = value; }

@@ -1,0 +1,91 @@
+#include "cpu/ahead.h"
+
+#include "core/integer.h"
+
+/* More lines at once than a core can have in flight would stall it. */
+enum { MOST_BURST = 12, CACHED_BYTES = 256 << 10, SPARE_PIECES = 8 };
+
+void cg_ahead_clear(cg_ahead *ahead) { ahead->count = ahead->lines = ahead->share = ahead->burst = 0; }
+
+static void push(cg_ahead *ahead, const char *start, int64_t bytes) {
+    ahead->pieces[ahead->count++] = (cg_piece){start - (uintptr_t)start % CG_CACHE_LINE, start + bytes};
+}
+
+/* A box in bytes, with the axes in the order of their steps. */
+typedef struct lattice {
+    const char *origin;
+    int64_t counts[CG_AXES], steps[CG_AXES];
+    int axes;
+} lattice;
+
+static bool find_lattice(const cg_view *view, cg_box box, lattice *l) {
+    const int64_t bytes = cg_dtype_bytes(view->dtype);
+    if (box.channels)
+        box.count[CG_C] = box.channels[box.count[CG_C] - 1] + 1;
+    *l = (lattice){view->data};
+    for (int axis = 0; axis < CG_AXES; axis++) {
+        const cg_range inside = cg_box_inside(&box, view, axis);
+        const int64_t step = box.step[axis] * view->strides[axis] * bytes;
+        if (inside.first == inside.end || step < 0)
+            return false;
+        l->origin += box.start[axis] * view->strides[axis] * bytes + inside.first * step;
+        if (inside.end - inside.first == 1 || step == 0)
+            continue;
+        int slot = l->axes++;
+        for (; slot > 0 && l->steps[slot - 1] > step; slot--) {
+            l->steps[slot] = l->steps[slot - 1];
+            l->counts[slot] = l->counts[slot - 1];
+        }
+        l->steps[slot] = step;
+        l->counts[slot] = inside.end - inside.first;
+    }
+    return true;
+}
+
+void cg_ahead_add(cg_ahead *ahead, const cg_view *view, const cg_box *box) {
+    lattice l;
+    /* Between the listed channels of a channels-first tensor lie whole planes that nobody wants. */
+    if (!1 || cg_view_bytes(view) <= CACHED_BYTES || (box->channels && view->strides[CG_C] != 1) ||
+        !find_lattice(view, *box, &l))
+        return;
+    int64_t bytes = cg_dtype_bytes(view->dtype);
+    int axis = 0;
+    for (; axis < l.axes && l.steps[axis] < bytes + CG_CACHE_LINE; axis++)
+        bytes += (l.counts[axis] - 1) * l.steps[axis];
+    const int64_t first = ahead->count, room = CG_MAX_PIECES - SPARE_PIECES;
+    if (first < room)
+        push(ahead, l.origin, bytes);
+    /* Each further axis repeats the pieces so far. */
+    for (; axis < l.axes && first < room; axis++) {
+        const int64_t inner = ahead->count - first, end = cg_min(first + inner * l.counts[axis], room);
+        for (cg_piece *piece = ahead->pieces + ahead->count; piece < ahead->pieces + end; piece++)
+            *piece = (cg_piece){piece[-inner].start + l.steps[axis], piece[-inner].end + l.steps[axis]};
+        ahead->count = end;
+    }
+    ahead->lines += (ahead->count - first) * (bytes / CG_CACHE_LINE + 1);
+}
+
+void cg_ahead_share(cg_ahead *ahead, int64_t calls) {
+    ahead->share = cg_ceil_div(ahead->lines, calls);
+    for (int64_t i = 0, j = ahead->count - 1; i < j; i++, j--) {
+        const cg_piece piece = ahead->pieces[i];
+        ahead->pieces[i] = ahead->pieces[j];
+        ahead->pieces[j] = piece;
+    }
+}
+
+void cg_ahead_pace(cg_ahead *ahead, int64_t turns, const char *first, int64_t bytes) {
+    if (bytes > 0 && ahead->count < CG_MAX_PIECES)
+        push(ahead, first, bytes);
+    const int64_t lines = ahead->share + bytes / CG_CACHE_LINE;
+    ahead->burst = ahead->count ? cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST) : 0;
+}
+
+void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_product *product,
+                 const char *first, int64_t bytes) {
+    const int64_t blocks = cg_ceil_div(product->row_count, simd->rows[columns - 1]);
+    cg_ahead_pace(product->ahead,
+                  blocks * product->run_count * cg_ceil_div(product->length, CG_STEPS_PER_TURN), first,
+                  bytes);
+    simd->multiply[lanes][columns - 1](product);
+}

@@ -1,0 +1,11 @@
+/* Describes one phase of a site to the sliding kernel. */
+#ifndef CG_CPU_CHAINS_H
+#define CG_CPU_CHAINS_H
+
+#include "cpu/tiling.h"
+
+/* Fills in the cells, steps and chains of `slide`, and its `a` and `c`. `chains` has room for two per tap. */
+void cg_site_chains(const cg_tiling *tiling, const cg_site *site, int64_t phase, const cg_tile *source,
+                    const cg_tile *dense, cg_chain *chains, cg_slide *slide);
+
+#endif

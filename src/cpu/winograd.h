@@ -1,0 +1,20 @@
+/* Moves between tensors and Winograd's points. To the drivers, such a pairing is CG_POINTS convolutions over
+ * cells of 2x2 pixels, with one tap across and the problem's own taps in depth. */
+#ifndef CG_CPU_WINOGRAD_H
+#define CG_CPU_WINOGRAD_H
+
+#include "cpu/tiling.h"
+
+typedef enum cg_crossing { CG_FROM_SOURCE, CG_FROM_DENSE, CG_TO_DENSE } cg_crossing;
+
+bool cg_winograd_serves(const cg_problem *problem, bool backward);
+
+/* The pixels behind a box of cells. */
+cg_box cg_winograd_pixels(const cg_pairing *pairing, const cg_box *cells, cg_crossing crossing);
+
+/* Transforms between the pixels of `box` that lie within the view, which are in the tile `pixels`, and
+ * `points`. */
+void cg_winograd_cross(const cg_tiling *tiling, cg_crossing crossing, const cg_view *view, const cg_box *box,
+                       const cg_tile *pixels, const cg_tile *points);
+
+#endif
