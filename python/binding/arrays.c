@@ -14,15 +14,15 @@ static const struct {
 };
 
 /* Methods of a Library. */
-enum { READABLE, WRITABLE, WRITTEN, CAPSULE, EMPTY, STREAM, DEFAULTS, DTYPE_NAME, METHODS };
+enum { READABLE, WRITABLE, WRITTEN, CAPSULE, EMPTY, SCRATCH, STREAM, DEFAULTS, DTYPE_NAME, METHODS };
 static PyObject *methods[METHODS];
 
 static PyObject *library_of;  /* the Python function */
 static PyObject *known_types; /* array type -> (its Library, its exchange table's capsule or None) */
 
 bool cg_py_arrays_init(void) {
-    static const char *const names[METHODS] = {"readable", "writable", "written",  "capsule",
-                                               "empty",    "stream",   "defaults", "dtype_name"};
+    static const char *const names[METHODS] = {"readable", "writable", "written",  "capsule",   "empty",
+                                               "scratch",  "stream",   "defaults", "dtype_name"};
     for (int i = 0; i < METHODS; i++) {
         methods[i] = PyUnicode_InternFromString(names[i]);
         if (!methods[i])
@@ -196,6 +196,7 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
 }
 
 void cg_py_release(cg_py_arrays *arrays) {
+    PyMem_Free(arrays->heap);
     if (arrays->count > 0)
         Py_DECREF(arrays->first);
     while (arrays->count > 0)
@@ -225,6 +226,19 @@ PyObject *cg_py_allocate(cg_py_arrays *arrays, cg_tensor *tensor) {
     if (array && !cg_py_take(arrays, "a new array", array, CG_PY_FRESH, tensor))
         Py_CLEAR(array);
     return array;
+}
+
+bool cg_py_allocate_scratch(cg_py_arrays *arrays, size_t bytes, cg_tensor *scratch) {
+    PyObject *size = PyLong_FromSize_t(bytes);
+    PyObject *array = size ? ASK(arrays, SCRATCH, arrays->first, size) : NULL;
+    bool ok = array && (array == Py_None || cg_py_take(arrays, "scratch", array, CG_PY_FRESH, scratch));
+    if (array == Py_None) {
+        scratch->data = arrays->heap = PyMem_Malloc(bytes);
+        ok = arrays->heap || PyErr_NoMemory();
+    }
+    Py_XDECREF(size);
+    Py_XDECREF(array);
+    return ok;
 }
 
 bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array) {

@@ -15,13 +15,14 @@ typedef struct cg_py_held {
     const cg_tensor *tensor;
 } cg_py_held;
 
-/* The arrays of one call. Start with a `count` of 0. The first array sets the rest of the fields. */
+/* The arrays of one call. Start with all zeros. The first array sets the library. */
 typedef struct cg_py_arrays {
     int count;
     cg_py_held held[CG_PY_MAX_ARRAYS];
     PyObject *library; /* borrowed */
     PyObject *first;
     const cg_dl_exchange *exchange;
+    void *heap; /* scratch memory that is no array */
 } cg_py_arrays;
 
 typedef enum cg_py_access {
@@ -39,6 +40,9 @@ void cg_py_release(cg_py_arrays *arrays);
 
 /* A new array with the type, shape and strides of `tensor`, whose `data` is then set. */
 PyObject *cg_py_allocate(cg_py_arrays *arrays, cg_tensor *tensor);
+
+/* Sets `scratch->data` to memory on the arrays' device that lasts as long as they are held. Once a call. */
+bool cg_py_allocate_scratch(cg_py_arrays *arrays, size_t bytes, cg_tensor *scratch);
 
 /* Tells the library that `array` has been written. */
 bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array);

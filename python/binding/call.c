@@ -45,25 +45,20 @@ static bool plan(cg_py_call *call) {
 /* One for all passes, which run in turn. It is freed while a GPU may still be using it: the libraries'
  * allocators hand such memory only to later work on the same stream. */
 static bool allocate_workspace(cg_py_call *call) {
-    int64_t bytes = 0;
     FOR_EACH_WANTED_PASS(call) {
-        int64_t needed = (int64_t)cg_plan_workspace(pass->plan);
-        bytes = needed > bytes ? needed : bytes;
+        size_t needed = cg_plan_workspace(pass->plan);
+        call->workspace_bytes = needed > call->workspace_bytes ? needed : call->workspace_bytes;
     }
-    if (bytes == 0)
-        return true;
-    call->workspace = cg_dense_tensor(NULL, CG_BOOL, 1, &bytes);
-    PyObject *array = cg_py_allocate(&call->arrays, &call->workspace);
-    Py_XDECREF(array);
-    return array != NULL;
+    return call->workspace_bytes == 0 ||
+           cg_py_allocate_scratch(&call->arrays, call->workspace_bytes, &call->workspace);
 }
 
 static bool run(cg_py_call *call) {
     cg_status status = CG_OK;
     PyThreadState *thread = PyEval_SaveThread();
     FOR_EACH_WANTED_PASS(call) {
-        status = cg_plan_run(pass->plan, &pass->conv, call->workspace.data, (size_t)call->workspace.shape[0],
-                             call->stream);
+        status =
+            cg_plan_run(pass->plan, &pass->conv, call->workspace.data, call->workspace_bytes, call->stream);
         if (status != CG_OK)
             break;
     }

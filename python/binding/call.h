@@ -21,6 +21,7 @@ typedef struct cg_py_call {
     cg_edits input_edits, grad_output_edits;
     cg_py_pass passes[CG_PY_MAX_PASSES];
     cg_tensor workspace;
+    size_t workspace_bytes;
     void *stream;
 } cg_py_call;
 

@@ -8,6 +8,8 @@ from typing import Any
 
 Array = Any
 
+SMALL_SCRATCH = 2**18  # bytes; making an array for so little would be a good part of such a call's time
+
 # A library's module and array type, and the module whose LIBRARY adapts it.
 _ADAPTERS = (
     ("torch", "Tensor", "convgrad._torch"),
@@ -60,6 +62,12 @@ class Library(ABC):
     @abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
         """A new dense array. Strides count elements."""
+
+    def scratch(self, like: Array, size: int) -> Array | None:
+        """An array of `size` bytes, or None to take them from the heap."""
+        if size <= SMALL_SCRATCH and self.on_host(like):
+            return None
+        return self.empty(like, (size,), (1,), "bool")
 
     @abstractmethod
     def vector(self, like: Array, values: list[int], dtype: str) -> Array:

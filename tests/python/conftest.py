@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import strategies
 
-from convgrad import _core, _torch
+from convgrad import _core, _libraries, _torch
 from support.tensors import GuardedAllocator
 
 EXAMPLE_FACTOR = float(os.environ.get("CONVGRAD_TEST_EXAMPLES", "1"))
@@ -51,6 +51,7 @@ def target(request, override):
 def allocator(monkeypatch):
     guarded = GuardedAllocator()
     monkeypatch.setattr(_torch.LIBRARY, "empty", guarded)
+    monkeypatch.setattr(_libraries, "SMALL_SCRATCH", 0)
     yield guarded
     guarded.check()
 
