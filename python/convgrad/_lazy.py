@@ -58,7 +58,9 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         self._channels = _choices.accept("channels", channels)
         self._samples = _choices.accept("samples", samples)
         self._window = _accept_window(window)
-        self._batched = self._first_reading()
+        spatial = len(self._window) if self._window else 1
+        self._batched = self._tensor.ndim != 1 + spatial  # where no weight tells
+        self._check_choices()
         factors = _factor("scale", scale, 1.0), _factor("shift", shift, 0.0)
         try:
             _core.check_factors(self, self._batched, *factors)
@@ -74,7 +76,7 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         """Builds the tensor that this stands for.
 
         A call learns from the weight whether the first axis is the batch. Here it is, unless the number of
-        axes or the edits rule that out, or `batched` is false.
+        axes or the window rules that out, or `batched` is false.
         """
         return cast("ArrayT", _core.materialize(self, self._batched if batched is None else batched))
 
@@ -83,19 +85,15 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         edits = "".join(f", {name}" for name in names if getattr(self, f"_{name}") is not None)
         return f"<lazy {self._library} array of shape {tuple(self.shape)}{edits}>"
 
-    def _first_reading(self) -> bool:
-        """Whether the first axis is the batch. Raises if the edits fit neither way."""
+    def _check_choices(self) -> None:
+        """What fits only a tensor without a batch axis is left to the call, whose weight tells."""
         try:
-            self._resolve(batched=True)
+            self._resolve(self._batched)
         except ValueError as error:
             try:
                 self._resolve(batched=False)
             except ValueError:
-                if self._tensor.ndim == 2:  # too few axes for a batch, so the second error tells more
-                    raise
                 raise error from None
-            return False
-        return True
 
     def _resolve(self, batched: bool) -> tuple[Any, ...]:
         """Channels, samples, and the window's slices."""

@@ -111,6 +111,14 @@ def test_wrong_edit_fails_at_once(change, error, message):
         cg.lazy(**{"tensor": SAMPLE} | change)
 
 
+def test_index_that_would_fit_only_the_batch_axis():
+    lazy = cg.lazy(torch.ones(8, 4, 3), channels=[5])
+    for call in (lazy.materialize, lambda: cg.conv_bias(lazy), lambda: cg.conv(lazy, torch.ones(1, 4, 1))):
+        with pytest.raises(ValueError, match="channels holds the index 5"):
+            call()
+    assert cg.conv(lazy, torch.ones(1, 8, 1, 1)).sum() == 12
+
+
 def test_wrong_signatures():
     with pytest.raises(TypeError, match="at most 1 positional"):
         cg.conv_bias(DY, True)
