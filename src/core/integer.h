@@ -14,4 +14,13 @@ static inline int64_t cg_floor_div(int64_t a, int64_t b) { return a / b - (a % b
 static inline int64_t cg_ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 static inline int64_t cg_round_up(int64_t a, int64_t b) { return cg_ceil_div(a, b) * b; }
 
+static inline int64_t cg_gcd(int64_t a, int64_t b) {
+    while (b != 0) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
 #endif

@@ -72,15 +72,6 @@ static inline const cg_operand *cg_pairing_dense(const cg_pairing *pairing, cons
     return pairing->backward ? &problem->x : &problem->y;
 }
 
-static inline int64_t cg_gcd(int64_t a, int64_t b) {
-    while (b != 0) {
-        const int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 static inline int64_t cg_axis_shift(const cg_axis *axis, int64_t tap) {
     const int64_t distance = axis->first_tap + tap * axis->tap_step;
     return axis->divisor == 1 ? distance : cg_ceil_div(distance, axis->divisor);

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LISTS = 3, BARRIERS_BYTES = 64, MOST_SPLIT_LANES = 8 };
+enum { MOST_SPLIT_LANES = 8 };
 
 /* Below this, not even the smallest tile's partial fits. */
 enum { LEAST_WORKSPACE = 4096 };
@@ -19,22 +19,18 @@ typedef struct state {
     const cg_kernel *multiply, *sum, *resolve;
 } state;
 
-/* The choices that the kernels read as lists: x's channels, y's channels, the samples. */
-static void choices_of(const cg_problem *problem, cg_pick_list lists[LISTS]) {
+static cg_choices choices_of(const cg_problem *problem) {
     const cg_operand *x = &problem->x, *y = &problem->y;
-    lists[0] = (cg_pick_list){&x->picks[CG_C], x->view.shape[CG_C]};
-    lists[1] = (cg_pick_list){&y->picks[CG_C], y->view.shape[CG_C]};
-    lists[2] = (cg_pick_list){x->picks[CG_N].kind != CG_PICK_ALL ? &x->picks[CG_N] : &y->picks[CG_N],
-                              y->view.shape[CG_N]};
+    const cg_pick *samples = x->picks[CG_N].kind != CG_PICK_ALL ? &x->picks[CG_N] : &y->picks[CG_N];
+    return (cg_choices){3,
+                        {{&x->picks[CG_C], x->view.shape[CG_C]},
+                         {&y->picks[CG_C], y->view.shape[CG_C]},
+                         {samples, y->view.shape[CG_N]}}};
 }
 
 static size_t lists_bytes(const cg_problem *problem) {
-    cg_pick_list lists[LISTS];
-    choices_of(problem, lists);
-    size_t bytes = 0;
-    for (int i = 0; i < LISTS; i++)
-        bytes += lists[i].pick->kind != CG_PICK_ALL ? cg_picks_workspace(lists[i].length) : 0;
-    return bytes;
+    const cg_choices choices = choices_of(problem);
+    return cg_choices_bytes(&choices);
 }
 
 static int64_t result_count(const cg_problem *problem) {
@@ -59,52 +55,27 @@ static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) 
 
 /* What dense_weight_split.cuh needs. */
 static void define_weight_tile(cg_defines *defines, const cg_weight_tiling *t, const cg_problem *problem) {
-    cg_define(defines, "TAPS_D", problem->w.shape[CG_D]);
-    cg_define(defines, "TAPS_H", problem->w.shape[CG_H]);
-    cg_define(defines, "TAPS_W", problem->w.shape[CG_W]);
+    cg_tile_define_filter(defines, problem);
     cg_define(defines, "BLOCK_D", t->block_taps[0]);
     cg_define(defines, "BLOCK_H", t->block_taps[1]);
     cg_define(defines, "BLOCK_W", t->block_taps[2]);
     cg_define(defines, "TILE_K", t->tile_k);
     cg_define(defines, "TILE_C", t->tile_c);
     cg_define(defines, "FUSED", t->fused);
-    cg_define(defines, "X_GATHERS", t->x.gathers);
+    cg_define(defines, "X_GATHERS", t->x.box.gathers);
     cg_define(defines, "Y_GATHERS", t->y.gathers);
 }
 
-static void define_warps(cg_defines *defines, const cg_weight_tiling *t, const cg_gpu *gpu) {
-    cg_define(defines, "USE_WGMMA", cg_has_wgmma(gpu));
-    cg_define(defines, "WIDTH", t->matrix_columns);
-    cg_define(defines, "CONSUMERS", t->consumers);
-    cg_define(defines, "PRODUCERS", t->producers);
-    cg_define(defines, "ROW_TILES", t->row_tiles);
-    cg_define(defines, "CONSUMER_REGISTERS", t->consumer_registers);
-    cg_define(defines, "PRODUCER_REGISTERS", t->producer_registers);
-    cg_define(defines, "STAGES", t->stages);
-    cg_define(defines, "STAGE_BYTES", t->stage_bytes);
-}
-
 static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, const cg_problem *problem) {
-    cg_define(defines, "TYPE", cg_problem_dtype(problem));
-    cg_define(defines, "STRIDE_H", problem->stride[1]);
-    cg_define(defines, "STRIDE_W", problem->stride[2]);
-    cg_define(defines, "DILATION_D", problem->dilation[0]);
-    cg_define(defines, "DILATION_H", problem->dilation[1]);
-    cg_define(defines, "DILATION_W", problem->dilation[2]);
+    cg_tile_define_geometry(defines, problem);
+    cg_define(defines, "ROW_TILES", t->row_tiles);
     cg_define(defines, "TILE_H", t->tile_h);
     cg_define(defines, "TILE_W", t->tile_w);
     cg_define(defines, "TILE_ROW_STEP", t->row_step);
 
-    cg_box_define(defines, "X", &t->x, &problem->x);
-    cg_define(defines, "X_CHANNELS_LAST", t->x_channels_last);
-    cg_define(defines, "X_ROWS", t->x.rows);
-    cg_define(defines, "X_COLUMNS", t->x.columns);
-    cg_define(defines, "X_PHASE", t->x_phase);
-    cg_define(defines, "X_ROW_STEP", t->x_row_step);
-    cg_define(defines, "X_ROWS_PER_ROW", problem->stride[1] * t->row_step / t->x_row_step);
-    cg_define(defines, "X_ROWS_PER_TAP", problem->dilation[1] / t->x_row_step);
-    cg_define(defines, "X_PITCH", t->x_pitch);
-    cg_define(defines, "X_LINE_BYTES", t->x_line_bytes);
+    cg_gathered_box_define(defines, &t->x, &problem->x);
+    cg_define(defines, "X_ROWS_PER_ROW", problem->stride[1] * t->row_step / t->x.row_step);
+    cg_define(defines, "X_ROWS_PER_TAP", problem->dilation[1] / t->x.row_step);
 
     cg_box_define(defines, "Y", &t->y, &problem->y);
     cg_define(defines, "Y_CHANNELS_LAST", t->y_channels_last);
@@ -117,7 +88,7 @@ static cg_status compile(state *s, const cg_problem *problem) {
     cg_defines defines = {0};
     define_weight_tile(&defines, &s->tiling, problem);
     CG_TRY(cg_kernel_get(gpu, "dense_weight_sum.cu", "dense_weight_sum", &defines, &s->sum));
-    define_warps(&defines, &s->tiling, gpu);
+    cg_ring_define(&defines, &s->tiling.ring, gpu, s->tiling.matrix_columns);
     define_pixel_tile(&defines, &s->tiling, problem);
     CG_TRY(cg_kernel_get(gpu, "dense_weight.cu", "dense_weight", &defines, &s->multiply));
     return lists_bytes(problem) > 0 ? cg_picks_prepare(gpu, &s->resolve) : CG_OK;
@@ -136,8 +107,8 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     prepared->workspace = lists_bytes(problem) + t->partial_bytes;
     (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s p%dx%d s%d w%d+%d",
                    t->tile_k, t->tile_c, t->block_taps[0], t->block_taps[1], t->block_taps[2],
-                   t->fused ? " fused" : "", t->gathers ? " gathered" : "", t->tile_h, t->tile_w, t->stages,
-                   t->consumers, t->producers);
+                   t->fused ? " fused" : "", t->gathers ? " gathered" : "", t->tile_h, t->tile_w,
+                   t->ring.stages, t->ring.consumers, t->ring.producers);
     return CG_OK;
 }
 
@@ -168,24 +139,6 @@ static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_probl
                                                   w->strides[CG_D], w->strides[CG_H], w->strides[CG_W]}};
 }
 
-/* Turns the choices into lists at the start of the workspace, which the partials follow. */
-static cg_status resolve_choices(const state *s, const cg_problem *problem, char *workspace, void *stream,
-                                 dense_weight_args *args) {
-    const int32_t **pointers[LISTS] = {&args->x.chosen, &args->y.chosen, &args->chosen_samples};
-    cg_pick_list lists[LISTS];
-    choices_of(problem, lists);
-    int count = 0;
-    for (int i = 0; i < LISTS; i++) {
-        if (lists[i].pick->kind == CG_PICK_ALL)
-            continue;
-        *pointers[i] = lists[i].list = (int32_t *)workspace;
-        workspace += cg_picks_workspace(lists[i].length);
-        lists[count++] = lists[i];
-    }
-    args->partials = (float *)workspace;
-    return cg_picks_resolve(s->resolve, lists, count, stream);
-}
-
 /* Many partials a weight: read them in their own order, by several threads. Few: write in the result's order.
  */
 static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem, dense_weight_args *args) {
@@ -204,11 +157,16 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
     dense_weight_args args = arguments_for(t, &merged);
-    CG_TRY(resolve_choices(s, problem, workspace, stream, &args));
+
+    cg_choices choices = choices_of(problem);
+    CG_TRY(cg_choices_resolve(s->resolve, &choices, workspace, stream));
+    args.x.chosen = choices.lists[0].list;
+    args.y.chosen = choices.lists[1].list;
+    args.chosen_samples = choices.lists[2].list;
+    args.partials = (float *)((char *)workspace + cg_choices_bytes(&choices));
+
     const cg_launch sums = share_sums(t, problem, &args);
-    const cg_launch products = {(uint32_t)t->blocks, (uint32_t)((t->consumers + t->producers) * CG_WARPGROUP),
-                                (uint32_t)(t->stages * t->stage_bytes + BARRIERS_BYTES)};
-    CG_TRY(cg_kernel_launch(s->multiply, products, &args, stream));
+    CG_TRY(cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->blocks), &args, stream));
     return cg_kernel_launch(s->sum, sums, &args, stream);
 }
 

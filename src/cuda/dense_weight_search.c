@@ -1,16 +1,14 @@
 /* Tries the tilings that could suit a layer, and ranks them by their forecasts. */
 #include "core/integer.h"
 #include "cuda/dense_weight_tiling.h"
+#include "cuda/search.h"
 
 #include <math.h>
 
-enum { RANKS = 8, MOST_TILE_H = 16, STEP_BYTES = 32 };
+enum { MOST_TILE_H = 16 };
 
 /* The products of a tile are unrolled, and its lines too: these bound the code. */
 enum { MOST_PRODUCTS = 96, MOST_LINES = 48 };
-
-/* A sequence is tiled as if it had this length and batch, so that its kernel does not depend on either. */
-enum { NOMINAL_LENGTH = 6144, NOMINAL_BATCH = 16 };
 
 /* A tiling whose partials exceed the limit ranks behind all that keep to it. */
 #define OVER_LIMIT_SECONDS 1e6
@@ -19,28 +17,18 @@ typedef struct search {
     const cg_problem *problem;
     const cg_gpu *gpu;
     size_t limit;
-    int count;
-    cg_weight_tiling best[RANKS]; /* fastest first */
+    cg_ranking ranking;
+    cg_weight_tiling kept[CG_RANKS];
 } search;
 
 static double merit(const search *s, const cg_weight_tiling *t) {
     return t->partial_bytes <= s->limit ? t->seconds : OVER_LIMIT_SECONDS + t->seconds;
 }
 
-static void rank(search *s, const cg_weight_tiling *t) {
-    if (s->count == RANKS && merit(s, t) >= merit(s, &s->best[RANKS - 1]))
-        return;
-    s->count += s->count < RANKS;
-    int at = s->count - 1;
-    for (; at > 0 && merit(s, &s->best[at - 1]) > merit(s, t); at--)
-        s->best[at] = s->best[at - 1];
-    s->best[at] = *t;
-}
-
 /* Ranks the best tile of pixels for each depth of the ring, so that the ranks differ in more than details. */
 static void try_pixel_tiles(search *s, cg_weight_tiling t) {
     static const int widths[] = {1, 2, 3, 4, 6, 7, 8, 12, 16}; /* in steps */
-    const int step_pixels = STEP_BYTES / (int)cg_dtype_bytes(s->problem->x.view.dtype);
+    const int step_pixels = CG_STEP_BYTES / (int)cg_dtype_bytes(s->problem->x.view.dtype);
     int64_t first = 0;
     int row_step = 1;
     const int64_t all_rows = cg_weight_tiling_rows(&t, s->problem, &first, &row_step),
@@ -54,25 +42,27 @@ static void try_pixel_tiles(search *s, cg_weight_tiling t) {
                 continue; /* a lower tile covers the rows as often */
             if (t.tile_h * widths[i] * t.row_tiles > MOST_PRODUCTS ||
                 !cg_weight_tiling_lay_out(&t, s->problem, s->gpu) ||
-                t.x.planes * cg_ceil_div(t.x.rows, t.x.parts) > MOST_LINES)
+                t.x.box.planes * cg_ceil_div(t.x.box.rows, t.x.box.parts) > MOST_LINES)
                 break;
-            cg_weight_tiling *kept = &best[t.stages > 2];
+            cg_weight_tiling *kept = &best[t.ring.stages > 2];
             if (cg_weight_tiling_share(&t, s->problem, s->gpu, s->limit) && merit(s, &t) < merit(s, kept))
                 *kept = t;
         }
         if (t.tile_w >= s->problem->y.view.shape[CG_W])
             break;
     }
-    for (int i = 0; i < 2; i++)
-        if (isfinite(best[i].seconds))
-            rank(s, &best[i]);
+    for (int i = 0; i < 2; i++) {
+        const int slot = isfinite(best[i].seconds) ? cg_ranking_enter(&s->ranking, merit(s, &best[i])) : -1;
+        if (slot >= 0)
+            s->kept[slot] = best[i];
+    }
 }
 
 static void try_warps(search *s, cg_weight_tiling t) {
     const bool can_fuse = t.block_taps[1] > 1 && s->problem->stride[1] == 1;
     for (int fused = 0; fused <= can_fuse; fused++) {
         t.fused = fused;
-        for (t.producers = 1; t.producers <= 2; t.producers++)
+        for (t.ring.producers = 1; t.ring.producers <= CG_MOST_PRODUCERS; t.ring.producers++)
             if (cg_weight_tiling_hold(&t, s->gpu))
                 try_pixel_tiles(s, t);
     }
@@ -97,22 +87,6 @@ static void try_taps(search *s, cg_weight_tiling t) {
     }
 }
 
-enum { MOST_SIZES = 8 };
-
-/* Sizes that cut `channels` into equal tiles, each a multiple of 8 or, if `ragged`, all of a few channels. */
-static int tile_sizes(int64_t channels, bool ragged, int sizes[MOST_SIZES]) {
-    static const int bounds[] = {256, 128, 96, 64, 32, 16, 8};
-    int count = 0;
-    if (ragged && channels < 8)
-        sizes[count++] = (int)channels;
-    for (size_t i = 0; i < CG_COUNT_OF(bounds); i++) {
-        const int size = (int)cg_round_up(cg_ceil_div(channels, cg_ceil_div(channels, bounds[i])), 8);
-        if (count == 0 || size != sizes[count - 1])
-            sizes[count++] = size;
-    }
-    return count;
-}
-
 static void try_channels(search *s, bool gathers) {
     const cg_problem *problem = s->problem;
     int64_t x_channels = problem->w.shape[CG_C], y_channels = problem->w.shape[0] / problem->groups;
@@ -120,9 +94,9 @@ static void try_channels(search *s, bool gathers) {
         x_channels = cg_pick_bound(&problem->x.picks[CG_C], x_channels);
         y_channels = cg_pick_bound(&problem->y.picks[CG_C], y_channels);
     }
-    int x_sizes[MOST_SIZES], y_sizes[MOST_SIZES];
-    const int x_count = tile_sizes(x_channels, true, x_sizes),
-              y_count = tile_sizes(y_channels, false, y_sizes);
+    int x_sizes[CG_MOST_TILE_SIZES], y_sizes[CG_MOST_TILE_SIZES];
+    const int x_count = cg_tile_sizes(x_channels, x_channels < 8 ? 1 : 8, x_sizes);
+    const int y_count = cg_tile_sizes(y_channels, 8, y_sizes);
     for (int c = 0; c < x_count; c++)
         for (int k = 0; k < y_count; k++)
             try_taps(s,
@@ -143,7 +117,7 @@ static void try_bundles(search *s) {
     }
 }
 
-static bool search_problem(const cg_problem *problem, size_t limit, int wanted, cg_weight_tiling *found) {
+static bool search_problem(const cg_problem *problem, size_t limit, int rank, cg_weight_tiling *found) {
     search s = {.problem = problem, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
     const bool can_gather = problem->groups == 1 && (problem->x.picks[CG_C].kind != CG_PICK_ALL ||
                                                      problem->y.picks[CG_C].kind != CG_PICK_ALL);
@@ -152,29 +126,18 @@ static bool search_problem(const cg_problem *problem, size_t limit, int wanted, 
     /* Otherwise every channel is multiplied, and what is not chosen is dropped from the sums. */
     try_channels(&s, false);
     try_bundles(&s);
-    if (wanted < s.count)
-        *found = s.best[wanted];
-    return wanted < s.count;
+    if (rank < s.ranking.count)
+        *found = s.kept[s.ranking.slots[rank]];
+    return rank < s.ranking.count;
 }
 
-static void make_nominal(cg_view *view, int64_t length) {
-    const cg_layout layout = cg_view_layout(view, CG_CHANNELS_FIRST);
-    const int64_t shape[CG_AXES] = {NOMINAL_BATCH, view->shape[CG_C], 1, 1, length};
-    *view = cg_view_dense(NULL, view->dtype, shape, layout);
-}
-
-bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, int wanted, cg_weight_tiling *found) {
+bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, int rank, cg_weight_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    if (cg_view_pixels(&problem->x.view) != problem->x.view.shape[CG_W] ||
-        cg_view_pixels(&problem->y.view) != problem->y.view.shape[CG_W])
-        return search_problem(&merged, limit, wanted, found);
-
-    cg_problem nominal = merged;
-    make_nominal(&nominal.x.view, NOMINAL_LENGTH * problem->stride[2]);
-    make_nominal(&nominal.y.view, NOMINAL_LENGTH);
-    nominal.pad[2] = 1; /* the phase that takes the most room */
+    if (!cg_is_sequence(problem))
+        return search_problem(&merged, limit, rank, found);
+    const cg_problem nominal = cg_nominal_sequence(&merged);
     const cg_gpu *gpu = cg_gpu_get(problem->device.index);
-    return search_problem(&nominal, limit, wanted, found) && cg_weight_tiling_lay_out(found, &merged, gpu) &&
+    return search_problem(&nominal, limit, rank, found) && cg_weight_tiling_lay_out(found, &merged, gpu) &&
            cg_weight_tiling_share(found, &merged, gpu, limit);
 }

@@ -2,27 +2,26 @@
 #ifndef CG_CUDA_DENSE_WEIGHT_TILING_H
 #define CG_CUDA_DENSE_WEIGHT_TILING_H
 
-#include "cuda/tile.h"
+#include "cuda/ring.h"
 
 typedef struct cg_weight_tiling {
     /* The search's choices: first the tile of weights, then the tile of pixels. */
     int tile_k, tile_c, block_taps[CG_MAX_SPATIAL];
     int bundle_groups;
     bool fused, gathers;
-    int producers;
+    cg_ring ring; /* its producers */
     int tile_h, tile_w;
 
     /* Set by cg_weight_tiling_hold. */
     int matrix_rows, matrix_columns;
-    int consumers, row_tiles;
-    int consumer_registers, producer_registers; /* 0 where all threads have as many */
+    int row_tiles;
 
     /* Set by cg_weight_tiling_lay_out. */
-    cg_box x, y;
+    cg_gathered_box x;
+    cg_box y;
     cg_box_cost load; /* of both */
-    bool x_channels_last, y_channels_last;
-    int row_step, x_row_step, x_phase;
-    int x_pitch, x_line_bytes, y_run_bytes, y_bytes, stage_bytes, stages;
+    bool y_channels_last;
+    int row_step, y_run_bytes, y_bytes;
 
     /* Set by cg_weight_tiling_share. */
     int64_t first_row, row_tiles_of_plane, column_tiles;
@@ -43,7 +42,5 @@ int64_t cg_weight_tiling_rows(const cg_weight_tiling *tiling, const cg_problem *
 
 /* The tiling with the best forecast (rank 0), or a later one. False if there is none. */
 bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, int rank, cg_weight_tiling *found);
-
-static inline bool cg_has_wgmma(const cg_gpu *gpu) { return gpu->arch == 90; }
 
 #endif

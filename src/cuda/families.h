@@ -5,7 +5,7 @@
 #include "core/backend.h"
 #include "core/engine.h"
 
-extern const cg_family cg_cuda_dense_weight_family;
+extern const cg_family cg_cuda_dense_image_family, cg_cuda_dense_weight_family;
 extern const cg_family cg_cuda_bias_family, cg_cuda_depthwise_family, cg_cuda_direct_family;
 
 /* As cg_backend's `row_norms`. It shares the bias family's kernel. */

@@ -27,6 +27,31 @@ cg_status cg_picks_resolve(const cg_kernel *kernel, const cg_pick_list *lists, i
     return count ? cg_kernel_launch(kernel, launch, &args, stream) : CG_OK;
 }
 
+static size_t list_bytes(const cg_pick_list *list) {
+    return list->pick->kind == CG_PICK_ALL ? 0 : cg_picks_workspace(list->length);
+}
+
+size_t cg_choices_bytes(const cg_choices *choices) {
+    size_t bytes = 0;
+    for (int i = 0; i < choices->count; i++)
+        bytes += list_bytes(&choices->lists[i]);
+    return bytes;
+}
+
+cg_status cg_choices_resolve(const cg_kernel *kernel, cg_choices *choices, char *workspace, void *stream) {
+    cg_pick_list needed[CG_MOST_PICKS] = {0};
+    int count = 0;
+    for (int i = 0; i < choices->count; i++) {
+        cg_pick_list *list = &choices->lists[i];
+        if (list_bytes(list) == 0)
+            continue;
+        list->list = (int32_t *)workspace;
+        workspace += list_bytes(list);
+        needed[count++] = *list;
+    }
+    return cg_picks_resolve(kernel, needed, count, stream);
+}
+
 cg_status cg_cuda_poison(const cg_queue *queue, const cg_pick *pick, const cg_view *target) {
     const cg_gpu *gpu = cg_gpu_get(queue->device.index);
     const cg_kernel *kernel = NULL;

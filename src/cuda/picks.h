@@ -23,6 +23,17 @@ cg_status cg_picks_prepare(const cg_gpu *gpu, const cg_kernel **kernel);
 /* One launch for up to CG_MOST_PICKS lists, and none for a count of 0. */
 cg_status cg_picks_resolve(const cg_kernel *kernel, const cg_pick_list *lists, int count, void *stream);
 
+/* The picks that a kernel reads as lists, where one that chooses everything has none. */
+typedef struct cg_choices {
+    int count;
+    cg_pick_list lists[CG_MOST_PICKS];
+} cg_choices;
+
+size_t cg_choices_bytes(const cg_choices *choices);
+
+/* Puts the lists at the start of the workspace, and resolves them. */
+cg_status cg_choices_resolve(const cg_kernel *kernel, cg_choices *choices, char *workspace, void *stream);
+
 /* As cg_backend's `poison`. */
 cg_status cg_cuda_poison(const cg_queue *queue, const cg_pick *pick, const cg_view *target);
 

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { FIRST_TENSOR_ARCH = 80, SECTOR_BYTES = 32 };
+enum { FIRST_TENSOR_ARCH = 80, SECTOR_BYTES = 32, BANKS_BYTES = 128 };
 
 /* Instructions, as counted in the compiled loader. */
 enum { ITEM_COST = 30, COPY_COST = 7, ELEMENT_COST = 9, EDIT_COST = 6, EDIT_ELEMENT_COST = 3 };
@@ -64,6 +64,36 @@ int cg_tile_vector(const cg_view *view, int axis) {
     for (int other = 0; other < CG_AXES; other++)
         multiples |= other == axis ? 0 : view->strides[other];
     return (int)(multiples & -multiples);
+}
+
+int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_t start) {
+    if (box->along_channels != kept_last || (box->gathers && kept_last))
+        return 1;
+    return (int)cg_gcd(cg_tile_vector(view, kept_last ? CG_C : CG_W), start);
+}
+
+static int64_t odd_pitch(int64_t bytes, int64_t unit) { return (cg_ceil_div(bytes, unit) | 1) * unit; }
+
+int64_t cg_gathered_box_lay_out(cg_gathered_box *x, cg_dtype dtype, int64_t rows, int64_t origin,
+                                int64_t reach, int unit) {
+    const int64_t element = cg_dtype_bytes(dtype), vector = x->channels_last ? 1 : x->box.vector;
+    x->phase = (int)(origin - cg_floor_div(origin, vector) * vector);
+    const int64_t columns = cg_round_up(x->phase + reach, vector);
+    if ((double)rows * x->box.planes * (double)columns * x->box.channels > INT32_MAX / 64.0)
+        return INT32_MAX;
+    const int lines = x->box.planes * (int)rows;
+    x->box.rows = (int)rows;
+    x->box.columns = (int)columns;
+    if (x->channels_last) {
+        x->pitch = (int)odd_pitch(x->box.channels * element, unit);
+        x->line_bytes = (int)columns * x->pitch;
+    } else {
+        x->line_bytes = (int)(cg_round_up(columns, 2) * element); /* elements are read in aligned pairs */
+        x->pitch = (int)odd_pitch((int64_t)lines * x->line_bytes, unit);
+    }
+    x->bytes =
+        (int)cg_round_up(x->channels_last ? lines * x->line_bytes : x->box.channels * x->pitch, BANKS_BYTES);
+    return x->bytes;
 }
 
 static double box_traffic(const cg_box *box, const cg_view *view) {
@@ -129,7 +159,37 @@ void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, c
     define_prefixed(defines, prefix, "SHIFT_TYPE", operand->shift.array.dtype);
 }
 
-static tile_array array_of(const cg_view *view) {
+void cg_gathered_box_define(cg_defines *defines, const cg_gathered_box *x, const cg_operand *operand) {
+    cg_box_define(defines, "X", &x->box, operand);
+    cg_define(defines, "X_CHANNELS", x->box.channels);
+    cg_define(defines, "X_PLANES", x->box.planes);
+    cg_define(defines, "X_ROWS", x->box.rows);
+    cg_define(defines, "X_COLUMNS", x->box.columns);
+    cg_define(defines, "X_PADS_CHANNELS", x->box.pads_channels);
+    cg_define(defines, "X_CHANNELS_LAST", x->channels_last);
+    cg_define(defines, "X_ROW_STEP", x->row_step);
+    cg_define(defines, "X_PHASE", x->phase);
+    cg_define(defines, "X_PITCH", x->pitch);
+    cg_define(defines, "X_LINE_BYTES", x->line_bytes);
+}
+
+static void define_per_axis(cg_defines *defines, const char *prefix, const int64_t values[CG_MAX_SPATIAL]) {
+    static const char *const axes[] = {"D", "H", "W"};
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
+        define_prefixed(defines, prefix, axes[spatial], values[spatial]);
+}
+
+void cg_tile_define_filter(cg_defines *defines, const cg_problem *problem) {
+    define_per_axis(defines, "TAPS", problem->w.shape + CG_D);
+}
+
+void cg_tile_define_geometry(cg_defines *defines, const cg_problem *problem) {
+    cg_define(defines, "TYPE", cg_problem_dtype(problem));
+    define_per_axis(defines, "STRIDE", problem->stride);
+    define_per_axis(defines, "DILATION", problem->dilation);
+}
+
+tile_array cg_tile_array(const cg_view *view) {
     const int64_t *strides = view->strides;
     return (tile_array){view->data,    strides[CG_N], strides[CG_C],
                         strides[CG_D], strides[CG_H], strides[CG_W]};
@@ -137,9 +197,9 @@ static tile_array array_of(const cg_view *view) {
 
 tile_source cg_tile_source(const cg_operand *operand) {
     const int64_t *shape = operand->view.shape;
-    return (tile_source){.array = array_of(&operand->view),
-                         .scale = {array_of(&operand->scale.array), (float)operand->scale.number},
-                         .shift = {array_of(&operand->shift.array), (float)operand->shift.number},
+    return (tile_source){.array = cg_tile_array(&operand->view),
+                         .scale = {cg_tile_array(&operand->scale.array), (float)operand->scale.number},
+                         .shift = {cg_tile_array(&operand->shift.array), (float)operand->shift.number},
                          .channels = (int32_t)shape[CG_C],
                          .planes = (int32_t)shape[CG_D],
                          .rows = (int32_t)shape[CG_H],

@@ -15,6 +15,7 @@ typedef struct cg_box {
     int channels, planes, rows, columns;
     bool gathers;        /* its channels are the chosen ones */
     bool along_channels; /* neighbouring threads copy neighbouring channels, else columns */
+    bool pads_channels;  /* with zeros, beyond the last one */
     int vector;          /* elements a copy */
     int parts;
 } cg_box;
@@ -28,6 +29,27 @@ void cg_tile_merge_pixels(cg_problem *problem);
 /* The most elements that one aligned copy can take along CG_C or CG_W, from multiples of that number. */
 int cg_tile_vector(const cg_view *view, int axis);
 
+/* The box's `vector`, where shared memory keeps it channels-last or not. `start` divides every box's first
+ * position along that axis. */
+int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_t start);
+
+/* The box of kernels/gathered_box.cuh. */
+typedef struct cg_gathered_box {
+    cg_box box;
+    bool channels_last;
+    int row_step;
+    int phase, pitch, line_bytes, bytes;
+} cg_gathered_box;
+
+/* Completes a box that has its channels, planes, vector and the fields before `phase`. It holds `reach`
+ * columns from one that is `origin` more than a multiple of the vector. Its pitch is an odd number of `unit`
+ * bytes, so that a warp's reads meet every bank once. Returns its bytes, or more than any card has. */
+int64_t cg_gathered_box_lay_out(cg_gathered_box *x, cg_dtype dtype, int64_t rows, int64_t origin,
+                                int64_t reach, int unit);
+
+/* All but X_GATHERS. */
+void cg_gathered_box_define(cg_defines *defines, const cg_gathered_box *x, const cg_operand *operand);
+
 typedef struct cg_box_cost {
     double instructions; /* of each thread */
     double waits;        /* round trips to memory that a thread sits out */
@@ -40,6 +62,11 @@ cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads
 /* Defines <prefix>_VECTOR, _PARTS, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and _SHIFT_TYPE. */
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand);
 
+/* TAPS_D, _H and _W; TYPE, and STRIDE_ and DILATION_ likewise. */
+void cg_tile_define_filter(cg_defines *defines, const cg_problem *problem);
+void cg_tile_define_geometry(cg_defines *defines, const cg_problem *problem);
+
+tile_array cg_tile_array(const cg_view *view);
 tile_source cg_tile_source(const cg_operand *operand);
 
 #endif

@@ -20,9 +20,7 @@ template <bool TRANSPOSED, int COUNT> DEVICE void load_matrices(uint32_t (&words
     }
 }
 
-DEVICE void load_matrices_transposed(uint32_t (&words)[4], uint32_t row) { load_matrices<true>(words, row); }
-
-constexpr int WORD_ELEMENTS = TYPE == FLOAT32 ? 1 : 2, SUMMED = 8 * WORD_ELEMENTS;
+constexpr int PER_WORD = TYPE == FLOAT32 ? 1 : 2, SUMMED = 8 * PER_WORD;
 
 DEVICE float element_of(uint32_t word, int index) {
     if (TYPE == FLOAT32)
@@ -39,7 +37,7 @@ template <class B> DEVICE void multiply_rows(float *sums, int columns, const fra
     const fragments *lanes = gather(own);
     float a[2][SUMMED];
     for (int half = 0; half < 2; half++)
-        for (int k = 0, word = 0; k < SUMMED; word = ++k / WORD_ELEMENTS)
+        for (int k = 0, word = 0; k < SUMMED; word = ++k / PER_WORD)
             a[half][k] = element_of(lanes[threadIdx.x % 32 / 4 * 4 + word % 4].a[word / 4 * 2 + half], k);
     for (int i = 0; i < columns / 4; i++) {
         for (int k = 0; k < SUMMED; k++) {
@@ -53,7 +51,7 @@ template <class B> DEVICE void multiply_rows(float *sums, int columns, const fra
 DEVICE void warp_multiply(float *sums, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
     multiply_rows(sums, 8, {{a[0], a[1], a[2], a[3]}, {b[0], b[1]}},
                   [](const fragments *lanes, int column, int k) {
-                      const int word = k / WORD_ELEMENTS;
+                      const int word = k / PER_WORD;
                       return element_of(lanes[column * 4 + word % 4].b[word / 4], k);
                   });
 }
@@ -64,17 +62,16 @@ DEVICE uint32_t described_address(uint64_t descriptor, uint32_t column, uint32_t
     const uint32_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
     const uint32_t stride = (descriptor >> 32 & 0x3fff) * 16, mode = descriptor >> 62;
     const uint32_t run = mode ? 256 >> mode : 16;
-    const uint32_t along = (TRANSPOSED ? column : k) * (4 / WORD_ELEMENTS), across = TRANSPOSED ? k : column;
+    const uint32_t along = (TRANSPOSED ? column : k) * (4 / PER_WORD), across = TRANSPOSED ? k : column;
     const bool exchanged = TRANSPOSED && mode == 0;
     const uint32_t plain = start + along / run * (exchanged ? stride : leading) +
                            across / 8 * (exchanged ? leading : stride) + across % 8 * run + along % run;
     return plain ^ (plain >> 3 & (run - 16));
 }
 
-template <bool TRANSPOSED>
-DEVICE void group_multiply(float (&sums)[WIDTH / 2], const uint32_t (&a)[4], uint64_t b) {
+template <bool TRANSPOSED> DEVICE void group_multiply(float *sums, const uint32_t (&a)[4], uint64_t b) {
     multiply_rows(sums, WIDTH, {{a[0], a[1], a[2], a[3]}}, [b](const fragments *, int column, int k) {
-        const char *place = shared_pointer(described_address<TRANSPOSED>(b, column, k), 4 / WORD_ELEMENTS);
+        const char *place = shared_pointer(described_address<TRANSPOSED>(b, column, k), 4 / PER_WORD);
         return element_of(TYPE == FLOAT32 ? *(const uint32_t *)place : *(const uint16_t *)place, 0);
     });
 }

@@ -5,8 +5,8 @@
  * box. */
 #pragma once
 
+#include "batches.cuh"
 #include "dense_weight_tiles.cuh"
-#include "ptx_matrix.cuh"
 
 static_assert(WIDTH == MATRIX_COLUMNS && WIDTH % 8 == 0, "a product is a whole number of 8 columns wide");
 
@@ -89,7 +89,7 @@ struct consumer {
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
             if constexpr (X_BY_MATRICES) {
-                load_matrices_transposed(a[tile], shared_address(x) + x_offsets[tile][0]);
+                load_matrices<true>(a[tile], shared_address(x) + x_offsets[tile][0]);
             } else {
 #pragma unroll
                 for (int word = 0; word < 4; word++)
@@ -103,15 +103,14 @@ struct consumer {
     METHOD void multiply(const char *x, const char *y) {
         const uint64_t b = y_box::descriptor(shared_address(y));
         uint32_t a[2][BATCH_STEPS][ROW_TILES][4];
-        expose_to_products(); /* not by the producers, whose later copies it would wait for */
-        for_sums([](float &sum, int, int) { pin(sum); });
+        batches_begin(sums);
 #pragma unroll
         for (int first = 0; first < STEPS; first += BATCH_STEPS) {
             auto &batch = a[first / BATCH_STEPS % 2];
 #pragma unroll
             for (int step = first; step < first + BATCH_STEPS && step < STEPS; step++)
                 load_a(x, step, batch[step - first]);
-            products_begin();
+            batch_begin();
 #pragma unroll
             for (int step = first; step < first + BATCH_STEPS && step < STEPS; step++) {
                 const uint32_t offset = step / ROW_STEPS * y_box::LINE_BYTES +
@@ -121,11 +120,9 @@ struct consumer {
                     group_multiply<y_box::CHANNELS_LAST>(sums[tile], batch[step - first][tile],
                                                          b + offset / 16);
             }
-            products_commit();
-            products_wait<1>();
+            batch_end();
         }
-        products_wait<0>();
-        for_sums([](float &sum, int, int) { pin(sum); });
+        batches_end(sums);
     }
 #else
     METHOD void multiply(const char *x, const char *y) {

@@ -3,6 +3,7 @@
  * `split_lanes` threads share one weight: each takes every split_lanes-th partial, and the first adds the
  * others' sums. A weight that is not chosen is zero, and products across the groups of a bundle are never
  * looked at. */
+#include "chosen.cuh"
 #include "dense_weight_split.cuh"
 
 constexpr int TAPS = TAPS_D * TAPS_H * TAPS_W;
@@ -24,29 +25,12 @@ DEVICE weight_index weight_at(const dense_weight_args &args, uint32_t index) {
             tap % TAPS_W};
 }
 
-/* Whether a list (or NULL, for all) holds `position`, which becomes its entry's number if COMPACTS. */
-template <bool COMPACTS> DEVICE bool find(const int32_t *chosen, uint32_t &position) {
-    if (!chosen)
-        return true;
-    int low = 0, high = chosen[0];
-    while (low < high) {
-        const int middle = (low + high) / 2;
-        if (chosen[1 + middle] < (int)position)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    const bool found = low < chosen[0] && chosen[1 + low] == (int)position;
-    position = COMPACTS ? low : position;
-    return found;
-}
-
 /* One lane's share of a weight's sum. */
 DEVICE float sum_partials(const dense_weight_args &args, weight_index at, uint32_t lane) {
     const uint32_t group = at.k / args.group_y_channels, bundle = group / args.bundle_groups;
     at.c += group * args.group_x_channels;
-    if (!find<Y_GATHERS>(args.y.chosen, at.k) || !find<X_GATHERS>(args.x.chosen, at.c) ||
-        (args.per_sample && !find<true>(args.chosen_samples, at.sample)))
+    if (!find_chosen<Y_GATHERS>(args.y.chosen, at.k) || !find_chosen<X_GATHERS>(args.x.chosen, at.c) ||
+        (args.per_sample && !find_chosen<true>(args.chosen_samples, at.sample)))
         return 0;
     const weight_split split = split_weights(args);
     const uint32_t k = at.k - bundle * split.y_channels, c = at.c - bundle * split.x_channels;

@@ -1,4 +1,4 @@
-/* The two boxes of one stage of dense_weight.cu, and their layouts in shared memory.
+/* One stage of dense_weight.cu: y's box, laid out here, then x's (gathered_box.cuh).
  *
  * A tile of pixels is TILE_H rows, ROW_STEP apart, of TILE_W columns. Its box of x has the halo that the
  * block's taps need. If FUSED, the rows are counted in x, and it is y's box that has a halo along the height.
@@ -6,26 +6,7 @@
 #pragma once
 
 #include "dense_weight_split.cuh"
-#include "tile_load.cuh"
-
-/* x is gathered into registers, so any layout will do: it keeps the source's, padded against bank conflicts.
- */
-struct x_box {
-    static constexpr int CHANNELS = TILE_C, PLANES = BLOCK_D, ROWS = X_ROWS, COLUMNS = X_COLUMNS;
-    static constexpr int PLANE_STEP = DILATION_D, ROW_STEP = X_ROW_STEP;
-    static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LINE_BYTES = X_LINE_BYTES;
-    static constexpr bool ALONG_CHANNELS = X_ALONG_CHANNELS, GATHERS = X_GATHERS;
-    static constexpr int SCALE = X_SCALE, SCALE_TYPE = X_SCALE_TYPE, SHIFT = X_SHIFT,
-                         SHIFT_TYPE = X_SHIFT_TYPE;
-
-    static constexpr bool CHANNELS_LAST = X_CHANNELS_LAST;
-    static constexpr int CHANNEL_BYTES = CHANNELS_LAST ? ELEMENT_BYTES : X_PITCH;
-    static constexpr int COLUMN_BYTES = CHANNELS_LAST ? X_PITCH : ELEMENT_BYTES;
-
-    static METHOD uint32_t offset(int channel, int column) {
-        return channel * CHANNEL_BYTES + column * COLUMN_BYTES;
-    }
-};
+#include "gathered_box.cuh"
 
 /* y is read by the tensor cores, in their swizzled layout. The contiguous axis is cut into runs of
  * Y_RUN_BYTES: channels first   [run of columns][line][channel][run] channels last    [line][run of
@@ -36,7 +17,7 @@ struct y_box {
                          COLUMNS = TILE_W;
     static constexpr int PLANE_STEP = 1, ROW_STEP = TILE_ROW_STEP;
     static constexpr int VECTOR = Y_VECTOR, PARTS = Y_PARTS;
-    static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS;
+    static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS, PADS_CHANNELS = false;
     static constexpr int SCALE = Y_SCALE, SCALE_TYPE = Y_SCALE_TYPE, SHIFT = Y_SHIFT,
                          SHIFT_TYPE = Y_SHIFT_TYPE;
 

@@ -31,11 +31,17 @@ template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&words)[2], uint3
                      : "memory");
 }
 
-DEVICE void load_matrices_transposed(uint32_t (&words)[4], uint32_t row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(row)
-                 : "memory");
+template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&words)[4], uint32_t row) {
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(row)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(row)
+                     : "memory");
 }
 
 #if TYPE == FLOAT32
@@ -112,8 +118,7 @@ DEVICE void warp_multiply(float *sums, const uint32_t (&a)[4], const uint32_t (&
 
 /* Starts a product. `b` is a descriptor; TRANSPOSED, for 16-bit types alone, tells that B's columns and not
  * its summed index are contiguous. The sums and A must be left alone until it has been waited for. */
-template <bool TRANSPOSED>
-DEVICE void group_multiply(float (&sums)[WIDTH / 2], const uint32_t (&a)[4], uint64_t b) {
+template <bool TRANSPOSED> DEVICE void group_multiply(float *sums, const uint32_t (&a)[4], uint64_t b) {
 #if TYPE == FLOAT32
     WGMMA("");
 #else

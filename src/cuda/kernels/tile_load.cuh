@@ -11,6 +11,7 @@
  *   PLANE_STEP, ROW_STEP              the distance of its planes and rows in the tensor
  *   VECTOR, ALONG_CHANNELS, PARTS     as above
  *   GATHERS                           whether its channels are entries of the source's `chosen` list
+ *   PADS_CHANNELS                     see box_corner
  *   SCALE, SHIFT                      a TILE_TERM kind each; SCALE_TYPE and SHIFT_TYPE for arrays
  *   LINE_BYTES, offset(channel, column)   its layout in shared memory */
 #pragma once
@@ -19,14 +20,31 @@
 #include "tile_args.h"
 #include "types.cuh"
 
-#define METHOD __device__ __forceinline__
-
 typedef stored_t<TYPE> element;
 constexpr int ELEMENT_BYTES = sizeof(element);
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-/* Where a box starts. Channels from `channel_end` on are not loaded: no result depends on them. */
+/* Rounds COUNT floats and stores them with one aligned access. */
+template <int STORED, int COUNT> DEVICE void store_packed(void *to, const float *values) {
+    constexpr bool PAIRS = sizeof(stored_t<STORED>) == 2 && COUNT > 1;
+    if constexpr (PAIRS) {
+        packet<uint32_t, COUNT / 2> words;
+#pragma unroll
+        for (int e = 0; e < COUNT; e += 2)
+            words.at[e / 2] = pack<STORED>(values[e], values[e + 1]);
+        *(decltype(words) *)to = words;
+    } else {
+        packet<stored_t<STORED>, COUNT> elements;
+#pragma unroll
+        for (int e = 0; e < COUNT; e++)
+            elements.at[e] = narrow<STORED>(values[e]);
+        *(decltype(elements) *)to = elements;
+    }
+}
+
+/* Where a box starts. Channels from `channel_end` on are zero if the box PADS_CHANNELS, and else left
+ * alone: no result depends on them. */
 struct box_corner {
     int sample, channel, channel_end, plane, row, column;
 };
@@ -62,12 +80,13 @@ template <class Box, int THREADS> struct box_loader {
         item it;
         it.part = Box::PARTS > 1 ? index / PLACES : 0;
         it.channel = corner.channel + channel;
-        it.wanted = index < ITEMS && it.channel < corner.channel_end;
-        if (Box::GATHERS && it.wanted)
+        const bool exists = index < ITEMS && it.channel < corner.channel_end;
+        it.wanted = Box::PADS_CHANNELS ? index < ITEMS : exists;
+        if (Box::GATHERS && exists)
             it.channel = __ldg(source.chosen + 1 + it.channel);
         it.row = corner.row + it.part * Box::ROW_STEP;
         it.column = corner.column + column;
-        it.inside = (uint32_t)it.column < (uint32_t)source.columns;
+        it.inside = exists && (uint32_t)it.column < (uint32_t)source.columns;
         it.offset = Box::offset(channel, column) + it.part * Box::LINE_BYTES;
         return it;
     }
@@ -123,7 +142,7 @@ template <class Box, int THREADS> struct box_loader {
                 const item &it = items[b] = item_at(first + b * THREADS);
                 const element *from = (const element *)source.array.data + start_of(it, source.array);
                 for_lines(it, [&](int line, int planes, int rows, uint32_t, bool inside) {
-                    held[b][line] = it.wanted && inside ? __ldg(from + step(source.array, planes, rows)) : 0;
+                    held[b][line] = inside ? __ldg(from + step(source.array, planes, rows)) : 0;
                 });
             }
 #pragma unroll
@@ -162,21 +181,12 @@ template <class Box, int THREADS> struct box_loader {
 
     static METHOD void apply(char *place, const float (&scale)[Box::VECTOR],
                              const float (&shift)[Box::VECTOR]) {
-        if constexpr (ELEMENT_BYTES == 2 && Box::VECTOR > 1) {
-            auto pairs = *(packet<uint32_t, Box::VECTOR / 2> *)place;
+        const auto old = *(const packet<element, Box::VECTOR> *)place;
+        float values[Box::VECTOR];
 #pragma unroll
-            for (int e = 0; e < Box::VECTOR; e += 2)
-                pairs.at[e / 2] =
-                    pack<TYPE>(fmaf(unpack_low<TYPE>(pairs.at[e / 2]), scale[e], shift[e]),
-                               fmaf(unpack_high<TYPE>(pairs.at[e / 2]), scale[e + 1], shift[e + 1]));
-            *(decltype(pairs) *)place = pairs;
-        } else {
-            auto vector = *(packet<element, Box::VECTOR> *)place;
-#pragma unroll
-            for (int e = 0; e < Box::VECTOR; e++)
-                vector.at[e] = narrow<TYPE>(fmaf(widen<TYPE>(vector.at[e]), scale[e], shift[e]));
-            *(decltype(vector) *)place = vector;
-        }
+        for (int e = 0; e < Box::VECTOR; e++)
+            values[e] = fmaf(widen<TYPE>(old.at[e]), scale[e], shift[e]);
+        store_packed<TYPE, Box::VECTOR>(place, values);
     }
 
     /* Applies scale and shift, once the thread's copies have landed. The zeros around the tensor stay. */
@@ -185,7 +195,7 @@ template <class Box, int THREADS> struct box_loader {
 #pragma unroll 1
             for (int index = thread; index < ITEMS; index += THREADS) {
                 const item it = item_at(index);
-                if (!it.wanted || !it.inside)
+                if (!it.inside)
                     continue;
                 float scale[Box::VECTOR], shift[Box::VECTOR];
                 if (Box::SCALE != TILE_TERM_PER_PIXEL)

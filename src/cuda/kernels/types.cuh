@@ -15,6 +15,9 @@
 #define INT64 6
 #define BOOL 7
 
+/* As DEVICE, for a member of a struct. */
+#define METHOD __device__ __forceinline__
+
 constexpr int WARP = 32;
 constexpr uint32_t ALL_LANES = 0xffffffff;
 

@@ -1,0 +1,101 @@
+/* Tries the tilings that could suit a layer, and ranks them by their forecasts. */
+#include "core/integer.h"
+#include "cuda/dense_image_tiling.h"
+#include "cuda/search.h"
+
+#include <math.h>
+
+enum { MOST_WARP_TILES = 4, WIDEST_BUNDLE = 64, MOST_THIN_CHANNELS = 8, MOST_FOLDED_CHANNELS = 16 };
+
+typedef struct search {
+    cg_image_layer layer;
+    cg_ranking ranking;
+    cg_image_tiling kept[CG_RANKS];
+} search;
+
+static void try_grids(const search *s, cg_image_tiling t, cg_image_tiling *best) {
+    const int warps = 4 * t.ring.consumers;
+    for (t.warps_w = 1; t.warps_w <= warps; t.warps_w++) {
+        const int64_t half_h = (int64_t)warps / t.warps_w * t.warp_rows / 2,
+                      half_w = (int64_t)t.warps_w / 2 * t.warp_segments * CG_SEGMENT;
+        if (warps % t.warps_w != 0 ||
+            (half_w >= s->layer.columns.positions && half_h >= s->layer.rows.positions && t.warps_w > 1))
+            continue;
+        t.resident = true;
+        const bool resides = cg_image_tiling_lay_out(&t, &s->layer);
+        if (resides && t.seconds < best->seconds)
+            *best = t;
+        if (resides && t.ring.stages > 2)
+            continue;
+        t.resident = false;
+        if (cg_image_tiling_lay_out(&t, &s->layer) && t.seconds < best->seconds)
+            *best = t;
+    }
+}
+
+/* Ranks the best tiling for each number of consumers, so that the ranks differ in more than details. */
+static void try_warps(search *s, cg_image_tiling t) {
+    const bool one_row = s->layer.rows.positions == 1;
+    for (t.ring.consumers = 2; t.ring.consumers <= CG_MOST_CONSUMERS; t.ring.consumers++) {
+        cg_image_tiling best = {.seconds = INFINITY};
+        for (int tiles = 1; tiles <= MOST_WARP_TILES; tiles++) {
+            t.warp_rows = one_row ? 1 : tiles;
+            t.warp_segments = one_row ? tiles : 1;
+            for (t.ring.producers = 1; t.ring.producers <= CG_MOST_PRODUCERS; t.ring.producers++)
+                if (cg_image_tiling_hold(&t, &s->layer))
+                    try_grids(s, t, &best);
+        }
+        const int slot = isfinite(best.seconds) ? cg_ranking_enter(&s->ranking, best.seconds) : -1;
+        if (slot >= 0)
+            s->kept[slot] = best;
+    }
+}
+
+static void try_chunks(search *s, cg_image_tiling t) {
+    const cg_image_layer *layer = &s->layer;
+    const bool phased = layer->rows.up * layer->columns.up > 1;
+    const int64_t channels = cg_pick_bound(&layer->in->picks[CG_C], t.bundle_groups * layer->group_in);
+    int sizes[CG_MOST_TILE_SIZES];
+    const int count =
+        cg_tile_sizes(channels, CG_STEP_BYTES / (int)cg_dtype_bytes(layer->in->view.dtype), sizes);
+    for (int folded = 0; folded <= (phased && t.tile_k <= MOST_FOLDED_CHANNELS); folded++) {
+        t.folded = folded;
+        for (int i = 0; i < count; i++) {
+            t.chunk_channels = sizes[i];
+            try_warps(s, t);
+        }
+    }
+    if (!phased && !(layer->backward && layer->problem->stride[0] > 1) && !layer->gathers &&
+        layer->problem->groups == 1 && channels < MOST_THIN_CHANNELS) {
+        t.thin = true;
+        t.chunk_channels = (int)channels;
+        try_warps(s, t);
+    }
+}
+
+static bool search_problem(const cg_problem *problem, int rank, cg_image_tiling *found) {
+    search s = {.layer = cg_image_layer_of(problem)};
+    int sizes[CG_MOST_TILE_SIZES];
+    const int count = cg_tile_sizes(s.layer.group_out, 8, sizes);
+    for (int i = 0; i < count; i++)
+        try_chunks(&s, (cg_image_tiling){.tile_k = sizes[i], .bundle_groups = 1});
+    const int64_t group = cg_max(s.layer.group_in, s.layer.group_out);
+    for (int64_t groups = 2; groups < 2 * problem->groups && groups * group <= WIDEST_BUNDLE; groups *= 2) {
+        const int64_t bundle = cg_min(groups, problem->groups);
+        try_chunks(&s, (cg_image_tiling){.tile_k = (int)cg_round_up(bundle * s.layer.group_out, 8),
+                                         .bundle_groups = (int)bundle});
+    }
+    if (rank < s.ranking.count)
+        *found = s.kept[s.ranking.slots[rank]];
+    return rank < s.ranking.count;
+}
+
+bool cg_image_tiling_search(const cg_problem *problem, int rank, cg_image_tiling *found) {
+    cg_problem merged = *problem;
+    cg_tile_merge_pixels(&merged);
+    if (!cg_is_sequence(problem))
+        return search_problem(&merged, rank, found);
+    const cg_problem nominal = cg_nominal_sequence(&merged);
+    const cg_image_layer layer = cg_image_layer_of(&merged);
+    return search_problem(&nominal, rank, found) && cg_image_tiling_lay_out(found, &layer);
+}

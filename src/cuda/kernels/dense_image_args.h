@@ -1,0 +1,34 @@
+/* The argument of dense_image.cu and dense_image_pack.cu. */
+#ifndef CG_KERNELS_DENSE_IMAGE_ARGS_H
+#define CG_KERNELS_DENSE_IMAGE_ARGS_H
+
+#include "tile_args.h"
+
+enum { DENSE_IMAGE_PACK_THREADS = 256 };
+
+/* "In" and "out" are x and y for the forward pass, and y and x for the input's gradient. */
+typedef struct dense_image_args {
+    tile_source in;
+    const int32_t *chosen_samples; /* as tile_source.chosen */
+    tile_array out;
+    int32_t samples, out_channels, out_planes, out_rows, out_columns;
+    const void *bias;
+    int64_t bias_stride;
+
+    /* Narrow groups go in bundles, each multiplied as if it were dense, with zeros between its groups. */
+    int32_t bundles, bundle_groups, groups;
+    int32_t group_in_channels, group_out_channels;
+    int32_t channel_tiles, chunks; /* of a bundle's out channels, and of its in channels at most */
+
+    /* A plane's tiles, and where the first one starts in `in`. */
+    int32_t row_tiles, column_tiles;
+    int32_t plane_pad, in_row, in_column;
+    int32_t splits; /* blocks that share the pixels of one channel tile */
+
+    const void *weight;
+    int64_t weight_strides[6]; /* group, out channel, in channel, then the taps */
+    uint32_t *packed;
+    int32_t packed_words;
+} dense_image_args;
+
+#endif

@@ -1,0 +1,28 @@
+/* What the searches for a tiling share. */
+#ifndef CG_CUDA_SEARCH_H
+#define CG_CUDA_SEARCH_H
+
+#include "core/problem.h"
+
+enum { CG_RANKS = 8, CG_MOST_TILE_SIZES = 8 };
+
+/* Orders the best few candidates, which the caller keeps in an array of CG_RANKS slots. Starts as {0}. */
+typedef struct cg_ranking {
+    int count;
+    int slots[CG_RANKS]; /* fastest first */
+    double seconds[CG_RANKS];
+} cg_ranking;
+
+/* The slot in which to keep a candidate, or -1 if it is not among the best. */
+int cg_ranking_enter(cg_ranking *ranking, double seconds);
+
+/* Sizes that cut `channels` into equal tiles, each a multiple of `unit`. Returns how many. */
+int cg_tile_sizes(int64_t channels, int unit, int sizes[CG_MOST_TILE_SIZES]);
+
+bool cg_is_sequence(const cg_problem *problem);
+
+/* Sequences come in every length, so they are tiled as if they had one length and batch: their kernels then
+ * differ in the width of a copy alone. */
+cg_problem cg_nominal_sequence(const cg_problem *problem);
+
+#endif
