@@ -12,7 +12,8 @@ _Static_assert((int)CG_ARGS_RANGE == CG_PICK_RANGE && (int)CG_ARGS_MASK == CG_PI
 cg_divisor cg_divisor_of(int64_t value) {
     const int shift = value == 1 ? 0 : 64 - __builtin_clzll((uint64_t)value - 1);
     const unsigned __int128 power = (unsigned __int128)1 << (63 + shift);
-    return (cg_divisor){value, (uint64_t)(power / (uint64_t)value) + 1, shift};
+    const uint64_t whole = (uint64_t)(power / (uint64_t)value);
+    return (cg_divisor){value, whole + 1, (uint32_t)(whole >> 32) + 1, shift};
 }
 
 cg_pick_args cg_pick_entries(const cg_pick *pick) {

@@ -78,9 +78,12 @@ static cg_small_divisor small_divisor(int value) {
 /* `shared_bytes` grows by the bitmaps of its picks. */
 static cg_box_args box_of(const cg_operand *operand, const cg_box_layout *layout, bool last,
                           uint32_t *shared_bytes) {
+    const int bytes = (int)cg_dtype_bytes(operand->view.dtype), along = last ? CG_W : CG_H;
     cg_reader_args reader;
     cg_reader_of(operand, shared_bytes, &reader);
     cg_box_args box = {.data = operand->view.data,
+                       .strip_stride = layout->lanes[along] * operand->view.strides[along] * bytes,
+                       .strip_pitch = layout->lanes[along] * layout->pitch[along] * bytes,
                        .strips = layout->strips,
                        .access_bytes = cg_depthwise_access_bytes(&operand->view, last),
                        .table_step = layout->table_bytes,
@@ -89,7 +92,7 @@ static cg_box_args box_of(const cg_operand *operand, const cg_box_layout *layout
         box.extent[axis] = (int32_t)operand->view.shape[axis];
         box.stride[axis] = (int32_t)operand->view.strides[axis];
         box.size[axis] = box.advance[axis] = layout->size[axis];
-        box.pitch[axis] = layout->pitch[axis];
+        box.pitch[axis] = layout->pitch[axis] * bytes;
         box.lanes[axis] = small_divisor(layout->lanes[axis]);
     }
     for (int axis = CG_N; axis <= CG_C; axis++) {

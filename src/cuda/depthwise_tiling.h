@@ -44,7 +44,7 @@ static inline int cg_box_rows(const cg_box_layout *box, bool last) {
 }
 
 /* What a thread spends on a strip's address, and on each of its chunks, in instructions. */
-enum { CG_STRIP_COST = 36, CG_CHUNK_COST = 10 };
+enum { CG_STRIP_COST = 70, CG_CHUNK_COST = 12 };
 
 /* The widest access that is aligned everywhere along the view's contiguous axis. */
 int cg_depthwise_access_bytes(const cg_view *view, bool last);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "core/override.h"
+
 static cg_term_args term_of(const cg_term *term, double neutral) {
     if (term->kind == CG_TERM_ARRAY)
         return (cg_term_args){.data = term->array.data, .kind = (int32_t)term->array.dtype};
@@ -113,6 +115,23 @@ bool cg_reader_writes_packets(const cg_reader_args *reader, const cg_view *targe
     return has_packets(reader, target, true, slot, count);
 }
 
+/* With room for the steps that threads take beyond the end. */
+static bool is_narrow(const cg_reader_args *reader) {
+    const double limit = 1 << 30;
+    const int64_t slice_bytes = cg_current_overrides().slice_bytes; /* lets tests reach the wide kernels */
+    double count = 1, reach = 0;
+    for (int slot = 0; slot < CG_SLOTS; slot++) {
+        const cg_axis_args *axis = &reader->axes[slot];
+        const int64_t stride =
+            cg_max(cg_abs(axis->stride), cg_max(cg_abs(axis->scale_stride), cg_abs(axis->shift_stride)));
+        count *= (double)cg_max(axis->length, 1);
+        reach += (double)axis->extent * (double)cg_max(stride, 1) +
+                 (double)axis->length * (double)cg_abs(axis->target_stride) + (double)cg_abs(axis->offset) +
+                 (double)axis->gather.extent;
+    }
+    return count < limit && reach < limit && !slice_bytes;
+}
+
 void cg_reader_define(const cg_reader_args *reader, cg_dtype dtype, cg_defines *defines) {
     bool picks = false;
     for (int slot = 0; slot < CG_SLOTS; slot++)
@@ -125,4 +144,5 @@ void cg_reader_define(const cg_reader_args *reader, cg_dtype dtype, cg_defines *
     cg_define(defines, "SCALE", reader->scale.kind == CG_NO_TERM ? missing : reader->scale.kind);
     cg_define(defines, "SHIFT", reader->shift.kind == CG_NO_TERM ? missing : reader->shift.kind);
     cg_define(defines, "PICKS", picks);
+    cg_define(defines, "NARROW", is_narrow(reader));
 }

@@ -10,12 +10,12 @@ typedef struct cg_symbol {
 } cg_symbol;
 
 typedef struct cg_library {
-    const char *title;            /* for messages */
-    const char *variable;         /* an environment variable that names the file, and ends the search */
-    const char *const *sonames;   /* best first; ends with NULL */
+    const char *title;             /* for messages */
+    const char *variable;          /* an environment variable that names the file, and ends the search */
+    const char *const *sonames;    /* best first; ends with NULL */
     const char *const *wheel_dirs; /* where NVIDIA's wheels keep it, below site-packages; ends with NULL */
-    const char *remedy;           /* what to install when it is missing */
-    const cg_symbol *symbols;     /* ends with a NULL name */
+    const char *remedy;            /* what to install when it is missing */
+    const cg_symbol *symbols;      /* ends with a NULL name */
 } cg_library;
 
 /* Opens the library for good and fills `table`. It prefers a copy already in the process, then one in a

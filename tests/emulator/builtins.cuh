@@ -118,6 +118,10 @@ static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, 
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 static inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 
+static inline double __hiloint2double(int high, int low) {
+    return __builtin_bit_cast(double, (unsigned long)high << 32 | (unsigned)low);
+}
+
 static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline int __ffs(int bits) { return __builtin_ffs(bits); }
 static inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }

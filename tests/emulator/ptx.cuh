@@ -27,6 +27,14 @@ DEVICE char *shared_pointer(uint32_t address, uint32_t bytes = 1) {
     return emulator_shared + (address - EMULATOR_SHARED_BASE);
 }
 
+template <int Words> DEVICE uint32_t shared_word(uint32_t address, int k) {
+    if (address % (4 * Words) != 0)
+        emulator_fail("a misaligned load from shared memory");
+    return ((const uint32_t *)shared_pointer(address, 4 * Words))[k];
+}
+
+DEVICE uint32_t after_barrier(uint32_t address) { return address; }
+
 DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads, true); }
 DEVICE void barrier_arrive(int id, int threads) { emulator_barrier(id, threads, false); }
 

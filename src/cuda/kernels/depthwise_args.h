@@ -22,7 +22,7 @@ typedef struct cg_plane_edits {
     cg_pick_args picks[2];
 } cg_plane_edits;
 
-/* A tensor, and the box of it that belongs to a tile. Strides and pitches count elements. */
+/* A tensor, and the box of it that belongs to a tile. Strides count elements, and pitches bytes. */
 typedef struct cg_box_args {
     char *data;
     int32_t extent[CG_DEPTHWISE_AXES], stride[CG_DEPTHWISE_AXES];
@@ -30,7 +30,8 @@ typedef struct cg_box_args {
         advance[CG_DEPTHWISE_AXES]; /* of tile 0's box, and to the next tile's */
     int32_t size[CG_DEPTHWISE_AXES], pitch[CG_DEPTHWISE_AXES];
     cg_small_divisor lanes[CG_DEPTHWISE_AXES]; /* the strips along each axis */
-    int32_t strips;
+    int64_t strip_stride;                      /* from one chunk of a strip to the next, in bytes */
+    int32_t strip_pitch, strips;
     int32_t access_bytes;              /* the widest aligned access: 16, 8, 4 or 2 */
     int32_t offset, table, table_step; /* in shared memory, in bytes; the table has a copy for each stage */
     cg_plane_edits edits;

@@ -35,18 +35,17 @@ DEVICE void stage_filters(const cg_depthwise_args &args, int first_channel) {
     __syncthreads();
 }
 
-DEVICE void read_filter(const float *staged, part_values &filter) {
+DEVICE void read_filter(uint32_t address, part_values &filter) {
 #pragma unroll
     for (int number = 0; number < FILTER_FLOATS; number++) {
-        const packet<float, 4> four = *(const packet<float, 4> *)(staged + number / 4 * 4);
         const int tap = number / VECTOR;
         filter[tap / (PART_H * TAPS_W)][tap / TAPS_W % PART_H][tap % TAPS_W][number % VECTOR] =
-            four.at[number % 4];
+            __uint_as_float(shared_word<4>(address + number / 4 * CG_CHUNK_BYTES, number % 4));
     }
 }
 
 /* Taps beyond the filter are skipped, as their zeros would turn an infinity nearby into NaN. */
-DEVICE void add_part(const cg_box_args &box, const element *window, int part, const part_values &filter,
+DEVICE void add_part(const cg_box_args &box, uint32_t window, int part, const part_values &filter,
                      patch_values &sums) {
     for_window_rows(box, window, [&](const window_row &row, int d, int h, int tap_d, int tap_h) {
         if (depth::has(part / height::parts, tap_d) && height::has(part % height::parts, tap_h))
@@ -69,55 +68,81 @@ template <int Piece, int Count> DEVICE void store_pieces(element *to, const floa
     }
 }
 
-DEVICE void store_row(const cg_box_args &box, element *to, const float (&row)[PATCH_W][VECTOR], int columns,
-                      int channels) {
+/* A row that starts anywhere. Most are whole, and then take as few stores as their own address allows. */
+DEVICE void store_unaligned(element *to, const float *values, int count) {
     constexpr int WORD = 4 / ELEMENT;
-    if constexpr (LAST) {
-#pragma unroll
-        for (int w = 0; w < PATCH_W; w++, to += box.stride[WIDTH]) {
-            if (VECTOR == 1 || box.access_bytes >= VECTOR * ELEMENT)
-                store_pieces<VECTOR, VECTOR>(to, row[w], w < columns ? VECTOR : 0);
-            else
-                store_pieces<1, VECTOR>(to, row[w], w < columns ? channels : 0);
-        }
+    if (count < PATCH_W) {
+        store_pieces<1, PATCH_W>(to, values, count);
+    } else if ((uint64_t)to % 8 == 0) {
+        store_pieces<2 * WORD, PATCH_W>(to, values, PATCH_W);
+    } else if (ELEMENT == 4 || (uint64_t)to % 4 == 0) {
+        store_pieces<WORD, PATCH_W>(to, values, PATCH_W);
     } else {
-        float values[PATCH_W];
-#pragma unroll
-        for (int w = 0; w < PATCH_W; w++)
-            values[w] = row[w][0];
-        const bool whole = columns >= PATCH_W;
-        if (box.access_bytes == CG_CHUNK_BYTES || (whole && (uint64_t)to % CG_CHUNK_BYTES == 0)) {
-            store_pieces<CHUNK, PATCH_W>(to, values, columns);
-        } else if (box.access_bytes == CG_CHUNK_BYTES / 2 ||
-                   (whole && (uint64_t)to % (CG_CHUNK_BYTES / 2) == 0)) {
-            store_pieces<CHUNK / 2, PATCH_W>(to, values, columns);
-        } else if (box.access_bytes == 4 || (whole && (uint64_t)to % 4 == 0)) {
-            store_pieces<WORD, PATCH_W>(to, values, columns);
-        } else if (whole) {
-            store<TYPE>(to, 0, values[0]);
-            store_pieces<WORD, PATCH_W - WORD>(to + 1, values + 1, PATCH_W);
-            store<TYPE>(to, PATCH_W - 1, values[PATCH_W - 1]);
-        } else {
-            store_pieces<1, PATCH_W>(to, values, columns);
-        }
+        store<TYPE>(to, 0, values[0]);
+        store_pieces<WORD, PATCH_W - WORD>(to + 1, values + 1, PATCH_W);
+        store<TYPE>(to, PATCH_W - 1, values[PATCH_W - 1]);
     }
 }
 
-DEVICE void store_patch(const cg_box_args &box, const patch &place, int channel, const patch_values &sums) {
+/* Calls store(where, values) for each row of the patch that lies in the result. */
+template <bool Whole, class Store>
+DEVICE void for_result_rows(const cg_box_args &box, const patch &place, int channel, const patch_values &sums,
+                            Store store) {
     element *corner = (element *)box.data + (int64_t)channel * box.stride[CHANNEL];
 #pragma unroll
     for (int a = SAMPLE; a < AXES; a++)
         if (a != CHANNEL && in_use(a))
             corner += (int64_t)place.position[a] * box.stride[a];
 #pragma unroll
-    for (int d = 0; d < PATCH_D; d++)
+    for (int d = 0; d < PATCH_D; d++, corner += box.stride[DEPTH]) {
+        element *to = corner;
 #pragma unroll
-        for (int h = 0; h < PATCH_H; h++)
-            if ((d == 0 || place.position[DEPTH] + d < box.extent[DEPTH]) &&
-                (h == 0 || place.position[HEIGHT] + h < box.extent[HEIGHT]))
-                store_row(box, corner + (int64_t)d * box.stride[DEPTH] + (int64_t)h * box.stride[HEIGHT],
-                          sums[d][h], box.extent[WIDTH] - place.position[WIDTH],
-                          box.extent[CHANNEL] - channel);
+        for (int h = 0; h < PATCH_H; h++, to += box.stride[HEIGHT])
+            if (Whole || ((d == 0 || place.position[DEPTH] + d < box.extent[DEPTH]) &&
+                          (h == 0 || place.position[HEIGHT] + h < box.extent[HEIGHT])))
+                store(to, &sums[d][h][0][0]);
+    }
+}
+
+/* Channels-last, Piece channels at a time. */
+template <int Piece>
+DEVICE void store_pixels(const cg_box_args &box, const patch &place, int channel, const patch_values &sums) {
+    const int columns = box.extent[WIDTH] - place.position[WIDTH], channels = box.extent[CHANNEL] - channel;
+    for_result_rows<false>(box, place, channel, sums, [&](element *to, const float *values) {
+#pragma unroll
+        for (int w = 0; w < PATCH_W; w++, to += box.stride[WIDTH])
+            store_pieces<Piece, VECTOR>(to, values + w * VECTOR, w < columns ? channels : 0);
+    });
+}
+
+/* Most patches are aligned and inside the result, and get a path without a test. */
+DEVICE void store_patch(const cg_box_args &box, const patch &place, int channel, const patch_values &sums) {
+    constexpr int PIECE = LAST ? VECTOR : CHUNK;
+    const int columns = box.extent[WIDTH] - place.position[WIDTH];
+    const bool whole = columns >= PATCH_W && place.position[HEIGHT] + PATCH_H <= box.extent[HEIGHT] &&
+                       place.position[DEPTH] + PATCH_D <= box.extent[DEPTH];
+    const bool aligned = box.access_bytes >= PIECE * ELEMENT;
+    if (whole && aligned) {
+        for_result_rows<true>(box, place, channel, sums, [&](element *to, const float *values) {
+#pragma unroll
+            for (int first = 0; first < PATCH_W * VECTOR;
+                 first += PIECE, to += LAST ? box.stride[WIDTH] : PIECE)
+                store_pieces<PIECE, PIECE>(to, values + first, PIECE);
+        });
+    } else if constexpr (LAST) {
+        if (aligned)
+            store_pixels<VECTOR>(box, place, channel, sums);
+        else
+            store_pixels<1>(box, place, channel, sums);
+    } else if (box.access_bytes >= CG_CHUNK_BYTES / 2) {
+        for_result_rows<false>(box, place, channel, sums, [&](element *to, const float *values) {
+            store_pieces<CHUNK / 2, PATCH_W>(to, values, columns);
+        });
+    } else {
+        for_result_rows<false>(box, place, channel, sums, [&](element *to, const float *values) {
+            store_unaligned(to, values, columns);
+        });
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
@@ -131,16 +156,17 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     mark_picks(args);
     stage_filters(args, first_channel);
 
+    const uint32_t filters = after_barrier(shared_address(filter_at(args, busy ? me.owner : 0, 0)));
     part_values filter;
     if (TURNS == 1)
-        read_filter(filter_at(args, busy ? me.owner : 0, 0), filter);
+        read_filter(filters, filter);
     float bias[VECTOR] = {};
 #pragma unroll
     for (int v = 0; v < VECTOR; v++)
         if (args.bias && channel + v < args.patched.extent[CHANNEL])
             bias[v] = load_any<float>(args.bias, args.bias_type, (channel + v) * args.bias_stride);
 
-    for_tiles<false>(args, self, [&](const tile &at, const char *stage) {
+    for_tiles<false>(args, self, [&](const tile &at, uint32_t stage) {
 #pragma unroll 1
         for (int number = me.member; busy && number < args.patch_count; number += args.team) {
             const patch place = patch_at(args, at, number);
@@ -154,10 +180,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
 #pragma unroll 1
             for (int turn = 0; turn < TURNS; turn++) {
                 if (TURNS > 1)
-                    read_filter(filter_at(args, me.owner, turn), filter);
+                    read_filter(filters + turn * args.owners * FILTER_PITCH * 4, filter);
                 const int window =
                     place.source + window_offset(args.source, source_channel + turn / PARTS, turn % PARTS);
-                add_part(args.source, (const element *)stage + window, turn % PARTS, filter, sums);
+                add_part(args.source, stage + window, turn % PARTS, filter, sums);
             }
             store_patch(args.patched, place, channel, sums);
         }

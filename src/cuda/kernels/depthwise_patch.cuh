@@ -43,24 +43,25 @@ typedef float part_values[PART_D][PART_H][TAPS_W][VECTOR];
 
 /* A row of a box. Channels-last, it has Pixel channels; channels-first, it starts at a multiple of Step. */
 template <int Pixel, int Step> struct box_row {
-    static constexpr int GRANULE = LAST ? VECTOR : (Step & -Step) < CHUNK ? Step & -Step : CHUNK;
-    const element *start;
+    static constexpr int ALIGNED = LAST ? VECTOR : Step & -Step;
+    static constexpr int GRANULE = ALIGNED < CHUNK ? ALIGNED : CHUNK; /* the elements of one load */
+    uint32_t address;
 
-    /* The compiler merges the loads of one granule. */
     __device__ __forceinline__ float at(int column, int v) const {
         const int index = LAST ? column * Pixel + v : column, k = index % GRANULE;
-        if constexpr (ELEMENT == 2 && GRANULE > 1) {
-            const packet_words<element, GRANULE> words =
-                *(const packet_words<element, GRANULE> *)(start + index - k);
-            return k % 2 ? unpack_high<TYPE>(words.at[k / 2]) : unpack_low<TYPE>(words.at[k / 2]);
+        if constexpr (GRANULE * ELEMENT < 4) {
+            return load<TYPE>(dynamic_shared() + (address - shared_address(dynamic_shared())), index);
         } else {
-            const packet<element, GRANULE> granule = *(const packet<element, GRANULE> *)(start + index - k);
-            return widen<TYPE>(granule.at[k]);
+            const uint32_t word =
+                shared_word<GRANULE * ELEMENT / 4>(address + (index - k) * ELEMENT, k * ELEMENT / 4);
+            return ELEMENT == 4 ? __uint_as_float(word)
+                   : k % 2      ? unpack_high<TYPE>(word)
+                                : unpack_low<TYPE>(word);
         }
     }
 };
 
-/* Where a patch starts, in its tile's box of the patched tensor and in the source's. */
+/* Where a patch starts: bytes into its tile's box of the patched tensor, and into the source's. */
 struct patch {
     int position[AXES]; /* in the patched tensor, but for the channel */
     int patched, source;
@@ -80,8 +81,8 @@ DEVICE patch patch_at(const cg_depthwise_args &args, const tile &at, int number)
                          : a == DEPTH  ? depth::patch_step
                                        : 1;
         self.position[a] = start_of(args.patched, at, a) + i * size;
-        self.patched += i * size * (a == INNER ? 1 : args.patched.pitch[a]);
-        self.source += i * step * (a == INNER ? 1 : args.source.pitch[a]);
+        self.patched += i * size * (a == INNER ? ELEMENT : args.patched.pitch[a]);
+        self.source += i * step * (a == INNER ? ELEMENT : args.source.pitch[a]);
         self.inside = self.inside && self.position[a] < args.patched.extent[a];
     }
     return self;
@@ -100,7 +101,7 @@ struct window_row {
     static constexpr int SLOTS = SPARSE ? PATCH_W * TAPS_W : width::window;
     float values[SLOTS][VECTOR];
 
-    __device__ __forceinline__ window_row(const element *start) {
+    __device__ __forceinline__ window_row(uint32_t start) {
         const box_row<SOURCE_PIXEL, width::patch_step> row = {start};
 #pragma unroll
         for (int slot = 0; slot < SLOTS; slot++) {
@@ -126,8 +127,7 @@ struct window_row {
 
 /* Calls visit(row of the window, d and h in the patch, d and h in the part) for every such pair that meets.
  * The first for a row of the patch has the lowest taps. */
-template <class Visit>
-DEVICE void for_window_rows(const cg_box_args &box, const element *window, Visit visit) {
+template <class Visit> DEVICE void for_window_rows(const cg_box_args &box, uint32_t window, Visit visit) {
 #pragma unroll
     for (int plane = 0; plane < depth::window; plane++)
 #pragma unroll

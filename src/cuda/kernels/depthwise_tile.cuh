@@ -33,8 +33,6 @@ DEVICE int take_digit(int &number, cg_small_divisor radix) {
     return whole - number * (int)radix.value;
 }
 
-DEVICE bool within(int position, int length) { return (uint32_t)position < (uint32_t)length; }
-
 /* A tile's number along each axis. */
 struct tile {
     int index[AXES];
@@ -93,6 +91,7 @@ struct strip {
 template <bool Edited>
 DEVICE strip strip_at(const cg_box_args &box, const tile &at, int stage, int base, int number) {
     strip self = {(const element *)box.data, 0, 0, 0, 0, 0};
+    int64_t offset = 0;
     bool inside = true;
 #pragma unroll
     for (int rank = 0; rank < AXES; rank++) {
@@ -102,8 +101,8 @@ DEVICE strip strip_at(const cg_box_args &box, const tile &at, int stage, int bas
         const int i =
             axis == SAMPLE ? number : take_digit(number, box.lanes[axis]) * (axis == INNER ? CHUNK : 1);
         const int position = start_of(box, at, axis) + i;
-        self.from += axis == INNER ? position : (int64_t)position * box.stride[axis];
-        self.to += axis == INNER ? i : i * box.pitch[axis];
+        offset += axis == INNER ? position : (int64_t)position * box.stride[axis];
+        self.to += i * (axis == INNER ? ELEMENT : box.pitch[axis]);
         self.plane += axis == CHANNEL ? i : axis == SAMPLE ? i * box.size[CHANNEL] : 0;
         if (axis == INNER)
             self.elements = box.extent[axis] - position;
@@ -114,22 +113,33 @@ DEVICE strip strip_at(const cg_box_args &box, const tile &at, int stage, int bas
     }
     if (Edited && !LAST)
         inside = inside && is_chosen(table_of(box, stage)[self.plane]);
+    self.from += offset;
     self.elements = inside ? self.elements : 0;
-    self.to = base + box.offset + self.to * ELEMENT;
+    self.to += base + box.offset;
     return self;
 }
 
-/* Calls visit(from, to, elements) for each chunk of the strip. */
-template <class Visit> DEVICE void for_chunks(const cg_box_args &box, strip self, Visit visit) {
+/* Calls visit(from, to, elements) for each chunk of the strip; with Pairs, two in each turn of the loop. */
+template <bool Pairs = false, class Visit>
+DEVICE void for_chunks(const cg_box_args &box, strip self, Visit visit) {
     if (!in_use(ALONG))
         return visit(self.from, self.to, self.elements);
-    const int step = (int)box.lanes[ALONG].value;
+    const int step = (int)box.lanes[ALONG].value, end = self.position - self.row + box.size[ALONG];
+    const int extent = self.elements > 0 ? box.extent[ALONG] : 0;
+    const auto next = [&] {
+        visit(self.from, self.to, within(self.position, extent) ? self.elements : 0);
+        self.from = (const element *)((const char *)self.from + box.strip_stride);
+        self.to += box.strip_pitch;
+        self.position += step;
+    };
 #pragma unroll 1
-    for (; self.row < box.size[ALONG]; self.row += step, self.position += step) {
-        visit(self.from, self.to, within(self.position, box.extent[ALONG]) ? self.elements : 0);
-        self.from += (int64_t)step * box.stride[ALONG];
-        self.to += step * box.pitch[ALONG] * ELEMENT;
+    while (Pairs && self.position + step < end) {
+        next();
+        next();
     }
+#pragma unroll 1
+    while (self.position < end)
+        next();
 }
 
 template <int Bytes> DEVICE void copy_chunk(const element *from, int to, int elements) {
@@ -155,11 +165,11 @@ template <bool Edited> DEVICE void copy_box(const cg_box_args &box, const tile &
     for (int number = threadIdx.x; number < box.strips; number += blockDim.x) {
         const strip self = strip_at<Edited>(box, at, stage, base, number);
         if (box.access_bytes == 16)
-            for_chunks(box, self,
-                       [](const element *from, int to, int count) { copy_chunk<16>(from, to, count); });
+            for_chunks<true>(box, self,
+                             [](const element *from, int to, int count) { copy_chunk<16>(from, to, count); });
         else if (box.access_bytes == 8)
-            for_chunks(box, self,
-                       [](const element *from, int to, int count) { copy_chunk<8>(from, to, count); });
+            for_chunks<true>(box, self,
+                             [](const element *from, int to, int count) { copy_chunk<8>(from, to, count); });
         else if (ELEMENT == 4 || box.access_bytes == 4)
             for_chunks(box, self,
                        [](const element *from, int to, int count) { copy_chunk<4>(from, to, count); });
@@ -181,13 +191,13 @@ DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base
         for_chunks(box, self, [&](const element *, int to, int elements) {
             if (elements <= 0)
                 return;
-            const packet<element, CHUNK> chunk = load_packet<element, CHUNK>(dynamic_shared() + to, 0);
+            const auto chunk = fetched<TYPE, CHUNK>::from(dynamic_shared() + to, 0);
             float values[CHUNK];
 #pragma unroll
             for (int k = 0; k < CHUNK; k++) {
                 const plane_edit edit = edits[k % PLANES];
                 const bool kept = LAST ? is_chosen(edit) : k < elements;
-                values[k] = kept ? fmaf(widen<TYPE>(chunk.at[k]), edit.scale, edit.shift) : 0;
+                values[k] = kept ? fmaf(chunk[k], edit.scale, edit.shift) : 0;
             }
             store_packet<TYPE>(dynamic_shared() + to, 0, values);
         });
@@ -230,7 +240,7 @@ DEVICE void mark_picks(const cg_depthwise_args &args) {
     }
 }
 
-/* Calls compute(tile, its stage's memory) for each of the block's tiles, while the next one is on its way.
+/* Calls compute(tile, its stage's address) for each of the block's tiles, while the next one is on its way.
  * One barrier a tile does for both directions: it also shows that the other stage is no longer being read. */
 template <bool LoadsPatched, class Compute>
 DEVICE void for_tiles(const cg_depthwise_args &args, job self, Compute compute) {
@@ -261,7 +271,7 @@ DEVICE void for_tiles(const cg_depthwise_args &args, job self, Compute compute) 
             copies_commit();
         }
         if (has_landed)
-            compute(landed, dynamic_shared() + landed_base);
+            compute(landed, after_barrier(shared_address(dynamic_shared()) + landed_base));
         if (!has_next)
             return;
         landed = next;

@@ -7,7 +7,7 @@
 
 constexpr int SUMS = PART_TAPS * VECTOR;
 
-DEVICE void add_patch(const cg_depthwise_args &args, const element *x, const element *y, part_values &sums) {
+DEVICE void add_patch(const cg_depthwise_args &args, uint32_t x, uint32_t y, part_values &sums) {
     patch_values gradients;
     for_window_rows(args.source, x, [&](const window_row &row, int d, int h, int tap_d, int tap_h) {
         if (tap_d == 0 && tap_h == 0) {
@@ -92,20 +92,18 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     const role me = role_of(args);
     int part = me.owner;
     const int channel = take_digit(part, args.patches[CHANNEL]) * VECTOR;
-    const int x_offset =
-        args.source.offset / ELEMENT + window_offset(args.source, channel / MULTIPLIER, part);
-    const int y_offset = args.patched.offset / ELEMENT + channel * args.patched.pitch[CHANNEL];
+    const int x_offset = args.source.offset + window_offset(args.source, channel / MULTIPLIER, part);
+    const int y_offset = args.patched.offset + channel * args.patched.pitch[CHANNEL];
 
     part_values sums = {};
     mark_picks(args);
     if (!PATCHED_EDITED || any_channel_is_chosen(args.patched, self))
-        for_tiles<true>(args, self, [&](const tile &at, const char *stage) {
+        for_tiles<true>(args, self, [&](const tile &at, uint32_t stage) {
 #pragma unroll 1
             for (int number = me.member; me.busy && number < args.patch_count; number += args.team) {
                 const patch place = patch_at(args, at, number);
                 if (place.inside)
-                    add_patch(args, (const element *)stage + x_offset + place.source,
-                              (const element *)stage + y_offset + place.patched, sums);
+                    add_patch(args, stage + x_offset + place.source, stage + y_offset + place.patched, sums);
             }
         });
     finish(args, self, sums);

@@ -15,6 +15,13 @@ DEVICE int64_t take_digit(int64_t &number, const cg_divisor &radix) {
     return whole - number * radix.value;
 }
 
+/* The same for numbers and radixes below 2^31, at a third of the cost. */
+DEVICE int32_t take_digit(int32_t &number, const cg_divisor &radix) {
+    const int32_t whole = number;
+    number = (int32_t)(__umulhi((uint32_t)whole << 1, radix.narrow_multiplier) >> radix.shift);
+    return whole - number * (int32_t)radix.value;
+}
+
 /* Entry j of a range or of indices, on the caller's whole axis. */
 DEVICE int64_t whole_entry(const cg_pick_args &pick, int64_t j) {
     if (pick.kind == CG_ARGS_RANGE)
@@ -25,6 +32,7 @@ DEVICE int64_t whole_entry(const cg_pick_args &pick, int64_t j) {
 }
 
 DEVICE bool within(int64_t position, int64_t length) { return (uint64_t)position < (uint64_t)length; }
+DEVICE bool within(int32_t position, int32_t length) { return (uint32_t)position < (uint32_t)length; }
 
 /* Entry j as a position in the view, which may lie outside it. Everything is its own entry of CG_ARGS_ALL. */
 DEVICE int64_t entry(const cg_pick_args &pick, int64_t j) {
@@ -45,7 +53,7 @@ DEVICE void mark_indices(const cg_pick_args &pick) {
 #pragma unroll 1
     for (int64_t j = threadIdx.x; j < pick.count; j += blockDim.x) {
         const int64_t position = entry(pick, j);
-        if (within(position, pick.bitmap_length))
+        if (within(position, (int64_t)pick.bitmap_length))
             atomicOr(&bitmap[position / 32], 1u << position % 32);
     }
     __syncthreads();

@@ -8,6 +8,7 @@
 typedef struct cg_divisor {
     int64_t value;
     uint64_t multiplier;
+    uint32_t narrow_multiplier; /* for numbers below 2^31 */
     int32_t shift;
 } cg_divisor;
 

@@ -15,6 +15,25 @@ DEVICE char *dynamic_shared() {
 
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
+/* Word k of an aligned vector of 1, 2 or 4 in shared memory. Written in C, the load would be split into
+ * words, which conflict in the banks. Equal loads merge, so the address must come from `after_barrier`. */
+template <int Words> DEVICE uint32_t shared_word(uint32_t address, int k) {
+    uint32_t x, y = 0, z = 0, w = 0;
+    if constexpr (Words == 4)
+        asm("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address));
+    else if constexpr (Words == 2)
+        asm("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x), "=r"(y) : "r"(address));
+    else
+        asm("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address));
+    return k == 0 ? x : k == 1 ? y : k == 2 ? z : w;
+}
+
+/* The same address, but one that the compiler cannot know before this point. */
+DEVICE uint32_t after_barrier(uint32_t address) {
+    asm volatile("" : "+r"(address)::"memory");
+    return address;
+}
+
 /* Barrier 1 to 15, which opens once `threads` threads, a multiple of 32, have synchronised or arrived. */
 DEVICE void barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

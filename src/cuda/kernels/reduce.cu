@@ -4,7 +4,8 @@
  * the channels: a job is a packet of them, and neighbouring threads take neighbouring jobs. Without it, a job
  * is one channel, and neighbouring threads read its neighbouring packets.
  *
- * Other constants: TYPE, SCALE, SHIFT and PICKS of the source; the elements in a packet, READ; and NORMS. */
+ * Other constants: TYPE, SCALE, SHIFT, PICKS and NARROW of the source; the elements in a packet, READ; and
+ * NORMS. */
 #include "gradient.cuh"
 #include "reader.cuh"
 #include "reduce_args.h"
@@ -15,26 +16,27 @@ typedef sum_t<NORMS ? FLOAT64 : TYPE> sum; /* a float's square may not fit in a 
 constexpr int RESULTS = ACROSS ? READ : 1;
 
 /* Adds a few packets, `spacing` terms apart. */
-DEVICE void add_packets(const cg_reader_args &args, cursor job, int64_t channel, int64_t first, int spacing,
-                        int64_t end, sum (&sums)[RESULTS]) {
+DEVICE void add_packets(const cg_reader_args &args, cursor job, index_t channel, index_t first, int spacing,
+                        index_t end, sum (&sums)[RESULTS]) {
     const cg_axis_args &inner = args.axes[ACROSS ? CG_CHANNEL_SLOT : CG_LAST_SLOT];
     cursor at[CG_REDUCE_PACKETS];
-    int64_t start[CG_REDUCE_PACKETS];
-    source::elements<READ> fetched[CG_REDUCE_PACKETS];
+    index_t term[CG_REDUCE_PACKETS], start[CG_REDUCE_PACKETS];
 #pragma unroll
     for (int p = 0; p < CG_REDUCE_PACKETS; p++) {
-        int64_t term = first + p * spacing;
-        job.live = job.live && term < end;
-        start[p] = ACROSS ? channel : take_digit(term, inner.steps) * READ;
-        at[p] = source::walk<CG_FIRST_SUMMED_SLOT, ACROSS ? CG_LAST_SLOT : CG_LAST_SLOT - 1>(job, args, term);
-        if (!ACROSS)
-            at[p] = source::step_unpicked(at[p], inner, start[p]);
-        fetched[p] = source::fetch<READ>(args, at[p]);
+        term[p] = first + p * spacing;
+        job.live = job.live && term[p] < end;
+        start[p] = ACROSS ? channel : take_digit(term[p], inner.steps) * READ;
+        at[p] = ACROSS ? job : source::step_unpicked(job, inner, start[p]);
     }
+    source::walk<CG_FIRST_SUMMED_SLOT, ACROSS ? CG_LAST_SLOT : CG_LAST_SLOT - 1>(args, at, term);
+    fetched<TYPE, READ> plain[CG_REDUCE_PACKETS];
+#pragma unroll
+    for (int p = 0; p < CG_REDUCE_PACKETS; p++)
+        plain[p] = source::fetch<READ>(args, at[p]);
 #pragma unroll
     for (int p = 0; p < CG_REDUCE_PACKETS; p++) {
         source::sum values[READ];
-        source::expand(args, at[p], inner, start[p], fetched[p], values);
+        source::expand(args, at[p], inner, start[p], plain[p], values);
 #pragma unroll
         for (int k = 0; k < READ; k++)
             sums[k % RESULTS] += NORMS ? (sum)values[k] * values[k] : values[k];
@@ -42,16 +44,16 @@ DEVICE void add_packets(const cg_reader_args &args, cursor job, int64_t channel,
 }
 
 /* Short runs in the type of sums, added in double: fast, and as accurate at any length. */
-DEVICE void add_terms(const cg_reduce_args &args, int64_t job, int split, team self, sum (&sums)[RESULTS]) {
+DEVICE void add_terms(const cg_reduce_args &args, index_t job, int split, team self, sum (&sums)[RESULTS]) {
     constexpr int ROUNDS = 8;
     const cg_axis_args &channels = args.source.axes[CG_CHANNEL_SLOT];
-    const int64_t channel = take_digit(job, channels.steps) * RESULTS;
-    cursor at = source::walk<CG_SAMPLE_SLOT, CG_SAMPLE_SLOT>({}, args.source, job);
+    const index_t channel = take_digit(job, channels.steps) * RESULTS;
+    cursor at = source::walk<CG_SAMPLE_SLOT, CG_SAMPLE_SLOT>(args.source, job);
     at = ACROSS ? source::step_unpicked(at, channels, channel) : source::step(at, channels, channel);
 
     double totals[RESULTS] = {};
-    const int64_t end = lesser(args.terms, (split + 1) * args.per_split);
-    for (int64_t term = split * args.per_split + self.member; at.live && term < end;) {
+    const index_t end = lesser<index_t>(args.terms, (split + 1) * args.per_split);
+    for (index_t term = split * args.per_split + self.member; at.live && term < end;) {
         sum run[RESULTS] = {};
 #pragma unroll 1
         for (int round = 0; round < ROUNDS && term < end; round++, term += CG_REDUCE_PACKETS * self.size)
@@ -70,9 +72,9 @@ extern "C" __global__ void __launch_bounds__(CG_REDUCE_THREADS)
     const team self = team::of(args.teams, args.team, !ACROSS);
     const int blocks = gridDim.x / args.result.splits, split = blockIdx.x / blocks;
     source::begin(args.source);
-    for (int64_t first = (int64_t)(blockIdx.x % blocks) * args.teams; first < args.jobs;
-         first += (int64_t)blocks * args.teams) {
-        const int64_t job = first + self.number;
+    for (index_t first = (index_t)(blockIdx.x % blocks) * args.teams; first < args.jobs;
+         first += (index_t)blocks * args.teams) {
+        const index_t job = first + self.number;
         const bool busy = job < args.jobs && self.number < args.teams && self.member < self.size;
         sum sums[RESULTS] = {};
         if (busy)

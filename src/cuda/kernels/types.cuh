@@ -41,21 +41,8 @@ template <class T, int Count> struct alignas(sizeof(T) * Count < 16 ? sizeof(T) 
     T at[Count];
 };
 
-/* Offsets count elements. A packet moves as whole words, or the compiler would split it by element. */
+/* The same as whole words, or the compiler would split 16-bit elements apart as soon as they are loaded. */
 template <class T, int Count> using packet_words = packet<uint32_t, (sizeof(T) * Count + 3) / 4>;
-
-template <class T, int Count> DEVICE packet<T, Count> load_packet(const void *data, int64_t offset) {
-    packet<T, Count> loaded;
-    if constexpr (sizeof(T) == 2 && Count > 1) {
-        const auto words = *(const packet_words<T, Count> *)((const T *)data + offset);
-#pragma unroll
-        for (int k = 0; k < Count; k++)
-            loaded.at[k] = (T)(words.at[k / 2] >> k % 2 * 16);
-    } else {
-        loaded = *(const packet<T, Count> *)((const T *)data + offset);
-    }
-    return loaded;
-}
 
 /* Two 16-bit elements in one register; `low` comes first in memory. */
 template <int Type> DEVICE uint32_t pack(float low, float high) {
@@ -97,6 +84,30 @@ template <int Type, class T> DEVICE stored_t<Type> narrow(T value) {
 
 template <int Type, class T> DEVICE sum_t<Type> round_to(T value) { return widen<Type>(narrow<Type>(value)); }
 
+/* Neighbours that have been loaded by one aligned access, and not yet looked at. */
+template <int Type, int Count> struct fetched {
+    typedef packet_words<stored_t<Type>, Count> words_t;
+    words_t words;
+
+    DEVICE fetched from(const void *data, int64_t offset) {
+        const stored_t<Type> *first = (const stored_t<Type> *)data + offset;
+        if constexpr (sizeof *first * Count == 2)
+            return {{{*first}}};
+        else
+            return {*(const words_t *)first};
+    }
+
+    __device__ __forceinline__ sum_t<Type> operator[](int k) const {
+        if constexpr (Type == FLOAT64)
+            return __hiloint2double((int)words.at[2 * k + 1], (int)words.at[2 * k]);
+        else if constexpr (Type == FLOAT32)
+            return __uint_as_float(words.at[k]);
+        else
+            return k % 2 ? unpack_high<Type>(words.at[k / 2]) : unpack_low<Type>(words.at[k / 2]);
+    }
+};
+
+/* Offsets count elements. */
 template <int Type> DEVICE sum_t<Type> load(const void *data, int64_t offset) {
     return widen<Type>(((const stored_t<Type> *)data)[offset]);
 }
@@ -114,10 +125,10 @@ DEVICE void store_packet(void *data, int64_t offset, const T (&values)[Count], b
     for (int k = 0; k < Count; k++)
         totals[k] = values[k];
     if (accumulate) {
-        const packet<stored, Count> old = load_packet<stored, Count>(data, offset);
+        const auto old = fetched<Type, Count>::from(data, offset);
 #pragma unroll
         for (int k = 0; k < Count; k++)
-            totals[k] += widen<Type>(old.at[k]);
+            totals[k] += old[k];
     }
     if constexpr (sizeof(stored) == 2 && Count > 1) {
         packet_words<stored, Count> words;
