@@ -59,7 +59,7 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         self._samples = _choices.accept("samples", samples)
         self._window = _accept_window(window)
         spatial = len(self._window) if self._window else 1
-        self._batched = self._tensor.ndim != 1 + spatial  # where no weight tells
+        self._batched = len(self.shape) != 1 + spatial  # where no weight tells
         self._check_choices()
         factors = _factor("scale", scale, 1.0), _factor("shift", shift, 0.0)
         try:
