@@ -85,7 +85,8 @@ void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_
                  const char *first, int64_t bytes) {
     const int64_t blocks = cg_ceil_div(product->row_count, simd->rows[columns - 1]);
     cg_ahead_pace(product->ahead,
-                  blocks * product->run_count * cg_ceil_div(product->length, CG_STEPS_PER_TURN), first,
-                  bytes);
+                  blocks * cg_ceil_div(product->run_count, cg_runs_per_turn(product->length)) *
+                      cg_ceil_div(product->length, CG_STEPS_PER_TURN),
+                  first, bytes);
     simd->multiply[lanes][columns - 1](product);
 }

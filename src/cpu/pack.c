@@ -2,6 +2,8 @@
 
 #include "cpu/winograd.h"
 
+enum { ALIASING_BYTES = 512 };
+
 static void regroup(const cg_pairing *p, const cg_tile *tile, const int64_t count[CG_AXES],
                     const cg_channels *channels, bool undo) {
     if (p->lanes != CG_LANES_GROUPS || channels->count == 1)
@@ -53,14 +55,19 @@ static void pack_box(const cg_pairing *p, const cg_chosen *chosen, const cg_chan
 }
 
 /* Whether the kernels can use the box where it lies, and if so makes that the tile. */
-static bool borrow(const cg_pairing *p, const cg_operand *operand, const cg_channels *channels,
+static bool borrow(const cg_job *job, const cg_operand *operand, const cg_channels *channels,
                    const cg_box *box, cg_tile *tile) {
+    const cg_pairing *p = job->pairing;
     if (tile->strides[CG_C] != 1 || operand->view.strides[CG_C] != 1 || cg_operand_has_terms(operand) ||
         operand->picks[CG_C].kind != CG_PICK_ALL)
         return false;
     const int64_t in_vectors = p->lanes == CG_LANES_GROUPS ? channels->groups : channels->count;
     if (tile->padded &&
         (in_vectors % p->simd->lanes != 0 || (p->lanes == CG_LANES_GROUPS && channels->count > 1)))
+        return false;
+    /* Pixels that all fall into a few sets of the cache would push each other out. */
+    if (p->method == CG_DIRECT && job->problem->op == CG_OP_WEIGHT &&
+        p->axes[CG_W].advance * operand->view.strides[CG_W] * p->simd->bytes % (int64_t)ALIASING_BYTES == 0)
         return false;
     /* The other methods step around padding by themselves. */
     return (p->method != CG_DIRECT || cg_box_is_inside(box, &operand->view)) &&
@@ -108,7 +115,7 @@ static void pack_points(const cg_worker *worker, const cg_channels *channels, co
     const cg_job *job = worker->job;
     const cg_operand *operand = crossing == CG_FROM_SOURCE ? job->source.operand : job->dense.operand;
     cg_tile pixels = placed(job->tiling->pixels, worker, CG_PIXELS);
-    if (!borrow(job->pairing, operand, channels, box, &pixels))
+    if (!borrow(job, operand, channels, box, &pixels))
         cg_tile_read(job->pairing->simd, operand, box, &pixels);
     cg_winograd_cross(job->tiling, crossing, &operand->view, box, &pixels, points);
 }
@@ -122,7 +129,7 @@ cg_tile cg_pack_source(const cg_worker *worker, const cg_site *site, const cg_ch
         const cg_box box = source_box(job, site, channels, index, &part);
         if (job->pairing->method == CG_WINOGRAD)
             pack_points(worker, channels, &box, CG_FROM_SOURCE, &part);
-        else if (segments > 1 || !borrow(job->pairing, job->source.operand, channels, &box, &tile))
+        else if (segments > 1 || !borrow(job, job->source.operand, channels, &box, &tile))
             pack_box(job->pairing, &job->source, channels, &box, &part);
     }
     return tile;
@@ -135,14 +142,13 @@ cg_tile cg_pack_dense(const cg_worker *worker, const cg_site *site, const cg_cha
     if (job->pairing->method == CG_WINOGRAD)
         pack_points(worker, channels, &box, CG_FROM_DENSE, &tile);
     else if (job->pairing->lanes != CG_LANES_GROUPS || !1 ||
-             !borrow(job->pairing, job->dense.operand, channels, &box, &tile))
+             !borrow(job, job->dense.operand, channels, &box, &tile))
         pack_box(job->pairing, &job->dense, channels, &box, &tile);
     return tile;
 }
 
 static bool borrow_result(const cg_job *job, const cg_channels *channels, const cg_box *box, cg_tile *tile) {
-    return tile->padded && !job->problem->accumulate &&
-           borrow(job->pairing, job->dense.operand, channels, box, tile);
+    return tile->padded && !job->problem->accumulate && borrow(job, job->dense.operand, channels, box, tile);
 }
 
 cg_tile cg_result_tile(const cg_worker *worker, const cg_site *site, const cg_channels *channels) {

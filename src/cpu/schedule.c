@@ -15,10 +15,10 @@ enum {
 };
 
 static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
-static const double CACHE_SHARE = 0.55; /* of the second level, for a worker's tiles */
+static const double CACHE_SHARE = 0.7; /* of the second level, for a worker's tiles */
 static const double CYCLES_PER_BYTE = 0.15, CYCLES_PER_PIECE = 60, CYCLES_PER_BOX = 250,
                     CYCLES_PER_SHUFFLED_VECTOR = 5, CYCLES_PER_TRANSFORM = 45;
-static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 2, CYCLES_PER_BLOCK = 15;
+static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 6, CYCLES_PER_BLOCK = 30;
 
 static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], bool transposed,
                           cg_layout memory, bool whole_pixels, bool whole_rows) {
@@ -86,8 +86,8 @@ double cg_product_cycles(const cg_pairing *p, double rows, double runs, double l
         p->lanes == CG_LANES_PIXELS ? (double)(p->simd->lanes * p->simd->bytes) / CG_CACHE_LINE : 0;
     const double step =
         fmax(block * columns / FMAS_PER_CYCLE, (columns + block * (1 + spanning)) / LOADS_PER_CYCLE);
-    return ceil(rows / block) *
-           (CYCLES_PER_BLOCK + 2 * block * columns + runs * (CYCLES_PER_RUN + length * step));
+    return ceil(rows / block) * (CYCLES_PER_BLOCK + 2 * block * columns +
+                                 runs * ((length > 1 ? CYCLES_PER_RUN : 1) + length * step));
 }
 
 static double cache_budget(void) {
@@ -136,7 +136,10 @@ static double assess(const search *q, cg_schedule *s) {
     s->workspace = (size_t)workspace;
     s->seconds = cg_seconds_of(s->cycles / (double)s->tasks * rounds + s->serial_cycles) +
                  (workers > 1 ? WAKE_SECONDS : 0);
-    const double hot = (double)s->offsets[CG_TOTALS] - shared;
+    /* The tensors pass through the cache too: this tile's share and the next one's. */
+    const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
+    const double hot = (double)s->offsets[CG_TOTALS] - shared +
+                       tiles * (s->tiling.pairing.method == CG_WINOGRAD ? 0.25 : 1.5);
     return s->seconds * fmax(1, hot / q->budget) *
            (workspace > q->limit ? 4 + own / fmax(q->limit - shared, q->budget / 16) : 1);
 }

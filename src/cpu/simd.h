@@ -3,6 +3,7 @@
 #ifndef CG_CPU_SIMD_H
 #define CG_CPU_SIMD_H
 
+#include "core/integer.h"
 #include "core/operand.h"
 
 /* What the lanes of a vector of sums stand for. */
@@ -19,6 +20,7 @@ enum {
     CG_CACHE_LINE = 64,
     CG_MAX_PIECES = 1024,
     CG_STEPS_PER_TURN = 16,
+    CG_SHORT_RUN = 6,
     CG_POINTS = 16
 };
 
@@ -50,10 +52,15 @@ typedef struct cg_product {
     char *c;
     const cg_offsets *rows, *runs;
     int64_t row_count, run_count, length;
-    int64_t a_step, b_step, c_step;
+    int64_t a_step, b_step;
+    int64_t c_step; /* one vector, unless the lanes are pixels */
     bool add;
-    cg_ahead *ahead; /* has a turn for each CG_STEPS_PER_TURN of a run */
+    cg_ahead *ahead; /* has a turn for about every CG_STEPS_PER_TURN steps of a block of rows */
 } cg_product;
+
+static inline int64_t cg_runs_per_turn(int64_t length) {
+    return length < CG_SHORT_RUN ? CG_STEPS_PER_TURN / (int)cg_max(length, 1) : 1;
+}
 
 /* Taps that meet neighbouring source positions along the width. */
 typedef struct cg_chain {

@@ -90,6 +90,11 @@ bool cg_tiling_init(cg_tiling *t, const cg_pairing *p, const int64_t parts[CG_CU
             t->cells *= t->sizes[i];
         }
     t->lines = t->cells / t->sizes[CG_W];
+    t->runs = t->lines;
+    for (int i = CG_H;
+         i >= CG_D && t->source_shape[i + 1] == t->sizes[i + 1] && t->dense_shape[i + 1] == t->sizes[i + 1];
+         i--)
+        t->runs /= t->sizes[i];
     lay_out_tiles(t);
     return cuts_are_allowed(t);
 }
@@ -206,11 +211,12 @@ void cg_site_lines(const cg_tiling *t, const cg_site *site, int64_t phase, const
     int64_t *cells = grid.cells;
     lines->step = steps[CG_W];
     lines->length = cells[CG_W];
-    if (steps[CG_H].a == lines->length * lines->step.a &&
-        steps[CG_H].other == lines->length * lines->step.other) {
-        lines->length *= cells[CG_H];
-        cells[CG_H] = 1;
-    }
+    for (int i = CG_H; i >= CG_N; i--)
+        if (i != CG_C && steps[i].a == lines->length * lines->step.a &&
+            steps[i].other == lines->length * lines->step.other) {
+            lines->length *= cells[i];
+            cells[i] = 1;
+        }
     lines->count = 0;
     for (int64_t n = 0; n < cells[CG_N] && lines->length > 0; n++)
         for (int64_t d = 0; d < cells[CG_D]; d++)

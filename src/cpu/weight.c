@@ -45,11 +45,11 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_ROWS] = p->taps * t->sizes[CG_C] * (int64_t)sizeof(cg_offsets);
 
     const double rows = (double)(p->taps * t->sizes[CG_C]) / (double)p->phases,
-                 width = (double)t->sizes[CG_W];
-    const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->lines);
+                 width = (double)t->cells / (double)t->runs;
+    const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
     const double phase = CYCLES_PER_TILE + 2 * rows +
                          (double)(block_count(t) * p->points) * calls *
-                             cg_product_cycles(p, rows, (double)t->lines / calls, width);
+                             cg_product_cycles(p, rows, (double)t->runs / calls, width);
     const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
     const double weights = (double)part_size(t) * (double)parts * (double)gradients;
     s->cycles =
@@ -115,7 +115,7 @@ static void foresee(cg_worker *worker, const cg_part *q, int64_t tile) {
     const cg_site site = cg_tiling_site(t, tile);
     cg_foresee_source(worker, &site, &q->source);
     cg_foresee_dense(worker, &site, &q->dense);
-    const int64_t calls = cg_min(cg_ceil_div(t->cells, CALL_PIXELS), t->lines);
+    const int64_t calls = cg_min(cg_ceil_div(t->cells, CALL_PIXELS), t->runs);
     cg_ahead_share(&worker->ahead, t->pairing.phases * t->pairing.points * block_count(t) * calls);
 }
 

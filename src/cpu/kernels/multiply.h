@@ -13,64 +13,119 @@ INLINE vec load_column(const real *b, int column, cg_lanes lanes) {
     return lanes == CG_LANES_PIXELS ? vec_splat(b[column]) : vec_load(b + (ptrdiff_t)column * LANES);
 }
 
-INLINE void sum_steps(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOST_ROWS],
-                      const cg_product *p, cg_offsets run, int64_t left, cg_lanes lanes, int columns) {
+/* The sums in registers, and what they are taken from. */
+typedef struct block {
+    vec sums[MOST_ROWS][CG_MAX_COLUMNS];
+    const real *a[MOST_ROWS];
+} block;
+
+INLINE void sum_step(block *k, const real *const a[MOST_ROWS], int64_t at, const real *b, cg_lanes lanes,
+                     int columns) {
+    vec factors[CG_MAX_COLUMNS];
+    UNROLL for (int n = 0; n < columns; n++) factors[n] = load_column(b, n, lanes);
+    UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
+        vec element = lanes == CG_LANES_CHANNELS ? vec_splat(a[m][at]) : vec_load(a[m] + at);
+        if (columns > 1)
+            KEEP_IN_REGISTER(element);
+        UNROLL for (int n = 0; n < columns; n++) k->sums[m][n] = vec_fma(element, factors[n], k->sums[m][n]);
+    }
+}
+
+INLINE void sum_steps(block *k, const cg_product *p, cg_offsets run, int64_t steps, cg_lanes lanes,
+                      int columns) {
     const real *b = (const real *)p->b + run.other;
     int64_t at = run.a;
     do {
-        vec factors[CG_MAX_COLUMNS];
-        UNROLL for (int n = 0; n < columns; n++) factors[n] = load_column(b, n, lanes);
-        UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
-            vec element = lanes == CG_LANES_CHANNELS ? vec_splat(a[m][at]) : vec_load(a[m] + at);
-            if (columns > 1)
-                KEEP_IN_REGISTER(element);
-            UNROLL for (int n = 0; n < columns; n++) sums[m][n] = vec_fma(element, factors[n], sums[m][n]);
-        }
+        KEEP_POINTER(at);
+        sum_step(k, k->a, at, b, lanes, columns);
         at += p->a_step;
         b += p->b_step;
-    } while (--left);
+    } while (--steps);
 }
 
-INLINE void sum_run(vec sums[MOST_ROWS][CG_MAX_COLUMNS], const real *const a[MOST_ROWS], const cg_product *p,
-                    cg_offsets run, cg_lanes lanes, int columns) {
-    for (int64_t left = p->length; left > 0; left -= CG_STEPS_PER_TURN) {
-        fetch_ahead(p->ahead);
-        sum_steps(sums, a, p, run, cg_min(left, CG_STEPS_PER_TURN), lanes, columns);
-        run.a += CG_STEPS_PER_TURN * p->a_step;
-        run.other += CG_STEPS_PER_TURN * p->b_step;
+/* Where a is contiguous, every address is a pointer plus a constant, which leaves the processor least to
+ * decode. */
+INLINE void sum_contiguous_steps(block *k, const cg_product *p, cg_offsets run, int64_t steps, int columns) {
+    const real *a[MOST_ROWS], *b = (const real *)p->b + run.other;
+    UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
+        a[m] = k->a[m] + run.a;
+        KEEP_POINTER(a[m]);
+    }
+    UNROLL for (int i = 0; i < CG_STEPS_PER_TURN; i++, b += p->b_step) {
+        if (i >= CG_SHORT_RUN && i == steps)
+            break;
+        KEEP_POINTER(b);
+        sum_step(k, a, i, b, CG_LANES_CHANNELS, columns);
     }
 }
 
-INLINE void store_row(const vec sums[CG_MAX_COLUMNS], const cg_product *p, int64_t offset, bool add,
-                      int columns) {
-    UNROLL for (int n = 0; n < columns; n++) {
-        real *c = (real *)p->c + offset + n * p->c_step;
-        vec_store(c, add ? sums[n] + vec_load(c) : sums[n]);
-    }
-}
-
-INLINE void multiply(const cg_product *product, cg_lanes lanes, int columns) {
-    const cg_product p = *product; /* a copy, which the stores cannot alias */
-    const int rows = ROWS_FOR(columns);
-    for (int64_t first = 0; first < p.row_count; first += rows) {
-        const cg_offsets *row = p.rows + first;
-        const int64_t last = cg_min(p.row_count - first, rows) - 1;
-        const real *a[MOST_ROWS];
-        vec sums[MOST_ROWS][CG_MAX_COLUMNS];
-        UNROLL for (int n = 0; n < columns; n++) {
-            const vec start = p.bias && !p.add ? load_column((const real *)p.bias, n, lanes) : (vec){0};
-            UNROLL for (int m = 0; m < rows; m++) sums[m][n] = start;
+INLINE void sum_long_runs(block *k, const cg_product *p, cg_lanes lanes, int columns) {
+    for (int64_t r = 0; r < p->run_count; r++) {
+        cg_offsets run = p->runs[r];
+        for (int64_t left = p->length; left > 0; left -= CG_STEPS_PER_TURN) {
+            fetch_ahead(p->ahead);
+            if (lanes == CG_LANES_CHANNELS && p->a_step == 1 && left >= CG_SHORT_RUN)
+                sum_contiguous_steps(k, p, run, left, columns);
+            else
+                sum_steps(k, p, run, cg_min(left, CG_STEPS_PER_TURN), lanes, columns);
+            run.a += CG_STEPS_PER_TURN * p->a_step;
+            run.other += CG_STEPS_PER_TURN * p->b_step;
         }
-        /* Rows past the end repeat the last one, and are not stored. */
-        UNROLL for (int m = 0; m < rows; m++) a[m] = (const real *)p.a + row[cg_min(m, last)].a;
-        for (const cg_offsets *run = p.runs; run < p.runs + p.run_count; run++)
-            sum_run(sums, a, &p, *run, lanes, columns);
-        if (p.add) {
-            UNROLL for (int m = 0; m < rows; m++) if (m <= last)
-                store_row(sums[m], &p, row[m].other, true, columns);
+    }
+}
+
+INLINE void sum_short_runs(block *k, const cg_product *p, int64_t runs_per_turn, cg_lanes lanes,
+                           int columns) {
+    for (int64_t first = 0; first < p->run_count; first += runs_per_turn) {
+        fetch_ahead(p->ahead);
+        const cg_offsets *run = p->runs + first, *end = p->runs + cg_min(first + runs_per_turn, p->run_count);
+        if (p->length == 1)
+            do
+                sum_step(k, k->a, run->a, (const real *)p->b + run->other, lanes, columns);
+            while (++run < end);
+        else
+            do
+                sum_steps(k, p, *run, p->length, lanes, columns);
+            while (++run < end);
+    }
+}
+
+INLINE void store_row(const vec sums[CG_MAX_COLUMNS], real *c, int64_t step, bool add, int columns) {
+    UNROLL for (int n = 0; n < columns; n++, c += step) vec_store(c, add ? sums[n] + vec_load(c) : sums[n]);
+}
+
+INLINE void start_block(block *k, const cg_product *p, const cg_offsets *row, int64_t count, cg_lanes lanes,
+                        int columns) {
+    UNROLL for (int n = 0; n < columns; n++) {
+        const vec start = p->bias && !p->add ? load_column((const real *)p->bias, n, lanes) : (vec){0};
+        UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) k->sums[m][n] = start;
+    }
+    /* Rows past the end repeat the first one, and are not stored. */
+    UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
+        k->a[m] = (const real *)p->a + (__builtin_expect(m < count, 1) ? row[m].a : row->a);
+        KEEP_POINTER(k->a[m]);
+    }
+}
+
+INLINE void multiply(const cg_product *restrict p, cg_lanes lanes, int columns) {
+    const int64_t runs_per_turn = cg_runs_per_turn(p->length);
+    for (int64_t first = 0; first < p->row_count; first += ROWS_FOR(columns)) {
+        const cg_offsets *row = p->rows + first;
+        const int64_t count = p->row_count - first;
+        block k;
+        start_block(&k, p, row, count, lanes, columns);
+        if (p->length < CG_SHORT_RUN)
+            sum_short_runs(&k, p, runs_per_turn, lanes, columns);
+        else
+            sum_long_runs(&k, p, lanes, columns);
+        real *c = (real *)p->c;
+        const int64_t c_step = lanes == CG_LANES_PIXELS ? p->c_step : LANES;
+        if (p->add) {
+            UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) if (m < count)
+                store_row(k.sums[m], c + row[m].other, c_step, true, columns);
         } else {
-            UNROLL for (int m = 0; m < rows; m++) if (m <= last)
-                store_row(sums[m], &p, row[m].other, false, columns);
+            UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) if (m < count)
+                store_row(k.sums[m], c + row[m].other, c_step, false, columns);
         }
     }
 }
