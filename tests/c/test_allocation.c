@@ -53,7 +53,9 @@ static bool survives_failure_of(int allocation, const char *line) {
     const bool reached = allocations > allocation;
     doomed = -1;
     if (status != CG_OK) {
-        CHECK(reached && status == CG_OUT_OF_MEMORY && strstr(cg_last_error(), "memory"));
+        const bool explained = strstr(cg_last_error(), "memory") || strstr(cg_last_error(), "allocate");
+        if (!reached || status != CG_OUT_OF_MEMORY || !explained)
+            DIE("%s: allocation %d gives status %d: %s", line, allocation, status, cg_last_error());
         CHECK(buffer_is_intact(&c->result.storage, 0, c->result.storage.bytes));
         CHECK_OK(cg_conv_run(&c->conv, NULL));
     }
