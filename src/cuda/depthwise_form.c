@@ -7,6 +7,7 @@
 
 enum { OLDEST_ARCH = 80, MOST_STRIDE = 4, MOST_TAPS = 128, MOST_REACH = 1 << 14, MOST_MULTIPLIER = 64 };
 enum { MOST_WINDOW_ROWS = 128, MOST_PRODUCTS = 2048 }; /* the unrolled code must stay small */
+enum { CROWDED = 4 };                                  /* threads that share a channel of x */
 enum { REGISTER_FILE = 64 << 10, WARPS_AT_ONCE = 128, BOOKKEEPING_REGISTERS = 36 };
 
 /* Positions are 32-bit, with room for a box that sticks out. */
@@ -169,16 +170,32 @@ static int add_form(const cg_depthwise_form *form, cg_depthwise_form *forms, int
     return count;
 }
 
-/* Pixels narrower than a memory sector serve only layers with few channels or huge filters. */
+/* The width of pixel that wastes the least, on padded channels and on the ends of short runs. */
+static int best_width(int64_t all_bytes) {
+    int best = 0;
+    int64_t least = INT64_MAX;
+    for (size_t i = 0; i < CG_COUNT_OF(PIXEL_BYTES); i++) {
+        const int64_t cost = cg_ceil_div(all_bytes, PIXEL_BYTES[i]) * (PIXEL_BYTES[i] + CG_CHUNK_BYTES);
+        if (cost < least) {
+            least = cost;
+            best = PIXEL_BYTES[i];
+        }
+    }
+    return best;
+}
+
+/* Pixels narrower than a memory sector serve only layers with few channels or huge filters. A 1D layer meets
+ * many lengths, so it gets just two widths, lest the choice between them cause many compiles. */
 static int add_widths(const cg_problem *problem, cg_depthwise_form form, cg_depthwise_form *forms,
                       int count) {
     if (!form.last)
         return add_form(&form, forms, count);
     const int64_t all_bytes = cg_round_up(problem->groups * form.element_bytes, CG_CHUNK_BYTES);
-    const bool crowded = cg_form_parts(&form) * form.multiplier > 4;
+    const int narrowest = (cg_form_parts(&form) * form.multiplier > CROWDED ? 1 : 2) * CG_CHUNK_BYTES;
     for (size_t i = 0; i < CG_COUNT_OF(PIXEL_BYTES); i++) {
-        form.channels = (int)cg_min(PIXEL_BYTES[i], all_bytes) / form.element_bytes;
-        if (PIXEL_BYTES[i] > CG_CHUNK_BYTES || crowded)
+        const int bytes = PIXEL_BYTES[i];
+        form.channels = (int)cg_min(bytes, all_bytes) / form.element_bytes;
+        if (bytes == narrowest || (form.rank > 1 ? bytes > narrowest : bytes == best_width(all_bytes)))
             count = add_form(&form, forms, count);
     }
     return count;

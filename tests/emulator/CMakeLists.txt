@@ -39,21 +39,33 @@ add_emulated_test(sm_90 90 count=150 scale=3 seed=1)
 add_emulated_test(sm_80 80 count=80 scale=3 seed=2)
 add_emulated_test(direct 90 kernel=direct count=300 scale=2 seed=3)
 add_emulated_test(depthwise 90 kernel=depthwise layer=depthwise count=80 scale=5 seed=6)
+add_emulated_test(depthwise_parts 90 kernel=depthwise type=bf16 n=2 c=10 k=10 groups=10 pass=weight size=28x28
+                  taps=31 pad=15 layout=last)
+add_emulated_test(depthwise_turns 80 kernel=depthwise type=f16 n=2 c=3 k=6 groups=3 pass=input size=40x41 taps=13
+                  stride=3 pad=5)
+add_emulated_test(depthwise_sparse 80 kernel=depthwise type=f32 n=2 c=4 k=4 groups=4 pass=forward size=3000 taps=3
+                  dilation=512 pad=512)
 add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
 add_emulated_test(copy 90 pass=materialize count=100 seed=5)
+
+add_test(NAME emulated.plans COMMAND test_plans cuda)
+emulate(emulated.plans)
 
 # ---- The runtime, and the emulator itself ----
 
 add_executable(test_cache test_cache.c scratch.c)
 target_link_libraries(test_cache PRIVATE test_support)
+add_executable(test_lengths test_lengths.c scratch.c)
+target_link_libraries(test_lengths PRIVATE convgrad)
 add_executable(test_picks test_picks.c)
 target_link_libraries(test_picks PRIVATE convgrad_objects)
 add_executable(test_faults test_faults.c)
 target_link_libraries(test_faults PRIVATE emulator)
-foreach(name cache picks faults)
+foreach(name cache lengths picks faults)
     add_test(NAME emulated.${name} COMMAND test_${name})
     emulate(emulated.${name})
 endforeach()
+emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 
 # ---- Against NVIDIA's own compiler and headers, from the wheels that PyTorch installs or from a toolkit ----
 

@@ -101,13 +101,12 @@ static bool append_entries(job *self) {
     const char *path = scratch_path(&self->files, "expanded");
     char *text = read_file(path, &size);
     FILE *file = text ? fopen(path, "ae") : NULL;
-    for (const char *at = text; file && (at = strstr(at, KERNEL_MARK));) {
+    for (const char *at = file ? strstr(text, KERNEL_MARK) : NULL; at; at = strstr(at + 1, KERNEL_MARK)) {
         const char *end = strchr(at + strlen(KERNEL_MARK), '('), *start = end;
         while (isalnum(start[-1]) || start[-1] == '_')
             start--;
         (void)fprintf(file, "extern \"C\" const emulator_kernel emulated_%.*s = emulator_describe<%.*s>;\n",
                       (int)(end - start), start, (int)(end - start), start);
-        at = end;
     }
     free(text);
     return file && fclose(file) == 0;
