@@ -35,8 +35,12 @@ add_c_test(exports ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:con
 
 add_random_test(reference engine=reference count=3000 scale=5)
 add_random_test(cpu count=2000 seed=1)
-foreach(isa portable avx2)
-    add_random_test(cpu.${isa} isa=${isa} count=1000 seed=2)
+foreach(isa portable avx2 avx512) # a CPU without one runs the next narrower
+    foreach(layer dense thin grouped depthwise)
+        add_random_test(cpu_${layer}.${isa} isa=${isa} kernel=cpu_${layer} layer=${layer} count=400 seed=2)
+    endforeach()
+    add_random_test(cpu_winograd.${isa} isa=${isa} kernel=cpu_winograd layer=dense taps=3 stride=1 count=200)
+    add_random_test(cpu_bias.${isa} isa=${isa} kernel=cpu_bias pass=bias count=200)
 endforeach()
 add_random_test(gpu device=cuda count=80 seed=3)
 add_random_test(cuda engine=cuda count=80 seed=4)
