@@ -10,10 +10,12 @@ enum { WARP = 32, SCHEDULERS = 4, BANK_CHUNKS = 8, SECTOR_BYTES = 32, RESERVED_S
 enum { REGISTER_FILE = 64 << 10, MOST_RESIDENT_THREADS = 2048, MOST_SIZES = 48, MOST_PATCHES = 2048 };
 
 /* A thread's instructions outside the arithmetic. */
-static const double TILE_COST = 70, PATCH_COST = 30, STORE_COST = 5, EDIT_COST = 3;
+static const double TILE_COST = 70, PATCH_COST = 30, STORE_COST = 5, EDIT_COST = 3, PIECE_COST = 3,
+                    ODD_PIECE_COST = 6;
 
-/* In cycles: a tile's way from memory, and a block's start and end, which is longer by each round of sums. */
-static const double LATENCY = 1500, BLOCK_CYCLES = 2500, ROUND_CYCLES = 900;
+/* In cycles: a tile's way from memory, one load's, and a block's start and end, which is longer by each round
+ * of sums. */
+static const double LATENCY = 1500, STALL = 800, BLOCK_CYCLES = 2500, ROUND_CYCLES = 900;
 
 /* What a halo costs next to new data, as it comes from the L2 cache. */
 static const double HALO_SHARE = 0.35;
@@ -67,10 +69,17 @@ static double box_instructions(const cg_depthwise_tiling *tiling, const cg_opera
                                const cg_box_layout *box) {
     const bool last = tiling->form.last, edited = !cg_operand_is_plain(operand);
     const int pieces = CG_CHUNK_BYTES / cg_depthwise_access_bytes(&operand->view, last);
-    const double chunk = CG_CHUNK_COST + 2.0 * (pieces - 1) +
+    const double chunk = CG_CHUNK_COST + (pieces > 4 ? ODD_PIECE_COST : PIECE_COST) * (pieces - 1) +
                          edited * (CG_CHUNK_COST + EDIT_COST * CG_CHUNK_BYTES / tiling->form.element_bytes);
     return cg_box_turns(box, tiling->threads) *
            ((1 + edited) * CG_STRIP_COST + cg_box_rows(box, last) * chunk);
+}
+
+/* The times that a thread stops for loads which cannot be asynchronous. */
+static double box_stalls(const cg_depthwise_tiling *tiling, const cg_view *view, const cg_box_layout *box) {
+    const bool last = tiling->form.last, odd = cg_depthwise_access_bytes(view, last) == 2;
+    return odd * cg_box_turns(box, tiling->threads) *
+           (double)cg_ceil_div(cg_box_rows(box, last), CG_ODD_BATCH);
 }
 
 /* What one tile's box weighs on the memory system, in bytes. Short runs waste parts of sectors and bursts. */
@@ -93,7 +102,7 @@ static double soft_maximum(double a, double b, double c, double d) {
 }
 
 typedef struct tile_cost {
-    double instructions, issue, banks, memory; /* the last three in cycles, were each the only limit */
+    double latency, issue, banks, memory; /* in cycles, were each the only limit */
 } tile_cost;
 
 static tile_cost cost_of_tile(const cg_problem *problem, const cg_depthwise_tiling *tiling,
@@ -104,11 +113,14 @@ static tile_cost cost_of_tile(const cg_problem *problem, const cg_depthwise_tili
                  rounds = (double)cg_ceil_div(tiling->patch_count, tiling->team);
     double instructions =
         TILE_COST + rounds * patch.instructions + box_instructions(tiling, source, &tiling->source);
-    if (problem->op == CG_OP_WEIGHT)
+    double stalls = box_stalls(tiling, &source->view, &tiling->source);
+    if (problem->op == CG_OP_WEIGHT) {
         instructions += box_instructions(tiling, patched, &tiling->patched);
+        stalls += box_stalls(tiling, &patched->view, &tiling->patched);
+    }
     const double traffic = box_traffic(tiling, &source->view, &tiling->source) +
                            box_traffic(tiling, &patched->view, &tiling->patched);
-    return (tile_cost){instructions, warps * instructions / SCHEDULERS,
+    return (tile_cost){fmax(LATENCY, stalls * STALL + instructions), warps * instructions / SCHEDULERS,
                        warps * rounds * patch.bank_cycles +
                            (double)tiling->stage_bytes / (BANK_CHUNKS * CG_CHUNK_BYTES),
                        traffic / bytes_per_cycle};
@@ -121,7 +133,7 @@ static double wave_cycles(const cg_depthwise_tiling *tiling, const tile_cost *ti
     const double issue =
         blocks * tile->issue * (1 + 0.6 / warps) * ceil(warps) / warps; /* few warps leave gaps */
     const double step =
-        soft_maximum(issue, blocks * tile->banks, blocks * tile->memory, LATENCY + tile->memory);
+        soft_maximum(issue, blocks * tile->banks, blocks * tile->memory, tile->latency + tile->memory);
     return (double)tiles * step +
            (overhead + step) / sqrt(blocks); /* the others go on while one starts or ends */
 }

@@ -7,6 +7,9 @@
 
 enum { CG_DEPTHWISE_AXES = 5, CG_CHUNK_BYTES = 16, CG_DEPTHWISE_STAGES = 2 };
 
+/* The chunks that a thread loads at once, where rows are aligned to two bytes only. */
+enum { CG_ODD_BATCH = 3 };
+
 /* The sums that each thread hands over at a time, when a block adds up its threads' weight gradients. */
 enum { CG_DEPTHWISE_ROUND = 16 };
 

@@ -82,10 +82,11 @@ DEVICE void fill_table(const cg_box_args &box, const tile &at, int stage) {
 
 struct strip {
     const element *from;
-    int to;            /* bytes into shared memory */
-    int elements;      /* of a chunk that are in the tensor and wanted, if its row is; may be any number */
-    int row, position; /* the first along ALONG, in the box and in the tensor */
-    int plane;         /* its place in the table */
+    int to;             /* bytes into shared memory */
+    int elements;       /* of a chunk that are in the tensor and wanted, if its row is; may be any number */
+    int row;            /* of the box, along ALONG */
+    int first_position; /* of the box's row 0, in the tensor */
+    int plane;          /* its place in the table */
 };
 
 template <bool Edited>
@@ -107,7 +108,7 @@ DEVICE strip strip_at(const cg_box_args &box, const tile &at, int stage, int bas
         if (axis == INNER)
             self.elements = box.extent[axis] - position;
         if (axis == ALONG)
-            self.row = i, self.position = position;
+            self.row = i, self.first_position = position - i;
         else
             inside = inside && within(position, box.extent[axis]);
     }
@@ -119,45 +120,67 @@ DEVICE strip strip_at(const cg_box_args &box, const tile &at, int stage, int bas
     return self;
 }
 
-/* Calls visit(from, to, elements) for each chunk of the strip; with Pairs, two in each turn of the loop. */
-template <bool Pairs = false, class Visit>
-DEVICE void for_chunks(const cg_box_args &box, strip self, Visit visit) {
-    if (!in_use(ALONG))
-        return visit(self.from, self.to, self.elements);
-    const int step = (int)box.lanes[ALONG].value, end = self.position - self.row + box.size[ALONG];
-    const int extent = self.elements > 0 ? box.extent[ALONG] : 0;
-    const auto next = [&] {
-        visit(self.from, self.to, within(self.position, extent) ? self.elements : 0);
-        self.from = (const element *)((const char *)self.from + box.strip_stride);
-        self.to += box.strip_pitch;
-        self.position += step;
-    };
-#pragma unroll 1
-    while (Pairs && self.position + step < end) {
-        next();
-        next();
-    }
-#pragma unroll 1
-    while (self.position < end)
-        next();
+/* Whether the strip has more than `chunks` left. */
+DEVICE bool has_more(const cg_box_args &box, const strip &self, int chunks = 0) {
+    return self.row + chunks * (int)box.lanes[ALONG].value < (in_use(ALONG) ? box.size[ALONG] : 1);
 }
 
-template <int Bytes> DEVICE void copy_chunk(const element *from, int to, int elements) {
+/* Of the strip's current chunk. */
+DEVICE int elements_of(const cg_box_args &box, const strip &self) {
+    return !in_use(ALONG) || within(self.first_position + self.row, box.extent[ALONG]) ? self.elements : 0;
+}
+
+DEVICE void advance(const cg_box_args &box, strip &self) {
+    self.from = (const element *)((const char *)self.from + box.strip_stride);
+    self.to += box.strip_pitch;
+    self.row += in_use(ALONG) ? (int)box.lanes[ALONG].value : 1;
+}
+
+template <int Bytes> DEVICE void copy_chunk(const cg_box_args &box, strip &self) {
 #pragma unroll
     for (int byte = 0; byte < CG_CHUNK_BYTES; byte += Bytes)
-        copy_async<Bytes>(shared_address(dynamic_shared()) + to + byte, from + byte / ELEMENT,
-                          byte / ELEMENT < elements);
+        copy_async<Bytes>(shared_address(dynamic_shared()) + self.to + byte, self.from + byte / ELEMENT,
+                          byte / ELEMENT < elements_of(box, self));
+    advance(box, self);
 }
 
-/* There is no asynchronous copy of two bytes, but some rows of an odd length still start on four. */
-DEVICE void copy_odd_chunk(const element *from, int to, int elements) {
-    if ((uint64_t)from % 4 == 0 && (elements >= CHUNK || elements % 2 == 0))
-        return copy_chunk<4>(from, to, elements);
-    packet<uint32_t, CG_CHUNK_BYTES / 4> words = {};
+template <int Bytes> DEVICE void copy_strip(const cg_box_args &box, strip self) {
+#pragma unroll 1
+    while (in_use(ALONG) && Bytes > 4 && has_more(box, self, 1)) {
+        copy_chunk<Bytes>(box, self);
+        copy_chunk<Bytes>(box, self);
+    }
+#pragma unroll 1
+    while (has_more(box, self))
+        copy_chunk<Bytes>(box, self);
+}
+
+/* There is no asynchronous copy of two bytes, so the thread waits for these, once for a batch of chunks. */
+DEVICE void copy_odd_strip(const cg_box_args &box, strip self) {
+    constexpr int BATCH = in_use(ALONG) ? CG_ODD_BATCH : 1;
+    if (!in_use(ALONG) && (uint64_t)self.from % 4 == 0 && (self.elements >= CHUNK || self.elements == 0))
+        return copy_chunk<4>(box, self); /* as in every other row of an odd length */
+#pragma unroll 1
+    while (has_more(box, self)) {
+        uint32_t held[BATCH][CG_CHUNK_BYTES / 2];
+        strip ahead = self;
 #pragma unroll
-    for (int k = 0; k < CHUNK; k++)
-        words.at[k / 2] |= k < elements ? (uint32_t)__ldg((const uint16_t *)from + k) << k % 2 * 16 : 0;
-    *(decltype(words) *)(dynamic_shared() + to) = words;
+        for (int b = 0; b < BATCH; b++, advance(box, ahead)) {
+            const int elements = has_more(box, ahead) ? elements_of(box, ahead) : 0;
+#pragma unroll
+            for (int k = 0; k < CG_CHUNK_BYTES / 2; k++)
+                held[b][k] = k < elements ? __ldg((const uint16_t *)ahead.from + k) : 0;
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH; b++, advance(box, self)) {
+            packet_words<element, CHUNK> words;
+#pragma unroll
+            for (int k = 0; k < CG_CHUNK_BYTES / 4; k++)
+                words.at[k] = held[b][2 * k] | held[b][2 * k + 1] << 16;
+            if (has_more(box, self))
+                *(decltype(words) *)(dynamic_shared() + self.to) = words;
+        }
+    }
 }
 
 template <bool Edited> DEVICE void copy_box(const cg_box_args &box, const tile &at, int stage, int base) {
@@ -165,17 +188,13 @@ template <bool Edited> DEVICE void copy_box(const cg_box_args &box, const tile &
     for (int number = threadIdx.x; number < box.strips; number += blockDim.x) {
         const strip self = strip_at<Edited>(box, at, stage, base, number);
         if (box.access_bytes == 16)
-            for_chunks<true>(box, self,
-                             [](const element *from, int to, int count) { copy_chunk<16>(from, to, count); });
+            copy_strip<16>(box, self);
         else if (box.access_bytes == 8)
-            for_chunks<true>(box, self,
-                             [](const element *from, int to, int count) { copy_chunk<8>(from, to, count); });
+            copy_strip<8>(box, self);
         else if (ELEMENT == 4 || box.access_bytes == 4)
-            for_chunks(box, self,
-                       [](const element *from, int to, int count) { copy_chunk<4>(from, to, count); });
+            copy_strip<4>(box, self);
         else
-            for_chunks(box, self,
-                       [](const element *from, int to, int count) { copy_odd_chunk(from, to, count); });
+            copy_odd_strip(box, self);
     }
 }
 
@@ -183,15 +202,17 @@ DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base
     constexpr int PLANES = LAST ? CHUNK : 1;
 #pragma unroll 1
     for (int number = threadIdx.x; number < box.strips; number += blockDim.x) {
-        const strip self = strip_at<true>(box, at, stage, base, number);
+        strip self = strip_at<true>(box, at, stage, base, number);
         plane_edit edits[PLANES];
 #pragma unroll
         for (int k = 0; k < PLANES; k++)
             edits[k] = table_of(box, stage)[self.plane + k];
-        for_chunks(box, self, [&](const element *, int to, int elements) {
+#pragma unroll 1
+        for (; has_more(box, self); advance(box, self)) {
+            const int elements = elements_of(box, self);
             if (elements <= 0)
-                return;
-            const auto chunk = fetched<TYPE, CHUNK>::from(dynamic_shared() + to, 0);
+                continue;
+            const auto chunk = fetched<TYPE, CHUNK>::from(dynamic_shared() + self.to, 0);
             float values[CHUNK];
 #pragma unroll
             for (int k = 0; k < CHUNK; k++) {
@@ -199,8 +220,8 @@ DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base
                 const bool kept = LAST ? is_chosen(edit) : k < elements;
                 values[k] = kept ? fmaf(chunk[k], edit.scale, edit.shift) : 0;
             }
-            store_packet<TYPE>(dynamic_shared() + to, 0, values);
-        });
+            store_packet<TYPE>(dynamic_shared() + self.to, 0, values);
+        }
     }
 }
 
