@@ -2,6 +2,7 @@
 #include "cuda/dense_image_tiling.h"
 
 #include "core/integer.h"
+#include "cuda/search.h"
 
 #include <math.h>
 
@@ -93,6 +94,8 @@ static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
     t->x.channels_last = box->along_channels && !t->thin;
     box->vector = cg_box_vector(box, in, t->x.channels_last,
                                 t->x.channels_last ? t->bundle_groups * layer->group_in : 0);
+    if (cg_is_sequence(problem) && !box->along_channels)
+        box->vector = cg_sequence_vector(box->vector, in->dtype);
     t->x.row_step = (int)cg_gcd(row_stride, spread ? tap_stride : 0);
     return cg_gathered_box_lay_out(
         &t->x, in->dtype, ((t->tile_h - 1) * row_stride + layer->rows.span) / t->x.row_step + 1,

@@ -69,9 +69,12 @@ static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem) {
         t->block_taps[2] < problem->w.shape[CG_W] ? t->block_taps[2] * problem->dilation[2] : 0;
     x_box->vector = cg_box_vector(x_box, x, t->x.channels_last, t->x.channels_last ? x_bundle : tap_group);
     t->y.vector = cg_box_vector(&t->y, y, t->y_channels_last, t->y_channels_last ? y_bundle : 0);
-    /* One width of copy for both keeps a sequence's kernels few. */
-    if (cg_is_sequence(problem) && !x_box->along_channels && !t->y.along_channels)
-        x_box->vector = t->y.vector = (int)cg_min(x_box->vector, t->y.vector);
+    if (cg_is_sequence(problem) && !x_box->along_channels && !t->y.along_channels) {
+        const int64_t narrower = cg_sequence_vector((int)cg_min(x_box->vector, t->y.vector), x->dtype);
+        const int64_t widest = CG_WIDEST_COPY / cg_dtype_bytes(x->dtype);
+        x_box->vector = (int)(x_box->vector == widest ? widest : narrower);
+        t->y.vector = (int)(t->y.vector == widest ? widest : narrower);
+    }
 }
 
 static int64_t lay_out_x(cg_weight_tiling *t, const cg_problem *problem) {

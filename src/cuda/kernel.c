@@ -42,18 +42,14 @@ static const cg_kernel *find(cg_hash key, const char *entry) {
     return NULL;
 }
 
-static cg_status load_module(const cg_gpu *gpu, const char *file, const cg_defines *defines,
-                             cg_kernel *kernel) {
+/* `image` is empty if the module was loaded before. */
+static cg_status load_module(cg_image image, cg_kernel *kernel) {
     const cg_kernel *sibling = find(kernel->module_key, NULL);
     if (sibling) {
         kernel->module = sibling->module;
         return CG_OK;
     }
-    cg_image image;
-    CG_TRY(cg_compile(gpu, file, defines, &image));
-    const int result = cg_driver.module_load(&kernel->module, image.bytes);
-    free(image.bytes);
-    return cg_driver_check(result, "loading a kernel");
+    return cg_driver_check(cg_driver.module_load(&kernel->module, image.bytes), "loading a kernel");
 }
 
 static cg_status load_function(const cg_gpu *gpu, cg_kernel *kernel) {
@@ -69,7 +65,7 @@ static cg_status load_function(const cg_gpu *gpu, cg_kernel *kernel) {
         "raising a kernel's shared-memory limit");
 }
 
-static cg_status add(const cg_gpu *gpu, const char *file, const cg_defines *defines, cg_kernel wanted) {
+static cg_status add(const cg_gpu *gpu, cg_image image, cg_kernel wanted) {
     cg_kernel *kernel = malloc(sizeof *kernel);
     if (!kernel)
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory to keep a kernel");
@@ -78,7 +74,7 @@ static cg_status add(const cg_gpu *gpu, const char *file, const cg_defines *defi
     /* Loading allocates device memory, which a stream capture in a stricter mode would take as a fault. */
     int mode = CG_CU_STREAM_CAPTURE_MODE_RELAXED;
     (void)cg_driver.exchange_capture_mode(&mode);
-    cg_status status = load_module(gpu, file, defines, kernel);
+    cg_status status = load_module(image, kernel);
     if (status == CG_OK)
         status = load_function(gpu, kernel);
     (void)cg_driver.exchange_capture_mode(&mode);
@@ -103,10 +99,15 @@ cg_status cg_kernel_get(const cg_gpu *gpu, const char *file, const char *entry, 
     if (*kernel)
         return CG_OK;
 
+    /* Outside the lock, so that threads compile side by side; two may then compile the same file. */
+    cg_image image = {0};
+    if (!find(key, NULL))
+        CG_TRY(cg_compile(gpu, file, defines, &image));
     pthread_mutex_lock(&loading);
     const cg_status status =
-        find(key, entry) ? CG_OK : add(gpu, file, defines, (cg_kernel){.module_key = key, .entry = entry});
+        find(key, entry) ? CG_OK : add(gpu, image, (cg_kernel){.module_key = key, .entry = entry});
     pthread_mutex_unlock(&loading);
+    free(image.bytes);
     *kernel = find(key, entry);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "cuda/search.h"
 
 #include "core/integer.h"
+#include "cuda/tile.h"
 
 int cg_ranking_enter(cg_ranking *ranking, double seconds) {
     if (ranking->count < CG_RANKS) {
@@ -34,6 +35,11 @@ int cg_tile_sizes(int64_t channels, int unit, int sizes[CG_MOST_TILE_SIZES]) {
 bool cg_is_sequence(const cg_problem *problem) {
     return cg_view_pixels(&problem->x.view) == problem->x.view.shape[CG_W] &&
            cg_view_pixels(&problem->y.view) == problem->y.view.shape[CG_W];
+}
+
+int cg_sequence_vector(int vector, cg_dtype dtype) {
+    const int element = (int)cg_dtype_bytes(dtype);
+    return vector * element == CG_WIDEST_COPY ? vector : (int)cg_min(vector, 4 / element);
 }
 
 enum { NOMINAL_LENGTH = 6144, NOMINAL_BATCH = 16 };

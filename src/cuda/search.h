@@ -25,4 +25,7 @@ bool cg_is_sequence(const cg_problem *problem);
  * differ in the width of a copy alone. */
 cg_problem cg_nominal_sequence(const cg_problem *problem);
 
+/* For the same reason, a sequence's copies have the widest size or the narrowest asynchronous one. */
+int cg_sequence_vector(int vector, cg_dtype dtype);
+
 #endif

@@ -8,10 +8,18 @@
 enum { FIRST_TENSOR_ARCH = 80, SECTOR_BYTES = 32, BANKS_BYTES = 128 };
 
 /* Instructions, as counted in the compiled loader. */
-enum { ITEM_COST = 30, COPY_COST = 7, ELEMENT_COST = 9, EDIT_COST = 6, EDIT_ELEMENT_COST = 3 };
+enum {
+    POSITION_COST = 30,
+    ITEM_COST = 10,
+    PART_COST = 12,
+    COPY_COST = 5,
+    ELEMENT_COST = 7,
+    EDIT_COST = 8,
+    EDIT_ELEMENT_COST = 3
+};
 
-/* Two-byte copies go through registers: about this many at once, and never more than the most. */
-enum { ELEMENTS_IN_FLIGHT = 12, MOST_ELEMENT_LINES = 16 };
+/* Fewer lanes than this would split a line of the cache among a warp's requests. */
+enum { LEAST_RUN_BYTES = 128 };
 
 bool cg_tile_serves(const cg_problem *problem) {
     const cg_dtype dtype = cg_problem_dtype(problem);
@@ -113,27 +121,50 @@ static double box_traffic(const cg_box *box, const cg_view *view) {
     return (double)(bytes * runs * lines);
 }
 
-cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads) {
+static cg_box_cost threads_cost(const cg_box *box, const cg_operand *operand, int threads) {
     const bool by_elements = box->vector * cg_dtype_bytes(operand->view.dtype) < 4;
-    const int places = box->channels * box->columns / box->vector;
-    int item_cost = ITEM_COST, line_cost = by_elements ? ELEMENT_COST : COPY_COST;
-    if (cg_operand_has_terms(operand)) {
-        item_cost += ITEM_COST + (box->along_channels ? 4 * box->vector : 0);
-        line_cost += EDIT_COST + EDIT_ELEMENT_COST * box->vector;
-    }
-    cg_box_cost best = {.instructions = INFINITY, .bytes = box_traffic(box, &operand->view)};
-    for (int parts = 1; parts <= box->rows; parts += parts < 4 ? 1 : parts / 2) {
-        const int items = (places * parts + threads - 1) / threads,
-                  lines = box->planes * ((box->rows + parts - 1) / parts);
-        const bool too_long = by_elements && lines > MOST_ELEMENT_LINES;
-        const double instructions = items * (item_cost + lines * line_cost) * (too_long ? 4 : 1);
-        if (instructions < best.instructions) {
-            box->parts = parts;
-            best.instructions = instructions;
-            best.waits =
-                by_elements ? ceil((double)items * fmin(lines, ELEMENTS_IN_FLIGHT) / ELEMENTS_IN_FLIGHT) : 0;
+    const int along = box->along_channels ? box->channels : box->columns,
+              across = box->along_channels ? box->columns : box->channels;
+    const int64_t positions = cg_ceil_div(along / box->vector, box->lanes);
+    const int64_t turns = cg_ceil_div((int64_t)across * box->parts, threads / box->lanes);
+    const int64_t lines = box->planes * cg_ceil_div(box->rows, box->parts);
+    int64_t item =
+        ITEM_COST + (box->parts > 1 ? PART_COST : 0) + lines * (by_elements ? ELEMENT_COST : COPY_COST);
+    if (cg_operand_has_terms(operand))
+        item += POSITION_COST + (box->along_channels ? 4 * box->vector : 0) +
+                lines * (EDIT_COST + EDIT_ELEMENT_COST * box->vector);
+    if (by_elements && lines > TILE_LOADS_IN_FLIGHT)
+        item *= 4; /* registers would spill */
+    const int64_t batches = cg_ceil_div(turns, cg_max(TILE_LOADS_IN_FLIGHT / lines, 1));
+    return (cg_box_cost){(double)(positions * (POSITION_COST + turns * item)),
+                         by_elements ? (double)(positions * batches) : 0};
+}
+
+cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads) {
+    enum { WAIT_COST = 250 };
+    const int places = (box->along_channels ? box->channels : box->columns) / box->vector;
+    const int across = box->along_channels ? box->columns : box->channels;
+    const int64_t least_lanes =
+        cg_min(LEAST_RUN_BYTES / (box->vector * cg_dtype_bytes(operand->view.dtype)), 32);
+    cg_box_cost best = {.instructions = INFINITY};
+    cg_box trial = *box;
+    for (int positions = (places + threads - 1) / threads, tried = 0; tried < 3; positions++, tried++) {
+        trial.lanes = (places + positions - 1) / positions;
+        if (tried > 0 && trial.lanes < least_lanes)
+            break;
+        for (trial.parts = 1; trial.parts <= box->rows;
+             trial.parts += trial.parts < 4 ? 1 : trial.parts / 2) {
+            const cg_box_cost cost = threads_cost(&trial, operand, threads);
+            if (cost.instructions + WAIT_COST * cost.waits < best.instructions + WAIT_COST * best.waits) {
+                best = cost;
+                *box = trial;
+            }
+            if (across * trial.parts >= 4 * (threads / trial.lanes) &&
+                box->planes * box->rows <= TILE_LOADS_IN_FLIGHT * trial.parts)
+                break; /* the threads are busy as it is */
         }
     }
+    best.bytes = box_traffic(box, &operand->view);
     return best;
 }
 
@@ -152,6 +183,7 @@ static int term_kind(const cg_term *term) {
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand) {
     define_prefixed(defines, prefix, "VECTOR", box->vector);
     define_prefixed(defines, prefix, "PARTS", box->parts);
+    define_prefixed(defines, prefix, "LANES", box->lanes);
     define_prefixed(defines, prefix, "ALONG_CHANNELS", box->along_channels);
     define_prefixed(defines, prefix, "SCALE", term_kind(&operand->scale));
     define_prefixed(defines, prefix, "SCALE_TYPE", operand->scale.array.dtype);

@@ -17,7 +17,7 @@ typedef struct cg_box {
     bool along_channels; /* neighbouring threads copy neighbouring channels, else columns */
     bool pads_channels;  /* with zeros, beyond the last one */
     int vector;          /* elements a copy */
-    int parts;
+    int parts, lanes;
 } cg_box;
 
 /* Whether the loader can read the operands of this problem, and the tensor cores multiply them. */
@@ -56,10 +56,10 @@ typedef struct cg_box_cost {
     double bytes;        /* that leave the L2 cache */
 } cg_box_cost;
 
-/* Sets `parts` to suit this many threads, and tells what loading the box takes. */
+/* Sets `parts` and `lanes` to suit this many threads, and tells what loading the box takes. */
 cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads);
 
-/* Defines <prefix>_VECTOR, _PARTS, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and _SHIFT_TYPE. */
+/* Defines <prefix>_VECTOR, _PARTS, _LANES, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and _SHIFT_TYPE. */
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand);
 
 /* TAPS_D, _H and _W; TYPE, and STRIDE_ and DILATION_ likewise. */

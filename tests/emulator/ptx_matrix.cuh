@@ -3,10 +3,6 @@
 
 #include "types.cuh"
 
-DEVICE uint32_t round_to_tf32(uint32_t bits) {
-    return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & 0xffffe000;
-}
-
 template <bool TRANSPOSED, int COUNT> DEVICE void load_matrices(uint32_t (&words)[COUNT], uint32_t row) {
     if (row % 16 != 0)
         emulator_fail("a misaligned row for ldmatrix");

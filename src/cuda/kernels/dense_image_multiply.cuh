@@ -59,20 +59,25 @@ struct consumer {
         }
     }
 
-    /* Channels first, elements are read as halves of aligned pairs, so that neighbouring taps share loads. */
-    static METHOD uint32_t load_word(const char *x, int channel, int column) {
+    /* Channels first, elements are read as halves of aligned pairs, so that neighbouring taps share loads.
+     * One tap's odd word is then another's even word. It is worked out in another way, as a `twin`: the
+     * assembler would otherwise copy it into place late, and then make every product wait for the one before.
+     */
+    static METHOD uint32_t load_word(const char *x, int channel, int column, bool twin) {
         const char *pair = x + x_box::offset(channel, column / 2 * 2);
-        if constexpr (ELEMENT_BYTES == 4)
+        if constexpr (ELEMENT_BYTES == 4) {
             return column % 2 ? ((const uint2 *)pair)->y : ((const uint2 *)pair)->x;
-        else
-            return __byte_perm(*(const uint32_t *)pair, *(const uint32_t *)(pair + X_PITCH),
-                               column % 2 ? 0x7632 : 0x5410);
+        } else {
+            const uint32_t low = *(const uint32_t *)pair, high = *(const uint32_t *)(pair + X_PITCH);
+            const uint32_t bytes = column % 2 ? 0x7632 : 0x5410;
+            return twin ? __byte_perm(high, low, bytes ^ 0x4444) : __byte_perm(low, high, bytes);
+        }
     }
 
     static METHOD void round_a(uint32_t (&a)[4]) {
 #pragma unroll
         for (int word = 0; TYPE == FLOAT32 && word < 4; word++)
-            a[word] = round_to_tf32(a[word]);
+            a[word] = round_to_tf32(a[word], word % 2);
     }
 
     METHOD void load_a(const char *x, int step, int row, int column, uint32_t (&a)[4]) const {
@@ -83,7 +88,7 @@ struct consumer {
 #pragma unroll
             for (int word = 0; word < 4; word++)
                 a[word] = load_word(x, step * STEP_CHANNELS + word / 2 * (STEP_CHANNELS / 2),
-                                    X_PHASE + column + word % 2 * columns_axis::DOWN);
+                                    X_PHASE + column + word % 2 * columns_axis::DOWN, word % 2);
         }
         round_a(a);
     }

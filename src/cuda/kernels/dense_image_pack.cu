@@ -3,7 +3,6 @@
  * zero. */
 #include "chosen.cuh"
 #include "dense_image_taps.cuh"
-#include "ptx_matrix.cuh"
 
 /* The bits of one weight. `out` and `in` count within the bundle, or `in` among the chosen channels. */
 DEVICE uint32_t weight_bits(const dense_image_args &args, int bundle, int out, int in, int d, int h, int w) {

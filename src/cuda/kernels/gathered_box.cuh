@@ -11,7 +11,7 @@
 struct x_box {
     static constexpr int CHANNELS = X_CHANNELS, PLANES = X_PLANES, ROWS = X_ROWS, COLUMNS = X_COLUMNS;
     static constexpr int PLANE_STEP = DILATION_D, ROW_STEP = X_ROW_STEP;
-    static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LINE_BYTES = X_LINE_BYTES;
+    static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LANES = X_LANES, LINE_BYTES = X_LINE_BYTES;
     static constexpr bool ALONG_CHANNELS = X_ALONG_CHANNELS, GATHERS = X_GATHERS,
                           PADS_CHANNELS = X_PADS_CHANNELS;
     static constexpr int SCALE = X_SCALE, SCALE_TYPE = X_SCALE_TYPE, SHIFT = X_SHIFT,

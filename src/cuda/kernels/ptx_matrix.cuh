@@ -10,12 +10,6 @@
 
 #include "types.cuh"
 
-/* The tensor cores would truncate. */
-DEVICE uint32_t round_to_tf32(uint32_t bits) {
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-    return bits;
-}
-
 /* Loads 8x8 matrices of 16-bit elements. Lane 8 * i + r gives the address of row r of matrix i; lane 4 * g +
  * t gets word t of row g, or of column g if TRANSPOSED. */
 template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&words)[2], uint32_t row) {

@@ -6,6 +6,9 @@
 
 enum { TILE_TERM_NONE, TILE_TERM_NUMBER, TILE_TERM_PER_CHANNEL, TILE_TERM_PER_PIXEL };
 
+/* Two-byte copies go through registers, this many at once. */
+enum { TILE_LOADS_IN_FLIGHT = 24 };
+
 /* Strides count elements. */
 typedef struct tile_array {
     const void *data;

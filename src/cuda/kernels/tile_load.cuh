@@ -3,13 +3,14 @@
  *
  * One copy moves VECTOR neighbours along the operand's contiguous axis: channels or columns. An item is one
  * such place (channel, column) in every line of the box, or in every PARTS-th row where there are too few
- * places to occupy the threads. A thread works out an item's address once and then steps through its lines.
+ * places to occupy the threads. LANES threads lie along the contiguous axis, and the rest across it. A thread
+ * steps through an item's lines, then on across that axis, so most of an address is worked out once.
  * It edits just the items that it copied, so no barrier lies between copy and edit.
  *
  * A Box gives, as constants:
  *   CHANNELS, PLANES, ROWS, COLUMNS   its extents; line = plane * ROWS + row
  *   PLANE_STEP, ROW_STEP              the distance of its planes and rows in the tensor
- *   VECTOR, ALONG_CHANNELS, PARTS     as above
+ *   VECTOR, ALONG_CHANNELS, PARTS, LANES   as above
  *   GATHERS                           whether its channels are entries of the source's `chosen` list
  *   PADS_CHANNELS                     see box_corner
  *   SCALE, SHIFT                      a TILE_TERM kind each; SCALE_TYPE and SHIFT_TYPE for arrays
@@ -50,17 +51,15 @@ struct box_corner {
 };
 
 template <class Box, int THREADS> struct box_loader {
-    static constexpr int CHANNEL_VECTOR = Box::ALONG_CHANNELS ? Box::VECTOR : 1;
-    static constexpr int COLUMN_VECTOR = Box::ALONG_CHANNELS ? 1 : Box::VECTOR;
-    static constexpr int CHANNEL_PLACES = Box::CHANNELS / CHANNEL_VECTOR;
-    static constexpr int COLUMN_PLACES = Box::COLUMNS / COLUMN_VECTOR;
-    static constexpr int PLACES = CHANNEL_PLACES * COLUMN_PLACES;
-    static constexpr int ITEMS = PLACES * Box::PARTS;
+    static constexpr int ALONG = Box::ALONG_CHANNELS ? Box::CHANNELS : Box::COLUMNS;
+    static constexpr int ACROSS = Box::ALONG_CHANNELS ? Box::COLUMNS : Box::CHANNELS;
+    static constexpr int GROUPS = THREADS / Box::LANES;
+    static constexpr int TURNS = ceil_div(ACROSS * Box::PARTS, GROUPS); /* a thread's items across the axis */
     static constexpr int ITEM_ROWS = ceil_div(Box::ROWS, Box::PARTS);
     static constexpr int ITEM_LINES = Box::PLANES * ITEM_ROWS;
     static constexpr int COPY_BYTES = Box::VECTOR * ELEMENT_BYTES;
     static constexpr bool EDITED = Box::SCALE != TILE_TERM_NONE || Box::SHIFT != TILE_TERM_NONE;
-    static_assert(Box::CHANNELS % CHANNEL_VECTOR == 0 && Box::COLUMNS % COLUMN_VECTOR == 0, "whole vectors");
+    static_assert(ALONG % Box::VECTOR == 0, "whole vectors");
 
     const tile_source &source;
     const box_corner corner;
@@ -71,17 +70,25 @@ template <class Box, int THREADS> struct box_loader {
         uint32_t offset;                /* in the box */
     };
 
-    METHOD item item_at(uint32_t index) const {
-        const uint32_t place = Box::PARTS > 1 ? index % PLACES : index;
-        const int channel =
-            (Box::ALONG_CHANNELS ? place % CHANNEL_PLACES : place / COLUMN_PLACES) * CHANNEL_VECTOR;
-        const int column =
-            (Box::ALONG_CHANNELS ? place / CHANNEL_PLACES : place % COLUMN_PLACES) * COLUMN_VECTOR;
+    /* Calls visit(position) for each of the thread's positions along the contiguous axis. */
+    template <class Visit> static METHOD void for_positions(uint32_t thread, Visit visit) {
+        if (thread >= GROUPS * Box::LANES)
+            return;
+#pragma unroll 1
+        for (int along = thread % Box::LANES * Box::VECTOR; along < ALONG; along += Box::LANES * Box::VECTOR)
+            visit(along);
+    }
+
+    METHOD item item_at(uint32_t thread, int along, int turn) const {
+        const uint32_t index = thread / Box::LANES + turn * GROUPS;
+        const int across = Box::PARTS > 1 ? index % ACROSS : index;
+        const int channel = Box::ALONG_CHANNELS ? along : across,
+                  column = Box::ALONG_CHANNELS ? across : along;
         item it;
-        it.part = Box::PARTS > 1 ? index / PLACES : 0;
+        it.part = Box::PARTS > 1 ? index / ACROSS : 0;
         it.channel = corner.channel + channel;
-        const bool exists = index < ITEMS && it.channel < corner.channel_end;
-        it.wanted = Box::PADS_CHANNELS ? index < ITEMS : exists;
+        const bool exists = index < ACROSS * Box::PARTS && it.channel < corner.channel_end;
+        it.wanted = Box::PADS_CHANNELS ? index < ACROSS * Box::PARTS : exists;
         if (Box::GATHERS && exists)
             it.channel = __ldg(source.chosen + 1 + it.channel);
         it.row = corner.row + it.part * Box::ROW_STEP;
@@ -114,11 +121,11 @@ template <class Box, int THREADS> struct box_loader {
         return planes * array.plane_stride + rows * array.row_stride;
     }
 
-    METHOD void copy_vectors(char *box, int thread) const {
-        constexpr int UNROLL = ITEM_LINES < 4 ? 4 / ITEM_LINES : 1;
+    METHOD void copy_vectors(char *box, int thread, int along) const {
+        constexpr int UNROLL = ITEM_LINES < 8 ? 8 / ITEM_LINES : 1;
 #pragma unroll UNROLL
-        for (int index = thread; index < ITEMS; index += THREADS) {
-            const item it = item_at(index);
+        for (int turn = 0; turn < TURNS; turn++) {
+            const item it = item_at(thread, along, turn);
             const element *from = (const element *)source.array.data + start_of(it, source.array);
             if (it.wanted)
                 for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
@@ -129,37 +136,40 @@ template <class Box, int THREADS> struct box_loader {
     }
 
     /* There is no asynchronous copy of two bytes, so a thread loads a batch before it stores any. */
-    METHOD void copy_elements(char *box, int thread) const {
-        constexpr int LOADS_IN_FLIGHT = 16;
-        constexpr int BATCH =
-            ITEM_LINES < LOADS_IN_FLIGHT / 2 ? ceil_div(LOADS_IN_FLIGHT, ITEM_LINES + 1) : 1;
+    METHOD void copy_elements(char *box, int thread, int along) const {
+        constexpr int BATCHES =
+            ceil_div(TURNS, ITEM_LINES < TILE_LOADS_IN_FLIGHT ? TILE_LOADS_IN_FLIGHT / ITEM_LINES : 1);
+        constexpr int BATCH = ceil_div(TURNS, BATCHES);
 #pragma unroll 1
-        for (int first = thread; first < ITEMS; first += BATCH * THREADS) {
-            item items[BATCH];
+        for (int first = 0; first < TURNS; first += BATCH) {
             element held[BATCH][ITEM_LINES];
 #pragma unroll
             for (int b = 0; b < BATCH; b++) {
-                const item &it = items[b] = item_at(first + b * THREADS);
+                const item it = item_at(thread, along, first + b);
                 const element *from = (const element *)source.array.data + start_of(it, source.array);
                 for_lines(it, [&](int line, int planes, int rows, uint32_t, bool inside) {
                     held[b][line] = inside ? __ldg(from + step(source.array, planes, rows)) : 0;
                 });
             }
 #pragma unroll
-            for (int b = 0; b < BATCH; b++)
-                if (items[b].wanted)
-                    for_lines(items[b], [&](int line, int, int, uint32_t offset, bool) {
+            for (int b = 0; b < BATCH; b++) {
+                const item it = item_at(thread, along, first + b);
+                if (it.wanted)
+                    for_lines(it, [&](int line, int, int, uint32_t offset, bool) {
                         *(element *)(box + offset) = held[b][line];
                     });
+            }
         }
     }
 
     /* Starts the copies, as part of the thread's open batch. */
     METHOD void copy(char *box, int thread) const {
-        if constexpr (COPY_BYTES >= 4)
-            copy_vectors(box, thread);
-        else
-            copy_elements(box, thread);
+        for_positions(thread, [&](int along) {
+            if constexpr (COPY_BYTES >= 4)
+                copy_vectors(box, thread, along);
+            else
+                copy_elements(box, thread, along);
+        });
     }
 
     /* A term's values for one vector of an item. */
@@ -189,29 +199,33 @@ template <class Box, int THREADS> struct box_loader {
         store_packed<TYPE, Box::VECTOR>(place, values);
     }
 
+    METHOD void edit_item(char *box, const item &it) const {
+        float scale[Box::VECTOR], shift[Box::VECTOR];
+        if (Box::SCALE != TILE_TERM_PER_PIXEL)
+            read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, 0, 0, 1, scale);
+        if (Box::SHIFT != TILE_TERM_PER_PIXEL)
+            read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, 0, 0, 0, shift);
+        for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
+            if (!inside)
+                return;
+            if (Box::SCALE == TILE_TERM_PER_PIXEL)
+                read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, planes, rows, 1, scale);
+            if (Box::SHIFT == TILE_TERM_PER_PIXEL)
+                read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, planes, rows, 0, shift);
+            apply(box + offset, scale, shift);
+        });
+    }
+
     /* Applies scale and shift, once the thread's copies have landed. The zeros around the tensor stay. */
     METHOD void edit(char *box, int thread) const {
-        if constexpr (EDITED) {
+        if constexpr (EDITED)
+            for_positions(thread, [&](int along) {
 #pragma unroll 1
-            for (int index = thread; index < ITEMS; index += THREADS) {
-                const item it = item_at(index);
-                if (!it.inside)
-                    continue;
-                float scale[Box::VECTOR], shift[Box::VECTOR];
-                if (Box::SCALE != TILE_TERM_PER_PIXEL)
-                    read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, 0, 0, 1, scale);
-                if (Box::SHIFT != TILE_TERM_PER_PIXEL)
-                    read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, 0, 0, 0, shift);
-                for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
-                    if (!inside)
-                        return;
-                    if (Box::SCALE == TILE_TERM_PER_PIXEL)
-                        read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, planes, rows, 1, scale);
-                    if (Box::SHIFT == TILE_TERM_PER_PIXEL)
-                        read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, planes, rows, 0, shift);
-                    apply(box + offset, scale, shift);
-                });
-            }
-        }
+                for (int turn = 0; turn < TURNS; turn++) {
+                    const item it = item_at(thread, along, turn);
+                    if (it.inside)
+                        edit_item(box, it);
+                }
+            });
     }
 };

@@ -107,6 +107,12 @@ template <int Type, int Count> struct fetched {
     }
 };
 
+/* A float32 that the tensor cores' truncation to TF32 rounds: it has grown by 0.35 to 0.7 of a TF32 step.
+ * `twin` picks one of two factors that are as good, for a caller that needs the result in two registers. */
+DEVICE uint32_t round_to_tf32(uint32_t bits, bool twin = false) {
+    return __float_as_uint(__uint_as_float(bits) * (twin ? 1 + 0x1.668p-12f : 1 + 0x1.666p-12f));
+}
+
 /* Offsets count elements. */
 template <int Type> DEVICE sum_t<Type> load(const void *data, int64_t offset) {
     return widen<Type>(((const stored_t<Type> *)data)[offset]);
