@@ -4,7 +4,7 @@ file(STRINGS include/convgrad.h version_line REGEX "^#define CG_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(convgrad VERSION ${version} LANGUAGES C)
 
-option(CONVGRAD_PYTHON "Build the Python extension" ${SKBUILD})
+option(CONVGRAD_PYTHON "Build the Python extension" OFF)
 option(CONVGRAD_TESTS "Build the C tests" OFF)
 option(CONVGRAD_WERROR "Treat warnings as errors" OFF)
 

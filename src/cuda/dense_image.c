@@ -50,6 +50,7 @@ static void define_taps(cg_defines *defines, const cg_image_tiling *t, const cg_
     cg_define(defines, "BACKWARD", layer->backward);
     cg_define(defines, "PAD_PHASE_H", layer->rows.pad_phase);
     cg_define(defines, "PAD_PHASE_W", layer->columns.pad_phase);
+    cg_define(defines, "TAP_PARTS", t->tap_parts);
     cg_define(defines, "FOLDED", t->folded);
     cg_define(defines, "THIN", t->thin);
     cg_define(defines, "TILE_K", t->tile_k);

@@ -51,6 +51,17 @@ static void try_warps(search *s, cg_image_tiling t) {
     }
 }
 
+/* A long filter goes in equal parts of at most this many taps. */
+static int fewest_tap_parts(const cg_image_layer *layer) {
+    enum { MOST_PART_TAPS = 16, LEAST_PART_TAPS = 3 };
+    const int64_t taps = layer->problem->w.shape[CG_W];
+    for (int part = MOST_PART_TAPS;
+         layer->columns.up == 1 && taps > MOST_PART_TAPS && part >= LEAST_PART_TAPS; part--)
+        if (taps % part == 0)
+            return (int)(taps / part);
+    return 1;
+}
+
 static void try_chunks(search *s, cg_image_tiling t) {
     const cg_image_layer *layer = &s->layer;
     const bool phased = layer->rows.up * layer->columns.up > 1;
@@ -58,6 +69,7 @@ static void try_chunks(search *s, cg_image_tiling t) {
     int sizes[CG_MOST_TILE_SIZES];
     const int count =
         cg_tile_sizes(channels, CG_STEP_BYTES / (int)cg_dtype_bytes(layer->in->view.dtype), sizes);
+    t.tap_parts = fewest_tap_parts(layer);
     for (int folded = 0; folded <= (phased && t.tile_k <= MOST_FOLDED_CHANNELS); folded++) {
         t.folded = folded;
         for (int i = 0; i < count; i++) {
@@ -68,6 +80,7 @@ static void try_chunks(search *s, cg_image_tiling t) {
     if (!phased && !(layer->backward && layer->problem->stride[0] > 1) && !layer->gathers &&
         layer->problem->groups == 1 && channels < MOST_THIN_CHANNELS) {
         t.thin = true;
+        t.tap_parts = 1;
         t.chunk_channels = (int)channels;
         try_warps(s, t);
     }

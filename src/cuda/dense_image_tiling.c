@@ -60,7 +60,7 @@ bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
     const cg_view *w = &layer->problem->w;
     const int64_t element = cg_dtype_bytes(w->dtype), phases = layer->rows.up * layer->columns.up;
     const int64_t rows = products_along(t, &layer->rows, w->shape[CG_H]),
-                  columns = products_along(t, &layer->columns, w->shape[CG_W]);
+                  columns = products_along(t, &layer->columns, w->shape[CG_W] / t->tap_parts);
     const int64_t steps =
         cg_ceil_div(t->chunk_channels * (t->thin ? cg_view_pixels(w) : 1) * element, CG_STEP_BYTES);
     const int64_t tiles = (int64_t)t->warp_rows * t->warp_segments,
@@ -92,15 +92,18 @@ static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
     box->along_channels = cg_view_layout(in, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
     box->planes = t->thin ? (int)problem->w.shape[CG_D] : 1;
     t->x.channels_last = box->along_channels && !t->thin;
+    const int64_t part_reach =
+        t->tap_parts > 1 ? problem->w.shape[CG_W] / t->tap_parts * problem->dilation[2] : 0;
+    const int64_t span = layer->columns.span - (t->tap_parts - 1) * part_reach;
     box->vector = cg_box_vector(box, in, t->x.channels_last,
-                                t->x.channels_last ? t->bundle_groups * layer->group_in : 0);
+                                t->x.channels_last ? t->bundle_groups * layer->group_in : part_reach);
     if (cg_is_sequence(problem) && !box->along_channels)
         box->vector = cg_sequence_vector(box->vector, in->dtype);
     t->x.row_step = (int)cg_gcd(row_stride, spread ? tap_stride : 0);
-    return cg_gathered_box_lay_out(
-        &t->x, in->dtype, ((t->tile_h - 1) * row_stride + layer->rows.span) / t->x.row_step + 1,
-        layer->columns.origin, (t->tile_w - 1) * layer->columns.down + layer->columns.span + 1,
-        half || t->x.channels_last ? 16 : 32);
+    return cg_gathered_box_lay_out(&t->x, in->dtype,
+                                   ((t->tile_h - 1) * row_stride + layer->rows.span) / t->x.row_step + 1,
+                                   layer->columns.origin, (t->tile_w - 1) * layer->columns.down + span + 1,
+                                   half || t->x.channels_last ? 16 : 32);
 }
 
 static void choose_stores(cg_image_tiling *t, const cg_image_layer *layer) {
@@ -153,6 +156,10 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
     return cg_overlapped(stages * stage.consume + store, stages * stage.produce);
 }
 
+static int64_t stages_of_tile(const cg_image_tiling *t, const cg_image_layer *layer) {
+    return (t->thin ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->tap_parts;
+}
+
 static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
     const cg_problem *problem = layer->problem;
     t->row_tiles = cg_ceil_div(layer->rows.positions, (int64_t)t->tile_h * t->row_step) * t->row_step;
@@ -160,14 +167,14 @@ static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
     const double pixel_tiles = (double)(layer->out->shape[CG_N] * layer->out->shape[CG_D]) *
                                (double)t->row_tiles * (double)t->column_tiles;
     const double weight_tiles = (double)t->bundles * (double)t->channel_tiles;
-    const double depth_taps = t->thin ? 1 : (double)problem->w.shape[CG_D];
-    const double packed = weight_tiles * depth_taps * (double)t->chunks * t->weight_bytes;
+    const double tile_stages = (double)stages_of_tile(t, layer);
+    const double packed = weight_tiles * tile_stages * t->weight_bytes;
     if (pixel_tiles > INT32_MAX / 2.0 || packed > INT32_MAX)
         return false;
     t->packed_bytes = (size_t)packed;
 
     cg_stage_work work;
-    const double stages = depth_taps * (double)t->chunks / (layer->backward ? (double)problem->stride[0] : 1);
+    const double stages = tile_stages / (layer->backward ? (double)problem->stride[0] : 1);
     const double tile = tile_cycles(t, layer, stages, &work), cards = layer->gpu->multiprocessors;
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */
@@ -195,7 +202,7 @@ bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
                             t->chunk_channels);
     choose_stores(t, layer);
     const int64_t box_bytes = lay_out_box(t, layer);
-    const int64_t block_weights = (t->thin ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->weight_bytes;
+    const int64_t block_weights = stages_of_tile(t, layer) * t->weight_bytes;
     return cg_ring_assign_stages(&t->ring, layer->gpu, box_bytes + (t->resident ? 0 : t->weight_bytes),
                                  t->resident ? block_weights : 0) &&
            share(t, layer);

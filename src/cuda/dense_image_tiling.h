@@ -29,7 +29,7 @@ cg_image_layer cg_image_layer_of(const cg_problem *problem);
 
 typedef struct cg_image_tiling {
     /* The search's choices; also ring.consumers and ring.producers. */
-    int tile_k, chunk_channels, bundle_groups;
+    int tile_k, chunk_channels, bundle_groups, tap_parts;
     bool folded, thin, resident;
     int warps_w, warp_rows, warp_segments;
     cg_ring ring;

@@ -18,16 +18,16 @@ static cg_tensor tensor_of(int64_t outer, int64_t channels, int64_t length, bool
     return tensor;
 }
 
-static size_t compiles_of(cg_pass pass, bool last) {
+static size_t compiles_of(cg_pass pass, bool last, int64_t groups) {
     scratch cache;
     CHECK(scratch_create(&cache) && setenv("CONVGRAD_CACHE_DIR", cache.folder, 1) == 0);
     for (int64_t length = SHORTEST; length < SHORTEST + LENGTHS * SPACING; length += SPACING) {
         cg_conv conv = CG_CONV_INIT;
         conv.pass = pass;
         conv.engine = CG_ENGINE_CUDA;
-        conv.groups = CHANNELS;
+        conv.groups = groups;
         conv.input = tensor_of(BATCH, CHANNELS, length, last);
-        conv.weight = tensor_of(CHANNELS, 1, TAPS, false);
+        conv.weight = tensor_of(CHANNELS, CHANNELS / groups, TAPS, false);
         conv.grad_output = tensor_of(BATCH, CHANNELS, length - TAPS + 1, last);
         cg_tensor result;
         CHECK_OK(cg_conv_result(&conv, &result));
@@ -46,9 +46,11 @@ static size_t compiles_of(cg_pass pass, bool last) {
 
 int main(void) {
     for (int pass = CG_FORWARD; pass <= CG_GRAD_WEIGHT; pass++)
-        for (int last = 0; last < 2; last++) {
-            const size_t count = compiles_of((cg_pass)pass, last);
-            printf("pass %d, channels %s: %zu compiles\n", pass, last ? "last" : "first", count);
+        for (int kind = 0; kind < 4; kind++) {
+            const bool last = kind % 2, depthwise = kind / 2;
+            const size_t count = compiles_of((cg_pass)pass, last, depthwise ? CHANNELS : 1);
+            printf("pass %d, %s, channels %s: %zu compiles\n", pass, depthwise ? "depthwise" : "dense",
+                   last ? "last" : "first", count);
             CHECK(count <= MOST_COMPILES);
         }
     return EXIT_SUCCESS;

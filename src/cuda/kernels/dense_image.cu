@@ -24,7 +24,8 @@ DEVICE int plane_of_tap(const dense_image_args &args, int out_plane, int d) {
 struct tile_walk {
     const dense_image_args &args;
     uint32_t weight_tile, index, count;
-    int in_channel, in_channel_end, chunks;
+    int in_channel, in_channel_end;
+    int chunks; /* the stages of one depth tap: chunk * TAP_PARTS + part */
     out_corner out;
     uint32_t taps; /* a bit for each depth tap that has a stage; none for a sample that is not chosen */
 
@@ -36,7 +37,7 @@ struct tile_walk {
         const int out_channels = args.bundle_groups * args.group_out_channels;
         in_channel = bundle * in_channels;
         in_channel_end = lesser(in_channel + in_channels, args.in.channels);
-        chunks = ceil_div(in_channel_end - in_channel, X_CHANNELS);
+        chunks = ceil_div(in_channel_end - in_channel, X_CHANNELS) * TAP_PARTS;
         out.channel = bundle * out_channels + weight_tile % args.channel_tiles * TILE_K;
         out.channel_end = lesser((bundle + 1) * out_channels, args.out_channels);
     }
@@ -61,12 +62,13 @@ struct tile_walk {
     }
 
     METHOD int tap() const { return STAGE_TAPS_D > 1 ? __ffs(taps) - 1 : 0; }
-    METHOD int weight_stage(int chunk) const { return tap() * args.chunks + chunk; }
+    METHOD int weight_stage(int chunk) const { return tap() * args.chunks * TAP_PARTS + chunk; }
 };
 
 DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, int thread) {
-    const char *from = (const char *)walk.args.packed +
-                       ((int64_t)walk.weight_tile * STAGE_TAPS_D * walk.args.chunks + stage) * WEIGHT_BYTES;
+    const char *from =
+        (const char *)walk.args.packed +
+        ((int64_t)walk.weight_tile * STAGE_TAPS_D * walk.args.chunks * TAP_PARTS + stage) * WEIGHT_BYTES;
 #pragma unroll 4
     for (int offset = thread * 16; offset < bytes; offset += PRODUCER_THREADS * 16)
         copy_async<16>(shared_address(to) + offset, from + offset, true);
@@ -101,10 +103,12 @@ struct stage_cursor {
     METHOD loader box() const {
         const dense_image_args &args = walk.args;
         const int first_tap = THIN && BACKWARD ? TAPS_D - 1 : walk.tap();
+        const int part = BACKWARD ? TAP_PARTS - 1 - chunk % TAP_PARTS : chunk % TAP_PARTS;
         return {args.in,
-                {walk.out.sample, walk.in_channel + chunk * X_CHANNELS, walk.in_channel_end,
+                {walk.out.sample, walk.in_channel + chunk / TAP_PARTS * X_CHANNELS, walk.in_channel_end,
                  plane_of_tap(args, walk.out.plane, first_tap), args.in_row + walk.out.row * rows_axis::DOWN,
-                 args.in_column + walk.out.column * columns_axis::DOWN - X_PHASE}};
+                 args.in_column + walk.out.column * columns_axis::DOWN + part * PART_TAPS * DILATION_W -
+                     X_PHASE}};
     }
 
     METHOD void copy(char *stage, int thread) const {

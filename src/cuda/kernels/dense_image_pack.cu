@@ -1,6 +1,6 @@
-/* Overwrites the packed weights that dense_image.cu reads: [bundle][channel tile][depth tap][chunk] stages,
- * each as dense_image_taps.cuh lays it out. A thread writes one word. Where a product has no weight, it gets
- * zero. */
+/* Overwrites the packed weights that dense_image.cu reads: [bundle][channel tile][depth tap][chunk][part]
+ * stages, each as dense_image_taps.cuh lays it out. A thread writes one word. Where a product has no weight,
+ * it gets zero. */
 #include "chosen.cuh"
 #include "dense_image_taps.cuh"
 
@@ -34,9 +34,12 @@ extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
     uint32_t rest = index;
     const int word = next_digit(rest, 4), within = next_digit(rest, 8), half = next_digit(rest, 2);
     const int column = next_digit(rest, WIDTH / 8) * 8 + within, phase = column / TILE_K;
-    const int w = columns_axis::tap_of(next_digit(rest, columns_axis::PRODUCTS), phase % columns_axis::UP);
+    int w = columns_axis::tap_of(next_digit(rest, columns_axis::PRODUCTS), phase % columns_axis::UP);
     const int h = rows_axis::tap_of(next_digit(rest, rows_axis::PRODUCTS), phase / columns_axis::UP);
-    const int step = next_digit(rest, args.chunks * STEPS), d = next_digit(rest, STAGE_TAPS_D);
+    int step = next_digit(rest, STEPS);
+    w += next_digit(rest, TAP_PARTS) * PART_TAPS;
+    step += next_digit(rest, args.chunks) * STEPS;
+    const int d = next_digit(rest, STAGE_TAPS_D);
     const int out = next_digit(rest, args.channel_tiles) * TILE_K + channel_of_column(column % TILE_K),
               bundle = rest;
 

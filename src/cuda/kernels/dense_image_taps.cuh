@@ -9,6 +9,8 @@
  * by side in the columns, and taps of one reach share a product THIN    few in channels: the summed index
  * runs over channels and taps together, and UP is 1
  *
+ * A long filter's taps along the width come in TAP_PARTS parts of PART_TAPS, with a stage each.
+ *
  * The weights of a stage, for one depth tap and one chunk of STEPS * STEP_CHANNELS in channels, are
  * [step][row tap][column tap] matrices, each [8 columns][half of the summed index][column][16 bytes]. */
 #pragma once
@@ -46,8 +48,11 @@ template <int TAPS, int STRIDE, int DILATION, int PAD_PHASE> struct tap_axis {
     }
 };
 
+constexpr int PART_TAPS = TAPS_W / TAP_PARTS;
 typedef tap_axis<TAPS_H, STRIDE_H, DILATION_H, PAD_PHASE_H> rows_axis;
-typedef tap_axis<TAPS_W, STRIDE_W, DILATION_W, PAD_PHASE_W> columns_axis;
+typedef tap_axis<PART_TAPS, STRIDE_W, DILATION_W, PAD_PHASE_W> columns_axis;
+
+static_assert(TAP_PARTS == 1 || (columns_axis::UP == 1 && !THIN), "parts differ in their start alone");
 
 constexpr int PHASES = rows_axis::UP * columns_axis::UP;
 constexpr int MATRIX_BYTES = WIDTH * 32;
