@@ -3,7 +3,7 @@
 #include "core/integer.h"
 
 /* More lines at once than a core can have in flight would stall it. */
-enum { MOST_BURST = 12, CACHED_BYTES = 256 << 10, SPARE_PIECES = 8 };
+enum { LEAST_TURN = 16, USUAL_BURST = 12, MOST_BURST = 16, CACHED_BYTES = 256 << 10, SPARE_PIECES = 8 };
 
 void cg_ahead_clear(cg_ahead *ahead) { ahead->count = ahead->lines = ahead->share = ahead->burst = 0; }
 
@@ -45,7 +45,7 @@ static bool find_lattice(const cg_view *view, cg_box box, lattice *l) {
 void cg_ahead_add(cg_ahead *ahead, const cg_view *view, const cg_box *box) {
     lattice l;
     /* Between the listed channels of a channels-first tensor lie whole planes that nobody wants. */
-    if (!1 || cg_view_bytes(view) <= CACHED_BYTES || (box->channels && view->strides[CG_C] != 1) ||
+    if (cg_view_bytes(view) <= CACHED_BYTES || (box->channels && view->strides[CG_C] != 1) ||
         !find_lattice(view, *box, &l))
         return;
     int64_t bytes = cg_dtype_bytes(view->dtype);
@@ -81,12 +81,15 @@ void cg_ahead_pace(cg_ahead *ahead, int64_t turns, const char *first, int64_t by
     ahead->burst = ahead->count ? cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST) : 0;
 }
 
-void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_product *product,
-                 const char *first, int64_t bytes) {
-    const int64_t blocks = cg_ceil_div(product->row_count, simd->rows[columns - 1]);
-    cg_ahead_pace(product->ahead,
-                  blocks * cg_ceil_div(product->run_count, cg_runs_per_turn(product->length)) *
-                      cg_ceil_div(product->length, CG_STEPS_PER_TURN),
-                  first, bytes);
+void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, cg_product *product, const char *first,
+                 int64_t bytes) {
+    const int64_t blocks = cg_ceil_div(product->row_count, simd->rows[columns - 1]),
+                  steps = product->run_count * product->length;
+    const int64_t lines = product->ahead->share + bytes / CG_CACHE_LINE;
+
+    product->turn = cg_round_up(cg_min(blocks * steps * USUAL_BURST / (lines + 1), steps) + 1, LEAST_TURN);
+    const int64_t turns = cg_ceil_div(product->run_count, cg_runs_per_turn(product)) *
+                          cg_ceil_div(product->length, product->turn);
+    cg_ahead_pace(product->ahead, blocks * turns, first, bytes);
     simd->multiply[lanes][columns - 1](product);
 }

@@ -17,8 +17,8 @@ void cg_ahead_share(cg_ahead *ahead, int64_t calls);
  */
 void cg_ahead_pace(cg_ahead *ahead, int64_t turns, const char *first, int64_t bytes);
 
-/* Calls the kernel for `columns` columns, at the pace that cg_ahead_pace would set. */
-void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_product *product,
-                 const char *first, int64_t bytes);
+/* Sets the product's turn and the pace, and calls the kernel for `columns` columns. */
+void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, cg_product *product, const char *first,
+                 int64_t bytes);
 
 #endif

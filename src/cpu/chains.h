@@ -4,8 +4,9 @@
 
 #include "cpu/tiling.h"
 
-/* Fills in the cells, steps and chains of `slide`, and its `a` and `c`. `chains` has room for two per tap. */
+/* Fills in the cells, steps, chains and rows of `slide`, and its `a` and `c`. `chains` has room for one per
+ * tap along the width, and `rows` for every row of taps. */
 void cg_site_chains(const cg_tiling *tiling, const cg_site *site, int64_t phase, const cg_tile *source,
-                    const cg_tile *dense, cg_chain *chains, cg_slide *slide);
+                    const cg_tile *dense, cg_chain *chains, cg_tap_row *rows, cg_slide *slide);
 
 #endif

@@ -10,6 +10,9 @@
 #include "core/error.h"
 #include "cpu/passes.h"
 
+/* The model misses that a strided weight pass walks through its tiles in leaps when it is paired backward. */
+static const double BACKWARD_HANDICAP = 1.15;
+
 cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepared *prepared) {
     if (variant > 0)
         return CG_FAIL(CG_UNSUPPORTED, "a CPU kernel family has one variant");
@@ -26,8 +29,7 @@ static bool model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_SOURCE_TILE] = p->points * t->source_size * p->simd->bytes;
     s->bytes[CG_DENSE_TILE] = p->points * t->dense_size * p->simd->bytes;
     s->bytes[CG_PIXELS] = t->pixels_size * p->simd->bytes;
-    s->bytes[CG_TAPS] =
-        p->taps * (int64_t)(p->method == CG_SLIDING ? 2 * sizeof(cg_chain) : sizeof(cg_offsets));
+    s->bytes[CG_TAPS] = p->taps * (int64_t)sizeof(cg_offsets);
     s->bytes[CG_LINES] = t->lines * (int64_t)sizeof(cg_offsets);
     s->bytes[CG_SOURCE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_source(p, problem), p->groups);
     s->bytes[CG_DENSE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_dense(p, problem), p->groups);
@@ -51,7 +53,8 @@ static bool schedule(const cg_problem *problem, size_t limit, cg_approach approa
     /* Backward, the lanes are x's channels, which pays where y has few. */
     cg_schedule backward;
     if (approach.lanes == CG_LANES_CHANNELS && schedule_way(problem, limit, approach, true, &backward) &&
-        backward.seconds < s->seconds && (backward.workspace <= limit || backward.workspace <= s->workspace))
+        BACKWARD_HANDICAP * backward.seconds < s->seconds &&
+        (backward.workspace <= limit || backward.workspace <= s->workspace))
         *s = backward;
     return true;
 }

@@ -67,7 +67,7 @@ static bool borrow(const cg_job *job, const cg_operand *operand, const cg_channe
         return false;
     /* Pixels that all fall into a few sets of the cache would push each other out. */
     if (p->method == CG_DIRECT && job->problem->op == CG_OP_WEIGHT &&
-        p->axes[CG_W].advance * operand->view.strides[CG_W] * p->simd->bytes % (int64_t)ALIASING_BYTES == 0)
+        p->axes[CG_W].advance * operand->view.strides[CG_W] * p->simd->bytes % ALIASING_BYTES == 0)
         return false;
     /* The other methods step around padding by themselves. */
     return (p->method != CG_DIRECT || cg_box_is_inside(box, &operand->view)) &&
@@ -141,7 +141,7 @@ cg_tile cg_pack_dense(const cg_worker *worker, const cg_site *site, const cg_cha
     cg_tile tile = placed(job->tiling->dense, worker, CG_DENSE_TILE);
     if (job->pairing->method == CG_WINOGRAD)
         pack_points(worker, channels, &box, CG_FROM_DENSE, &tile);
-    else if (job->pairing->lanes != CG_LANES_GROUPS || !1 ||
+    else if (job->pairing->lanes != CG_LANES_GROUPS ||
              !borrow(job, job->dense.operand, channels, &box, &tile))
         pack_box(job->pairing, &job->dense, channels, &box, &tile);
     return tile;

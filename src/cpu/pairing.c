@@ -71,16 +71,13 @@ static bool suits(const cg_problem *problem, cg_approach approach, bool backward
     return problem->op != CG_OP_WEIGHT || approach.lanes != CG_LANES_PIXELS;
 }
 
-/* A sweep takes each source pixel's channels in turn, and the weight pass each channel's pixels, so each is
- * fastest with those contiguous. Transposing a tile pays only if it has a vector of channels. */
+/* A sweep takes each source pixel's channels in turn, so it pays to transpose a tile that has a vector of
+ * them. The weight pass does as well with either layout. */
 static cg_layout source_layout(const cg_pairing *p, const cg_problem *problem) {
     if (p->lanes != CG_LANES_CHANNELS || p->method == CG_WINOGRAD)
         return p->dense_layout;
-    if (p->source_bound < p->simd->lanes)
-        return p->source_memory;
-    if (problem->op == CG_OP_WEIGHT && !0)
-        return p->source_memory;
-    return problem->op == CG_OP_WEIGHT ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
+    return problem->op == CG_OP_WEIGHT || p->source_bound < p->simd->lanes ? p->source_memory
+                                                                           : CG_CHANNELS_LAST;
 }
 
 bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_approach approach, bool backward) {

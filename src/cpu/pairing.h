@@ -72,9 +72,23 @@ static inline const cg_operand *cg_pairing_dense(const cg_pairing *pairing, cons
     return pairing->backward ? &problem->x : &problem->y;
 }
 
+/* A depthwise pass along one axis of channels-last tensors reads and writes them in place and in order, which
+ * the hardware prefetches best by itself. */
+static inline bool cg_pairing_streams(const cg_pairing *pairing) {
+    return pairing->method == CG_SLIDING && pairing->taps == pairing->axes[CG_W].taps &&
+           pairing->source_memory == CG_CHANNELS_LAST && pairing->dense_memory == CG_CHANNELS_LAST;
+}
+
 static inline int64_t cg_axis_shift(const cg_axis *axis, int64_t tap) {
     const int64_t distance = axis->first_tap + tap * axis->tap_step;
     return axis->divisor == 1 ? distance : cg_ceil_div(distance, axis->divisor);
+}
+
+/* The cells at which a tap would meet the source, whether or not the axis has them. */
+static inline cg_range cg_axis_cells_met(const cg_axis *axis, int64_t tap) {
+    const int64_t shift = cg_axis_shift(axis, tap);
+    return (cg_range){cg_ceil_div(-shift, axis->advance),
+                      cg_ceil_div(axis->source_extent - shift, axis->advance)};
 }
 
 static inline int64_t cg_axis_phase(const cg_axis *axis, int64_t tap) {

@@ -18,7 +18,8 @@ static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
 static const double CACHE_SHARE = 0.7; /* of the second level, for a worker's tiles */
 static const double CYCLES_PER_BYTE = 0.15, CYCLES_PER_PIECE = 60, CYCLES_PER_BOX = 250,
                     CYCLES_PER_SHUFFLED_VECTOR = 5, CYCLES_PER_TRANSFORM = 45;
-static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 6, CYCLES_PER_BLOCK = 30;
+static const double FMAS_PER_CYCLE = 2, SPANNING_COST = 2.5, FAR_COST = 1.06, LOADS_PER_CYCLE = 1.6,
+                    CYCLES_PER_RUN = 6, CYCLES_PER_BLOCK = 30;
 
 static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], bool transposed,
                           cg_layout memory, bool whole_pixels, bool whole_rows) {
@@ -81,13 +82,15 @@ double cg_dense_cycles(const cg_tiling *t) {
 
 double cg_product_cycles(const cg_pairing *p, double rows, double runs, double length) {
     const double columns = (double)p->panel_columns, block = (double)p->simd->rows[p->panel_columns - 1];
-    /* Vectors of pixels are not aligned, and one that spans two cache lines is loaded twice. */
+    /* Vectors of pixels are not aligned, and one that spans two cache lines costs more than two loads. */
     const double spanning =
         p->lanes == CG_LANES_PIXELS ? (double)(p->simd->lanes * p->simd->bytes) / CG_CACHE_LINE : 0;
-    const double step =
-        fmax(block * columns / FMAS_PER_CYCLE, (columns + block * (1 + spanning)) / LOADS_PER_CYCLE);
-    return ceil(rows / block) * (CYCLES_PER_BLOCK + 2 * block * columns +
-                                 runs * ((length > 1 ? CYCLES_PER_RUN : 1) + length * step));
+    const double step = fmax(block * columns / FMAS_PER_CYCLE,
+                             (columns + block * (1 + SPANNING_COST * spanning)) / LOADS_PER_CYCLE);
+    const bool near = runs * length * (double)(p->panel_width * p->simd->bytes) <= CG_NEAR_BYTES;
+    return (near ? 1 : FAR_COST) * ceil(rows / block) *
+           (CYCLES_PER_BLOCK + 2 * block * columns +
+            runs * ((length > 1 ? CYCLES_PER_RUN : 1) + length * step));
 }
 
 static double cache_budget(void) {
@@ -124,6 +127,15 @@ static int64_t lay_out_regions(cg_schedule *s) {
     return shared;
 }
 
+/* The tensors pass through the cache too, for this tile and the next: so much, relative to the tiles. */
+static double passing_share(const cg_pairing *p, const cg_problem *problem) {
+    if (p->method == CG_WINOGRAD)
+        return 0.25;
+    if (cg_pairing_streams(p))
+        return -0.5; /* not even the tiles are used */
+    return problem->op == CG_OP_WEIGHT ? 3 : 1.5;
+}
+
 /* Seconds, raised steeply beyond the cache and the limit so that the search is drawn back within them. */
 static double assess(const search *q, cg_schedule *s) {
     const double shared = (double)lay_out_regions(s), own = (double)s->worker_bytes;
@@ -136,10 +148,10 @@ static double assess(const search *q, cg_schedule *s) {
     s->workspace = (size_t)workspace;
     s->seconds = cg_seconds_of(s->cycles / (double)s->tasks * rounds + s->serial_cycles) +
                  (workers > 1 ? WAKE_SECONDS : 0);
-    /* The tensors pass through the cache too: this tile's share and the next one's. */
+
     const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
-    const double hot = (double)s->offsets[CG_TOTALS] - shared +
-                       tiles * (s->tiling.pairing.method == CG_WINOGRAD ? 0.25 : 1.5);
+    const double hot =
+        (double)s->offsets[CG_TOTALS] - shared + tiles * passing_share(&s->tiling.pairing, q->problem);
     return s->seconds * fmax(1, hot / q->budget) *
            (workspace > q->limit ? 4 + own / fmax(q->limit - shared, q->budget / 16) : 1);
 }

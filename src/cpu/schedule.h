@@ -5,6 +5,9 @@
 #include "core/engine.h"
 #include "cpu/tiling.h"
 
+/* A kernel call goes through b again for each block of rows. This much stays in the first level of cache. */
+enum { CG_NEAR_BYTES = 32 << 10 };
+
 /* Regions of scratch memory: each worker has its own of the first kinds, and all share the rest. */
 typedef enum cg_region {
     CG_SOURCE_TILE,

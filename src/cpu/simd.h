@@ -19,8 +19,7 @@ enum {
     CG_MAX_LANES = 16,
     CG_CACHE_LINE = 64,
     CG_MAX_PIECES = 1024,
-    CG_STEPS_PER_TURN = 16,
-    CG_SHORT_RUN = 6,
+
     CG_POINTS = 16
 };
 
@@ -55,31 +54,39 @@ typedef struct cg_product {
     int64_t a_step, b_step;
     int64_t c_step; /* one vector, unless the lanes are pixels */
     bool add;
-    cg_ahead *ahead; /* has a turn for about every CG_STEPS_PER_TURN steps of a block of rows */
+    cg_ahead *ahead; /* has a turn for about every `turn` steps of a block of rows */
+    int64_t turn;
 } cg_product;
 
-static inline int64_t cg_runs_per_turn(int64_t length) {
-    return length < CG_SHORT_RUN ? CG_STEPS_PER_TURN / (int)cg_max(length, 1) : 1;
+static inline int64_t cg_runs_per_turn(const cg_product *product) {
+    return cg_max(product->turn / cg_max(product->length, 1), 1);
 }
 
-/* Taps that meet neighbouring source positions along the width. */
+/* Taps of one row that meet neighbouring source positions. */
 typedef struct cg_chain {
-    int64_t a, b, taps;
-    cg_range depth, height; /* the cells at which it meets the source */
-    cg_range width;         /* likewise, for the cell plus the tap's number in the chain */
+    cg_offsets start; /* in a and b */
+    int64_t taps;
+    cg_range width; /* it meets the source where the cell plus the tap's number in the chain lies in here */
 } cg_chain;
 
-/* For each cell, and each unit u below cells[CG_C], the vector at c + u * lanes becomes the sum over the
- * chains and their taps t of a[chain.a + t * a_steps[CG_W] + u * lanes] * b[chain.b + t * b_step + u *
- * unit_step], where a and c move with the cell by their steps. Nothing outside a chain's ranges is read. */
+typedef struct cg_tap_row {
+    cg_offsets start;
+    cg_range depth, height; /* the cells at which it meets the source */
+} cg_tap_row;
+
+/* For each cell, and each unit below cells[CG_C], a vector of c becomes the sum over the rows, their chains
+ * and each chain's taps t of a[starts + t * a_steps[CG_W]] * b[starts + t * b_step]. With the cell, a and c
+ * move by their steps; with the unit, by one vector, and b by `unit_step`. Nothing outside the ranges is
+ * read. */
 typedef struct cg_slide {
     const char *a, *b;
     char *c;
     const cg_chain *chains;
-    int64_t chain_count, b_step, unit_step;
+    const cg_tap_row *rows;
+    int64_t chain_count, row_count, b_step, unit_step;
     int64_t cells[CG_AXES], a_steps[CG_AXES], c_steps[CG_AXES];
     bool bias;       /* the sums start from the vector before each unit's b */
-    cg_ahead *ahead; /* has a turn for each strip of each unit */
+    cg_ahead *ahead; /* has a turn for each row and chain of each strip */
 } cg_slide;
 
 /* Rows and columns of pixels, and the CG_POINTS values that Winograd's method has for each cell of them. Both

@@ -9,8 +9,8 @@
 #include "cpu/parallel.h"
 #include "cpu/passes.h"
 
-/* The weights that one kernel call goes through again for each block of rows. */
-enum { CALL_BYTES = 160 << 10, CALL_TERMS = 1024 };
+/* The most terms of a sum in registers, which keeps long sums accurate. */
+enum { CALL_TERMS = 1024 };
 
 /* Weights up to this size stay in cache from tile to tile. */
 enum { CACHED_WEIGHT_BYTES = 256 << 10 };
@@ -18,8 +18,8 @@ enum { CACHED_WEIGHT_BYTES = 256 << 10 };
 /* The one point of Winograd's that adds to all four pixels of a cell. */
 enum { BIAS_POINT = 5 };
 
-static const double CYCLES_PER_TASK = 300, CYCLES_PER_PACKED_WEIGHT = 1, CYCLES_PER_FETCHED_WEIGHT = 0.3,
-                    CYCLES_PER_CHAIN = 10;
+static const double CYCLES_PER_TASK = 300, CYCLES_PER_PACKED_WEIGHT = 1, CYCLES_PER_CACHED_WEIGHT = 0.1,
+                    CYCLES_PER_FETCHED_WEIGHT = 0.45, CYCLES_PER_CHAIN = 10;
 
 /* A panel of packed weights holds its bias, then its blocks of filters. */
 static int64_t panel_size(const cg_tiling *t) {
@@ -30,15 +30,15 @@ static int64_t panel_size(const cg_tiling *t) {
 }
 
 static int64_t taps_per_call(const cg_pairing *p, int64_t channels) {
-    return cg_max(cg_min(CALL_BYTES / (p->panel_width * p->simd->bytes), CALL_TERMS) / channels, 1);
+    return cg_max(cg_min(CG_NEAR_BYTES / (p->panel_width * p->simd->bytes), CALL_TERMS) / channels, 1);
 }
 
 static int64_t cells_per_row(const cg_pairing *p) { return p->lanes == CG_LANES_PIXELS ? p->simd->lanes : 1; }
 
 /* For one panel, phase and point. */
-static double panel_cycles(const cg_tiling *t) {
+static double panel_cycles(const cg_tiling *t, bool cached) {
     const cg_pairing *p = &t->pairing;
-    const double taps = (double)p->taps / (double)p->phases, channels = (double)t->sizes[CG_C];
+    const double taps = cg_tiling_taps(t), channels = (double)t->sizes[CG_C];
     if (p->method == CG_SLIDING) {
         const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip)),
                      strip = (double)p->simd->strip;
@@ -48,7 +48,8 @@ static double panel_cycles(const cg_tiling *t) {
     }
     const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
     return calls * cg_product_cycles(p, (double)t->cells / (double)cells_per_row(p), taps / calls, channels) +
-           taps * channels * (double)p->panel_width * CYCLES_PER_FETCHED_WEIGHT;
+           taps * channels * (double)p->panel_width *
+               (cached ? CYCLES_PER_CACHED_WEIGHT : CYCLES_PER_FETCHED_WEIGHT);
 }
 
 bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
@@ -60,10 +61,16 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
     s->tasks = t->tiles * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
     s->bytes[CG_FILTERS] = weights * p->simd->bytes;
     s->bytes[CG_ROWS] = rows * (int64_t)sizeof(cg_offsets);
+    if (p->method == CG_SLIDING) {
+        s->bytes[CG_TAPS] = p->axes[CG_W].taps * (int64_t)sizeof(cg_chain);
+        s->bytes[CG_ROWS] = p->taps / p->axes[CG_W].taps * (int64_t)sizeof(cg_tap_row);
+    }
 
     const double panels = (double)(t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS] * p->points);
-    const double block = cg_source_cycles(t) +
-                         (double)p->phases * (CYCLES_PER_TASK + 2 * (double)rows + panels * panel_cycles(t));
+    const double block =
+        cg_source_cycles(t) +
+        (double)p->phases * (CYCLES_PER_TASK + 2 * (double)rows +
+                             panels * panel_cycles(t, s->bytes[CG_FILTERS] <= CACHED_WEIGHT_BYTES));
     s->cycles = (double)s->tasks * (CYCLES_PER_TASK + (double)t->counts[CG_C] * block + cg_dense_cycles(t));
     s->serial_cycles = (double)weights * CYCLES_PER_PACKED_WEIGHT / s->workers;
     return t->sizes[CG_C] <= CALL_TERMS;
@@ -145,7 +152,7 @@ static void multiply_taps(const cg_pairing *p, cg_product product, int64_t colum
 static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
     const cg_pairing *p = job->pairing;
     const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, product.length) * bytes;
-    const bool fetches = 1 && p->phases == 1 && job->schedule->bytes[CG_FILTERS] > CACHED_WEIGHT_BYTES;
+    const bool fetches = p->phases == 1 && job->schedule->bytes[CG_FILTERS] > CACHED_WEIGHT_BYTES;
     const char *bias = product.bias;
     for (int64_t point = 0; point < p->points; point++) {
         product.bias = p->points == 1 || point == BIAS_POINT ? bias : NULL;
@@ -200,32 +207,35 @@ static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
                       .bias = job->problem->bias.dtype != CG_ABSENT,
                       .ahead = &worker->ahead};
     cg_site_chains(job->tiling, &k->site, phase, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
-                   &slide);
+                   cg_worker_region(worker, CG_ROWS), &slide);
     slide.cells[CG_C] = k->part.units;
     slide.chain_count *= k->part.source.count;
-    cg_ahead_pace(slide.ahead,
-                  k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip), NULL, 0);
+    const int64_t strips = k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip);
+    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count, NULL, 0);
     simd->slide(&slide);
 }
 
-/* Packs `k`, and multiplies while fetching what `next` reads and what is written next. */
+/* Fetches what `next` reads and what is written next, spread over the kernel calls of `k`. */
+static void foresee(cg_worker *worker, const stage *k, const stage *next) {
+    const cg_tiling *t = worker->job->tiling;
+    const cg_pairing *p = &t->pairing;
+    cg_ahead_clear(&worker->ahead);
+    if (cg_pairing_streams(p))
+        return;
+    const stage *written = k->dense.data == cg_worker_region(worker, CG_DENSE_TILE) ? k : next;
+    if (next->part.block == 0)
+        cg_foresee_dense(worker, &written->site, &written->part.dense);
+    cg_foresee_source(worker, &next->site, &next->part.source);
+    const int64_t per_panel = cg_ceil_div(p->taps, p->phases * taps_per_call(p, t->sizes[CG_C]));
+    const int64_t per_phase = p->points * k->part.units * t->sizes[CG_CUT_PANELS] * per_panel;
+    cg_ahead_share(&worker->ahead, p->phases * (p->method == CG_SLIDING ? 1 : per_phase));
+}
+
 static void run_stage(cg_worker *worker, stage *k, const stage *next) {
     const cg_job *job = worker->job;
     const cg_pairing *p = job->pairing;
     k->source = k->part.source.count > 0 ? cg_pack_source(worker, &k->site, &k->part.source) : k->dense;
-    cg_ahead_clear(&worker->ahead);
-    if (next->part.block == 0) {
-        const stage *written = k->dense.data == cg_worker_region(worker, CG_DENSE_TILE) ? k : next;
-        if (1)
-            cg_foresee_dense(worker, &written->site, &written->part.dense);
-    }
-    cg_foresee_source(worker, &next->site, &next->part.source);
-    const int64_t panels = p->method == CG_SLIDING ? 1 : k->part.units * job->tiling->sizes[CG_CUT_PANELS];
-    cg_ahead_share(&worker->ahead,
-                   p->phases * p->points * panels *
-                       cg_ceil_div(p->taps, p->phases * (p->method == CG_SLIDING
-                                                             ? p->taps
-                                                             : taps_per_call(p, job->tiling->sizes[CG_C]))));
+    foresee(worker, k, next);
     for (int64_t phase = 0; phase < p->phases; phase++) {
         if (p->method == CG_SLIDING)
             slide_phase(worker, k, phase);

@@ -99,6 +99,27 @@ bool cg_tiling_init(cg_tiling *t, const cg_pairing *p, const int64_t parts[CG_CU
     return cuts_are_allowed(t);
 }
 
+/* The tiles along an axis in which a tap meets more than padding. */
+static int64_t tiles_met(const cg_axis *axis, int64_t size, int64_t tap) {
+    const cg_range cells = cg_axis_cells_met(axis, tap);
+    const int64_t first = cg_max(cells.first, 0), end = cg_min(cells.end, axis->cells);
+    return first < end ? cg_ceil_div(end, size) - first / size : 0;
+}
+
+double cg_tiling_taps(const cg_tiling *t) {
+    double taps = (double)t->pairing.taps / (double)t->pairing.phases;
+    for (int i = CG_D; i < CG_AXES; i++) {
+        const cg_axis *axis = &t->pairing.axes[i];
+        if (axis->taps == 1)
+            continue;
+        /* The two ends and the middle stand for all taps. */
+        const int64_t size = t->sizes[i],
+                      ends = tiles_met(axis, size, 0) + tiles_met(axis, size, axis->taps - 1);
+        taps *= (double)(ends + tiles_met(axis, size, axis->taps / 2) + 1) / (double)(3 * t->counts[i] + 1);
+    }
+    return taps;
+}
+
 cg_site cg_tiling_site(const cg_tiling *t, int64_t tile) {
     cg_site site = {0};
     for (int i = CG_W; i >= CG_N; i--)

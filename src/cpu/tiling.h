@@ -52,6 +52,9 @@ int64_t cg_cut_extent(const cg_pairing *pairing, int cut);
 /* Cuts into about this many parts. False if the kernels cannot work on such tiles. */
 bool cg_tiling_init(cg_tiling *tiling, const cg_pairing *pairing, const int64_t parts[CG_CUTS]);
 
+/* The mean number of taps that cg_site_taps lists for a phase. */
+double cg_tiling_taps(const cg_tiling *tiling);
+
 /* Tiles are numbered with the batch outermost. */
 cg_site cg_tiling_site(const cg_tiling *tiling, int64_t tile);
 

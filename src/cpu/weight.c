@@ -44,7 +44,7 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_FILTERS] = s->splits == 1 ? 0 : s->tasks * part_bytes;
     s->bytes[CG_ROWS] = p->taps * t->sizes[CG_C] * (int64_t)sizeof(cg_offsets);
 
-    const double rows = (double)(p->taps * t->sizes[CG_C]) / (double)p->phases,
+    const double rows = cg_tiling_taps(t) * (double)t->sizes[CG_C],
                  width = (double)t->cells / (double)t->runs;
     const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
     const double phase = CYCLES_PER_TILE + 2 * rows +

@@ -19,14 +19,13 @@ typedef struct block {
     const real *a[MOST_ROWS];
 } block;
 
-INLINE void sum_step(block *k, const real *const a[MOST_ROWS], int64_t at, const real *b, cg_lanes lanes,
-                     int columns) {
+INLINE void sum_step(block *k, int64_t at, const real *b, cg_lanes lanes, int columns) {
     vec factors[CG_MAX_COLUMNS];
     UNROLL for (int n = 0; n < columns; n++) factors[n] = load_column(b, n, lanes);
     UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
-        vec element = lanes == CG_LANES_CHANNELS ? vec_splat(a[m][at]) : vec_load(a[m] + at);
+        vec element = lanes == CG_LANES_CHANNELS ? vec_splat(k->a[m][at]) : vec_load(k->a[m] + at);
         if (columns > 1)
-            KEEP_IN_REGISTER(element);
+            KEEP_VECTOR(element);
         UNROLL for (int n = 0; n < columns; n++) k->sums[m][n] = vec_fma(element, factors[n], k->sums[m][n]);
     }
 }
@@ -36,57 +35,29 @@ INLINE void sum_steps(block *k, const cg_product *p, cg_offsets run, int64_t ste
     const real *b = (const real *)p->b + run.other;
     int64_t at = run.a;
     do {
-        KEEP_POINTER(at);
-        sum_step(k, k->a, at, b, lanes, columns);
+        KEEP_SCALAR(at);
+        sum_step(k, at, b, lanes, columns);
         at += p->a_step;
         b += p->b_step;
     } while (--steps);
 }
 
-/* Where a is contiguous, every address is a pointer plus a constant, which leaves the processor least to
- * decode. */
-INLINE void sum_contiguous_steps(block *k, const cg_product *p, cg_offsets run, int64_t steps, int columns) {
-    const real *a[MOST_ROWS], *b = (const real *)p->b + run.other;
-    UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
-        a[m] = k->a[m] + run.a;
-        KEEP_POINTER(a[m]);
-    }
-    UNROLL for (int i = 0; i < CG_STEPS_PER_TURN; i++, b += p->b_step) {
-        if (i >= CG_SHORT_RUN && i == steps)
-            break;
-        KEEP_POINTER(b);
-        sum_step(k, a, i, b, CG_LANES_CHANNELS, columns);
-    }
-}
-
-INLINE void sum_long_runs(block *k, const cg_product *p, cg_lanes lanes, int columns) {
-    for (int64_t r = 0; r < p->run_count; r++) {
-        cg_offsets run = p->runs[r];
-        for (int64_t left = p->length; left > 0; left -= CG_STEPS_PER_TURN) {
-            fetch_ahead(p->ahead);
-            if (lanes == CG_LANES_CHANNELS && p->a_step == 1 && left >= CG_SHORT_RUN)
-                sum_contiguous_steps(k, p, run, left, columns);
-            else
-                sum_steps(k, p, run, cg_min(left, CG_STEPS_PER_TURN), lanes, columns);
-            run.a += CG_STEPS_PER_TURN * p->a_step;
-            run.other += CG_STEPS_PER_TURN * p->b_step;
-        }
-    }
-}
-
-INLINE void sum_short_runs(block *k, const cg_product *p, int64_t runs_per_turn, cg_lanes lanes,
-                           int columns) {
+/* Runs longer than a turn are cut up, and shorter ones taken `runs_per_turn` at a time. */
+INLINE void sum_runs(block *k, const cg_product *p, int64_t runs_per_turn, cg_lanes lanes, int columns) {
     for (int64_t first = 0; first < p->run_count; first += runs_per_turn) {
-        fetch_ahead(p->ahead);
         const cg_offsets *run = p->runs + first, *end = p->runs + cg_min(first + runs_per_turn, p->run_count);
-        if (p->length == 1)
-            do
-                sum_step(k, k->a, run->a, (const real *)p->b + run->other, lanes, columns);
-            while (++run < end);
-        else
-            do
-                sum_steps(k, p, *run, p->length, lanes, columns);
-            while (++run < end);
+        for (int64_t done = 0; done < p->length; done += p->turn) {
+            fetch_ahead(p->ahead);
+            const int64_t steps = cg_min(p->length - done, p->turn);
+            const cg_offsets skipped = {done * p->a_step, done * p->b_step};
+            if (p->length == 1)
+                for (const cg_offsets *r = run; r < end; r++)
+                    sum_step(k, r->a, (const real *)p->b + r->other, lanes, columns);
+            else
+                for (const cg_offsets *r = run; r < end; r++)
+                    sum_steps(k, p, (cg_offsets){r->a + skipped.a, r->other + skipped.other}, steps, lanes,
+                              columns);
+        }
     }
 }
 
@@ -103,21 +74,18 @@ INLINE void start_block(block *k, const cg_product *p, const cg_offsets *row, in
     /* Rows past the end repeat the first one, and are not stored. */
     UNROLL for (int m = 0; m < ROWS_FOR(columns); m++) {
         k->a[m] = (const real *)p->a + (__builtin_expect(m < count, 1) ? row[m].a : row->a);
-        KEEP_POINTER(k->a[m]);
+        KEEP_SCALAR(k->a[m]);
     }
 }
 
 INLINE void multiply(const cg_product *restrict p, cg_lanes lanes, int columns) {
-    const int64_t runs_per_turn = cg_runs_per_turn(p->length);
+    const int64_t runs_per_turn = cg_runs_per_turn(p);
     for (int64_t first = 0; first < p->row_count; first += ROWS_FOR(columns)) {
         const cg_offsets *row = p->rows + first;
         const int64_t count = p->row_count - first;
         block k;
         start_block(&k, p, row, count, lanes, columns);
-        if (p->length < CG_SHORT_RUN)
-            sum_short_runs(&k, p, runs_per_turn, lanes, columns);
-        else
-            sum_long_runs(&k, p, lanes, columns);
+        sum_runs(&k, p, runs_per_turn, lanes, columns);
         real *c = (real *)p->c;
         const int64_t c_step = lanes == CG_LANES_PIXELS ? p->c_step : LANES;
         if (p->add) {

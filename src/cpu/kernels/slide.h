@@ -17,36 +17,49 @@ typedef struct stretch {
 
 INLINE void sum_stretch(vec sums[LONG_STRIP], stretch k, int strip, int taps) {
     vec weights[MOST_TAPS];
+
     UNROLL for (int t = 0; t < taps; t++, k.b += k.b_step) {
-        KEEP_POINTER(k.b);
+        KEEP_SCALAR(k.b);
         weights[t] = vec_load(k.b);
     }
     UNROLL for (int j = 0; j < strip + taps - 1; j++, k.a += k.a_step) {
-        KEEP_POINTER(k.a);
+        __asm__("" : "+r"(k.a), "+r"(k.present)); /* as KEEP_SCALAR, but tied, so that neither is hoisted */
         if (__builtin_expect((k.present & 1U << j) != 0, 1)) {
             vec source = vec_load(k.a);
-            KEEP_IN_REGISTER(source);
+            KEEP_VECTOR(source);
             UNROLL for (int t = 0; t < taps; t++) if (j - t >= 0 && j - t < strip) sums[j - t] =
                 vec_fma(source, weights[t], sums[j - t]);
         }
     }
 }
 
-INLINE uint32_t bits_below(int64_t count) { return (1U << cg_clamp(count, 0, LONG_STRIP + MOST_TAPS)) - 1; }
+INLINE bool holds(cg_range range, int64_t cell) { return cell >= range.first && cell < range.end; }
 
-INLINE void sum_chain(vec sums[LONG_STRIP], const cg_slide *s, const cg_chain *chain, int64_t cell,
-                      const real *a, const real *b, int strip) {
-    const int64_t first = chain->width.first - cell, end = chain->width.end - cell,
-                  last = cg_min(end, chain->taps);
-    for (int64_t tap = cg_max(first - strip + 1, 0); tap < last; tap += MOST_TAPS) {
-        const stretch k = {a + chain->a + tap * s->a_steps[CG_W], b + chain->b + tap * s->b_step,
-                           s->a_steps[CG_W], s->b_step, bits_below(end - tap) & ~bits_below(first - tap)};
-        UNROLL for (int taps = 1; taps <= MOST_TAPS; taps++) if (taps == cg_min(last - tap, MOST_TAPS))
-            sum_stretch(sums, k, strip, taps);
+INLINE void sum_rows(vec sums[LONG_STRIP], const cg_slide *s, const int64_t cell[CG_AXES], stretch k,
+                     int strip, int taps) {
+    for (const cg_tap_row *row = s->rows; row < s->rows + s->row_count; row++) {
+        fetch_ahead(s->ahead);
+        if (holds(row->depth, cell[CG_D]) && holds(row->height, cell[CG_H]))
+            sum_stretch(sums,
+                        (stretch){k.a + row->start.a, k.b + row->start.other, k.a_step, k.b_step, k.present},
+                        strip, taps);
     }
 }
 
-INLINE bool holds(cg_range range, int64_t cell) { return cell >= range.first && cell < range.end; }
+INLINE uint32_t bits_below(int64_t count) { return (1U << cg_clamp(count, 0, LONG_STRIP + MOST_TAPS)) - 1; }
+
+INLINE void sum_chain(vec sums[LONG_STRIP], const cg_slide *s, const cg_chain *chain,
+                      const int64_t cell[CG_AXES], const real *a, const real *b, int strip) {
+    const int64_t first = chain->width.first - cell[CG_W], end = chain->width.end - cell[CG_W],
+                  last = cg_min(end, chain->taps);
+    for (int64_t tap = cg_max(first - strip + 1, 0); tap < last; tap += MOST_TAPS) {
+        const stretch k = {a + chain->start.a + tap * s->a_steps[CG_W],
+                           b + chain->start.other + tap * s->b_step, s->a_steps[CG_W], s->b_step,
+                           bits_below(end - tap) & ~bits_below(first - tap)};
+        UNROLL for (int taps = 1; taps <= MOST_TAPS; taps++) if (taps == cg_min(last - tap, MOST_TAPS))
+            sum_rows(sums, s, cell, k, strip, taps);
+    }
+}
 
 INLINE void sum_strip(const cg_slide *s, const int64_t cell[CG_AXES], const real *a, const real *b, real *c,
                       int strip) {
@@ -54,11 +67,10 @@ INLINE void sum_strip(const cg_slide *s, const int64_t cell[CG_AXES], const real
     const vec start = s->bias ? vec_load(b - LANES) : (vec){0};
     UNROLL for (int i = 0; i < strip; i++) sums[i] = start;
     for (const cg_chain *chain = s->chains; chain < s->chains + s->chain_count; chain++)
-        if (holds(chain->depth, cell[CG_D]) && holds(chain->height, cell[CG_H]))
-            sum_chain(sums, s, chain, cell[CG_W], a, b, strip);
+        sum_chain(sums, s, chain, cell, a, b, strip);
     const int64_t count = s->cells[CG_W] - cell[CG_W], c_step = s->c_steps[CG_W];
     UNROLL for (int i = 0; i < strip; i++, c += c_step) {
-        KEEP_POINTER(c);
+        KEEP_SCALAR(c);
         if (i < count)
             vec_store(c, sums[i]);
     }
@@ -68,7 +80,6 @@ static void slide_line(const cg_slide *s, int64_t cell[CG_AXES], const real *a, 
     for (cell[CG_W] = 0; cell[CG_W] < s->cells[CG_W]; cell[CG_W] += LONG_STRIP) {
         for (int64_t unit = 0; unit < s->cells[CG_C]; unit++) {
             const real *b = (const real *)s->b + unit * s->unit_step;
-            fetch_ahead(s->ahead);
             if (LONG_STRIP > SHORT_STRIP && s->cells[CG_W] - cell[CG_W] > SHORT_STRIP)
                 sum_strip(s, cell, a + unit * LANES, b, c + unit * LANES, LONG_STRIP);
             else

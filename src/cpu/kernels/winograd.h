@@ -34,14 +34,14 @@ INLINE void transform_square(vec v[CG_POINTS], transform which) {
 
 INLINE void load_points(vec v[CG_POINTS], const real *points, int64_t step) {
     UNROLL for (int i = 0; i < CG_POINTS; i++, points += step) {
-        KEEP_POINTER(points);
+        KEEP_SCALAR(points);
         v[i] = vec_load(points);
     }
 }
 
 INLINE void store_points(const vec v[CG_POINTS], real *points, int64_t step) {
     UNROLL for (int i = 0; i < CG_POINTS; i++, points += step) {
-        KEEP_POINTER(points);
+        KEEP_SCALAR(points);
         vec_store(points, v[i]);
     }
 }
@@ -57,7 +57,7 @@ INLINE void transform_cell(const cg_plane *p, real *pixels, real *points, unsign
         }
         real *row = pixels + c;
         UNROLL for (int i = 0; i < pixels_across; i++, row += p->pixel_steps[0]) {
-            KEEP_POINTER(row);
+            KEEP_SCALAR(row);
             UNROLL for (int j = 0; j < pixels_across; j++) if (present >> (i * SIDE + j) & 1) {
                 if (which == TO_DENSE)
                     vec_store(row + j * p->pixel_steps[1], v[i * SIDE + j]);

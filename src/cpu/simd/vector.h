@@ -32,13 +32,14 @@ typedef uint16_t half_vec __attribute__((vector_size(2 * LANES)));
 
 /* Stops the compiler from loading a value again for each use. */
 #ifdef __x86_64__
-#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+#define KEEP_VECTOR(value) __asm__("" : "+v"(value))
 #else
-#define KEEP_IN_REGISTER(value) (void)(value)
+#define KEEP_VECTOR(value) (void)(value)
 #endif
 
-/* Keeps a walking pointer one register, where the compiler would keep each of its values in memory. */
-#define KEEP_POINTER(pointer) __asm__("" : "+r"(pointer))
+/* Keeps a pointer or integer in one register, where the compiler would work out all that derives from it in
+ * advance, and keep that in memory. */
+#define KEEP_SCALAR(value) __asm__("" : "+r"(value))
 
 INLINE vec vec_load(const real *from) { return *(const loose_vec *)from; }
 INLINE void vec_store(real *to, vec value) { *(loose_vec *)to = value; }
