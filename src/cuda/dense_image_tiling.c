@@ -99,6 +99,7 @@ static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
                                 t->x.channels_last ? t->bundle_groups * layer->group_in : part_reach);
     if (cg_is_sequence(problem) && !box->along_channels)
         box->vector = cg_sequence_vector(box->vector, in->dtype);
+    cg_box_try_realigning(box, layer->in);
     t->x.row_step = (int)cg_gcd(row_stride, spread ? tap_stride : 0);
     return cg_gathered_box_lay_out(&t->x, in->dtype,
                                    ((t->tile_h - 1) * row_stride + layer->rows.span) / t->x.row_step + 1,

@@ -75,6 +75,8 @@ static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem) {
         x_box->vector = (int)(x_box->vector == widest ? widest : narrower);
         t->y.vector = (int)(t->y.vector == widest ? widest : narrower);
     }
+    cg_box_try_realigning(x_box, &problem->x);
+    cg_box_try_realigning(&t->y, &problem->y);
 }
 
 static int64_t lay_out_x(cg_weight_tiling *t, const cg_problem *problem) {
@@ -97,7 +99,7 @@ static void lay_out_y(cg_weight_tiling *t, int element) {
     t->y.rows = t->tile_h + (t->fused ? t->block_taps[1] - 1 : 0);
     t->y.columns = t->tile_w;
     t->y_run_bytes = (int)cg_gcd((int64_t)(t->y_channels_last ? t->tile_k : t->tile_w) * element, WIDEST_RUN);
-    t->y_bytes = t->y.rows * t->tile_k * t->tile_w * element;
+    t->y_bytes = t->y.rows * t->tile_k * t->tile_w * element + (int)cg_box_spare_bytes(&t->y);
 }
 
 bool cg_weight_tiling_lay_out(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {

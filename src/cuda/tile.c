@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { FIRST_TENSOR_ARCH = 80, SECTOR_BYTES = 32, BANKS_BYTES = 128 };
+enum { FIRST_TENSOR_ARCH = 80, WARP = 32, SECTOR_BYTES = 32, BANKS_BYTES = 128 };
 
 /* Instructions, as counted in the compiled loader. */
 enum {
@@ -14,6 +14,7 @@ enum {
     PART_COST = 12,
     COPY_COST = 5,
     ELEMENT_COST = 7,
+    REALIGN_COST = 45,
     EDIT_COST = 8,
     EDIT_ELEMENT_COST = 3
 };
@@ -80,12 +81,30 @@ int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_
     return (int)cg_gcd(cg_tile_vector(view, kept_last ? CG_C : CG_W), start);
 }
 
+void cg_box_try_realigning(cg_box *box, const cg_operand *operand) {
+    box->realigns = box->vector == 1 && !box->along_channels && cg_dtype_bytes(operand->view.dtype) == 2 &&
+                    operand->view.strides[CG_W] == 1 && !cg_operand_has_terms(operand);
+    if (box->realigns)
+        box->vector = CG_WIDEST_COPY / 2;
+}
+
+/* The runs into which a box that realigns cuts a row: as few as fit in a warp, with its spare lane. */
+static int realigned_runs(const cg_box *box) {
+    return (int)cg_ceil_div(box->columns / box->vector, WARP - 1);
+}
+
+int64_t cg_box_spare_bytes(const cg_box *box) {
+    return box->realigns
+               ? (int64_t)box->planes * box->rows * box->channels * realigned_runs(box) * CG_WIDEST_COPY
+               : 0;
+}
+
 static int64_t odd_pitch(int64_t bytes, int64_t unit) { return (cg_ceil_div(bytes, unit) | 1) * unit; }
 
 int64_t cg_gathered_box_lay_out(cg_gathered_box *x, cg_dtype dtype, int64_t rows, int64_t origin,
                                 int64_t reach, int unit) {
     const int64_t element = cg_dtype_bytes(dtype), vector = x->channels_last ? 1 : x->box.vector;
-    x->phase = (int)(origin - cg_floor_div(origin, vector) * vector);
+    x->phase = x->box.realigns ? 0 : (int)(origin - cg_floor_div(origin, vector) * vector);
     const int64_t columns = cg_round_up(x->phase + reach, vector);
     if ((double)rows * x->box.planes * (double)columns * x->box.channels > INT32_MAX / 64.0)
         return INT32_MAX;
@@ -100,7 +119,9 @@ int64_t cg_gathered_box_lay_out(cg_gathered_box *x, cg_dtype dtype, int64_t rows
         x->pitch = (int)odd_pitch((int64_t)lines * x->line_bytes, unit);
     }
     x->bytes =
-        (int)cg_round_up(x->channels_last ? lines * x->line_bytes : x->box.channels * x->pitch, BANKS_BYTES);
+        (int)cg_round_up(x->channels_last ? lines * x->line_bytes
+                                          : (int64_t)x->box.channels * x->pitch + cg_box_spare_bytes(&x->box),
+                         BANKS_BYTES);
     return x->bytes;
 }
 
@@ -125,14 +146,17 @@ static cg_box_cost threads_cost(const cg_box *box, const cg_operand *operand, in
     const bool by_elements = box->vector * cg_dtype_bytes(operand->view.dtype) < 4;
     const int along = box->along_channels ? box->channels : box->columns,
               across = box->along_channels ? box->columns : box->channels;
-    const int64_t positions = cg_ceil_div(along / box->vector, box->lanes);
-    const int64_t turns = cg_ceil_div((int64_t)across * box->parts, threads / box->lanes);
+    const int64_t positions = cg_ceil_div(along / box->vector, box->lanes - box->realigns);
+    const int groups = box->realigns ? threads / WARP * (WARP / box->lanes) : threads / box->lanes;
+    const int64_t turns = cg_ceil_div((int64_t)across * box->parts, groups);
     const int64_t lines = box->planes * cg_ceil_div(box->rows, box->parts);
     int64_t item =
         ITEM_COST + (box->parts > 1 ? PART_COST : 0) + lines * (by_elements ? ELEMENT_COST : COPY_COST);
     if (cg_operand_has_terms(operand))
         item += POSITION_COST + (box->along_channels ? 4 * box->vector : 0) +
                 lines * (EDIT_COST + EDIT_ELEMENT_COST * box->vector);
+    if (box->realigns)
+        item += 2 * POSITION_COST + lines * REALIGN_COST;
     if (by_elements && lines > TILE_LOADS_IN_FLIGHT)
         item *= 4; /* registers would spill */
     const int64_t batches = cg_ceil_div(turns, cg_max(TILE_LOADS_IN_FLIGHT / lines, 1));
@@ -148,8 +172,10 @@ cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads
         cg_min(LEAST_RUN_BYTES / (box->vector * cg_dtype_bytes(operand->view.dtype)), 32);
     cg_box_cost best = {.instructions = INFINITY};
     cg_box trial = *box;
-    for (int positions = (places + threads - 1) / threads, tried = 0; tried < 3; positions++, tried++) {
-        trial.lanes = (places + positions - 1) / positions;
+    for (int positions = (places + threads - 1) / threads, tried = 0; tried < (box->realigns ? 1 : 3);
+         positions++, tried++) {
+        trial.lanes = box->realigns ? (int)cg_ceil_div(places, realigned_runs(box)) + 1
+                                    : (places + positions - 1) / positions;
         if (tried > 0 && trial.lanes < least_lanes)
             break;
         for (trial.parts = 1; trial.parts <= box->rows;
@@ -184,6 +210,7 @@ void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, c
     define_prefixed(defines, prefix, "VECTOR", box->vector);
     define_prefixed(defines, prefix, "PARTS", box->parts);
     define_prefixed(defines, prefix, "LANES", box->lanes);
+    define_prefixed(defines, prefix, "REALIGNS", box->realigns);
     define_prefixed(defines, prefix, "ALONG_CHANNELS", box->along_channels);
     define_prefixed(defines, prefix, "SCALE", term_kind(&operand->scale));
     define_prefixed(defines, prefix, "SCALE_TYPE", operand->scale.array.dtype);

@@ -16,6 +16,7 @@ typedef struct cg_box {
     bool gathers;        /* its channels are the chosen ones */
     bool along_channels; /* neighbouring threads copy neighbouring channels, else columns */
     bool pads_channels;  /* with zeros, beyond the last one */
+    bool realigns;       /* see kernels/tile_realign.cuh */
     int vector;          /* elements a copy */
     int parts, lanes;
 } cg_box;
@@ -32,6 +33,12 @@ int cg_tile_vector(const cg_view *view, int axis);
 /* The box's `vector`, where shared memory keeps it channels-last or not. `start` divides every box's first
  * position along that axis. */
 int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_t start);
+
+/* Lets a box of single 16-bit elements realign whole vectors instead, if it can. */
+void cg_box_try_realigning(cg_box *box, const cg_operand *operand);
+
+/* What a box that realigns needs after its own bytes. */
+int64_t cg_box_spare_bytes(const cg_box *box);
 
 /* The box of kernels/gathered_box.cuh. */
 typedef struct cg_gathered_box {
@@ -59,7 +66,8 @@ typedef struct cg_box_cost {
 /* Sets `parts` and `lanes` to suit this many threads, and tells what loading the box takes. */
 cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads);
 
-/* Defines <prefix>_VECTOR, _PARTS, _LANES, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and _SHIFT_TYPE. */
+/* Defines <prefix>_VECTOR, _PARTS, _LANES, _REALIGNS, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and
+ * _SHIFT_TYPE. */
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand);
 
 /* TAPS_D, _H and _W; TYPE, and STRIDE_ and DILATION_ likewise. */

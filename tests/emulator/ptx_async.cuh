@@ -6,7 +6,7 @@
 struct pending_copy {
     char *to;
     const void *from;
-    int bytes, batch;
+    int bytes, read, batch;
 };
 
 struct copy_queue {
@@ -24,17 +24,22 @@ DEVICE copy_queue &own_copies() {
     return queue;
 }
 
-template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
+template <int BYTES> DEVICE void queue_copy(uint32_t to, const void *from, int read) {
     copy_queue &queue = own_copies();
-    if (to % BYTES != 0 || (inside && (uint64_t)from % BYTES != 0))
+    if (to % BYTES != 0 || (read > 0 && (uint64_t)from % BYTES != 0))
         emulator_fail("a misaligned asynchronous copy");
     if (queue.end - queue.begin == copy_queue::CAPACITY)
         emulator_fail("more copies under way than are emulated");
     char *place = shared_pointer(to, BYTES);
     __builtin_memset(place, 0xff, BYTES);
-    queue.copies[queue.end++ % copy_queue::CAPACITY] = {place, inside ? from : nullptr, BYTES,
-                                                        queue.open_batch};
+    queue.copies[queue.end++ % copy_queue::CAPACITY] = {place, from, BYTES, read, queue.open_batch};
 }
+
+template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
+    queue_copy<BYTES>(to, from, inside ? BYTES : 0);
+}
+
+DEVICE void copy_async_start(uint32_t to, const void *from, int bytes) { queue_copy<16>(to, from, bytes); }
 
 DEVICE void copies_commit() { own_copies().open_batch++; }
 
@@ -44,10 +49,9 @@ template <int PENDING> DEVICE void copies_wait() {
         const pending_copy &copy = queue.copies[queue.begin % copy_queue::CAPACITY];
         if (copy.batch >= queue.open_batch - PENDING)
             return;
-        if (copy.from)
-            __builtin_memcpy(copy.to, copy.from, copy.bytes);
-        else
-            __builtin_memset(copy.to, 0, copy.bytes);
+        __builtin_memset(copy.to, 0, copy.bytes);
+        if (copy.read > 0)
+            __builtin_memcpy(copy.to, copy.from, copy.read);
     }
     __builtin_free(queue.copies);
     queue = {};

@@ -76,7 +76,7 @@ DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, 
 
 /* The block's stages. A stage is its box, then its weights. */
 struct stage_cursor {
-    typedef box_loader<x_box, PRODUCER_THREADS> loader;
+    typedef loader_of<x_box, PRODUCER_THREADS>::type loader;
     static constexpr bool EDITED = loader::EDITED;
 
     tile_walk walk;

@@ -43,8 +43,8 @@ DEVICE share share_of_block(const dense_weight_args &args, const weight_split &s
 
 /* The block's tiles of pixels. */
 struct stage_cursor {
-    typedef box_loader<x_box, PRODUCER_THREADS> x_loader;
-    typedef box_loader<y_box, PRODUCER_THREADS> y_loader;
+    typedef loader_of<x_box, PRODUCER_THREADS>::type x_loader;
+    typedef loader_of<y_box, PRODUCER_THREADS>::type y_loader;
     static constexpr bool EDITED = x_loader::EDITED || y_loader::EDITED;
 
     const dense_weight_args &args;

@@ -18,6 +18,8 @@ struct y_box {
     static constexpr int PLANE_STEP = 1, ROW_STEP = TILE_ROW_STEP;
     static constexpr int VECTOR = Y_VECTOR, PARTS = Y_PARTS, LANES = Y_LANES;
     static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS, PADS_CHANNELS = false;
+    static constexpr bool REALIGNS = Y_REALIGNS;
+    static constexpr int SPARE_OFFSET = ROWS * TILE_K * TILE_W * ELEMENT_BYTES;
     static constexpr int SCALE = Y_SCALE, SCALE_TYPE = Y_SCALE_TYPE, SHIFT = Y_SHIFT,
                          SHIFT_TYPE = Y_SHIFT_TYPE;
 

@@ -6,7 +6,7 @@
  * Copies start at aligned columns, which puts the first column that is needed at X_PHASE. */
 #pragma once
 
-#include "tile_load.cuh"
+#include "tile_realign.cuh"
 
 struct x_box {
     static constexpr int CHANNELS = X_CHANNELS, PLANES = X_PLANES, ROWS = X_ROWS, COLUMNS = X_COLUMNS;
@@ -14,6 +14,8 @@ struct x_box {
     static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LANES = X_LANES, LINE_BYTES = X_LINE_BYTES;
     static constexpr bool ALONG_CHANNELS = X_ALONG_CHANNELS, GATHERS = X_GATHERS,
                           PADS_CHANNELS = X_PADS_CHANNELS;
+    static constexpr bool REALIGNS = X_REALIGNS;
+    static constexpr int SPARE_OFFSET = X_CHANNELS * X_PITCH;
     static constexpr int SCALE = X_SCALE, SCALE_TYPE = X_SCALE_TYPE, SHIFT = X_SHIFT,
                          SHIFT_TYPE = X_SHIFT_TYPE;
 

@@ -18,6 +18,11 @@ template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool 
             "l"(from), "r"((uint32_t)inside), "n"(BYTES));
 }
 
+/* Starts a copy of the first `bytes` of 16 aligned ones, and writes zeros for the rest. */
+DEVICE void copy_async_start(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+
 /* Closes a batch of this thread's copies; waits until at most PENDING batches are under way. */
 DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -12,6 +12,7 @@
  *   PLANE_STEP, ROW_STEP              the distance of its planes and rows in the tensor
  *   VECTOR, ALONG_CHANNELS, PARTS, LANES   as above
  *   GATHERS                           whether its channels are entries of the source's `chosen` list
+ *   REALIGNS                          see tile_realign.cuh
  *   PADS_CHANNELS                     see box_corner
  *   SCALE, SHIFT                      a TILE_TERM kind each; SCALE_TYPE and SHIFT_TYPE for arrays
  *   LINE_BYTES, offset(channel, column)   its layout in shared memory */
@@ -53,7 +54,7 @@ struct box_corner {
 template <class Box, int THREADS> struct box_loader {
     static constexpr int ALONG = Box::ALONG_CHANNELS ? Box::CHANNELS : Box::COLUMNS;
     static constexpr int ACROSS = Box::ALONG_CHANNELS ? Box::COLUMNS : Box::CHANNELS;
-    static constexpr int GROUPS = THREADS / Box::LANES;
+    static constexpr int GROUPS = Box::REALIGNS ? THREADS / WARP * (WARP / Box::LANES) : THREADS / Box::LANES;
     static constexpr int TURNS = ceil_div(ACROSS * Box::PARTS, GROUPS); /* a thread's items across the axis */
     static constexpr int ITEM_ROWS = ceil_div(Box::ROWS, Box::PARTS);
     static constexpr int ITEM_LINES = Box::PLANES * ITEM_ROWS;
@@ -65,7 +66,8 @@ template <class Box, int THREADS> struct box_loader {
     const box_corner corner;
 
     struct item {
-        bool wanted, inside;
+        bool wanted, exists, inside; /* in the box; with its channel in the tensor; with its column too */
+        int across;
         int part, channel, row, column; /* the last three in the tensor */
         uint32_t offset;                /* in the box */
     };
@@ -87,13 +89,14 @@ template <class Box, int THREADS> struct box_loader {
         item it;
         it.part = Box::PARTS > 1 ? index / ACROSS : 0;
         it.channel = corner.channel + channel;
-        const bool exists = index < ACROSS * Box::PARTS && it.channel < corner.channel_end;
-        it.wanted = Box::PADS_CHANNELS ? index < ACROSS * Box::PARTS : exists;
-        if (Box::GATHERS && exists)
+        it.across = across;
+        it.exists = index < ACROSS * Box::PARTS && it.channel < corner.channel_end;
+        it.wanted = Box::PADS_CHANNELS ? index < ACROSS * Box::PARTS : it.exists;
+        if (Box::GATHERS && it.exists)
             it.channel = __ldg(source.chosen + 1 + it.channel);
         it.row = corner.row + it.part * Box::ROW_STEP;
         it.column = corner.column + column;
-        it.inside = exists && (uint32_t)it.column < (uint32_t)source.columns;
+        it.inside = it.exists && (uint32_t)it.column < (uint32_t)source.columns;
         it.offset = Box::offset(channel, column) + it.part * Box::LINE_BYTES;
         return it;
     }
@@ -104,6 +107,11 @@ template <class Box, int THREADS> struct box_loader {
                it.column * array.column_stride;
     }
 
+    METHOD bool has_line(const item &it, int planes, int rows) const {
+        return (uint32_t)(corner.plane + planes) < (uint32_t)source.planes &&
+               (uint32_t)(it.row + rows) < (uint32_t)source.rows;
+    }
+
     /* Calls visit(line of the item, planes and rows from its start, offset in the box, inside the tensor). */
     template <class Visit> METHOD void for_lines(const item &it, Visit visit) const {
 #pragma unroll
@@ -112,8 +120,7 @@ template <class Box, int THREADS> struct box_loader {
             const int planes = plane * Box::PLANE_STEP, rows = row * Box::ROW_STEP;
             if (row + Box::PARTS <= Box::ROWS || row + it.part < Box::ROWS)
                 visit(line, planes, rows, it.offset + (plane * Box::ROWS + row) * Box::LINE_BYTES,
-                      it.inside && (uint32_t)(corner.plane + planes) < (uint32_t)source.planes &&
-                          (uint32_t)(it.row + rows) < (uint32_t)source.rows);
+                      it.inside && has_line(it, planes, rows));
         }
     }
 
