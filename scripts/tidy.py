@@ -21,11 +21,11 @@ KERNELS = Path("src/cuda/kernels")
 EMULATOR = ROOT / "tests/emulator"
 PROGRAM = re.compile(r'(?P<constants>(?:#define .*\n)*)#include "(?P<file>.*)"')
 
-# A kernel's constants make conditions constant and branches alike, and CUDA's small indices are unsigned.
-# The last two concern only how the emulator stands in for shared memory.
+# A kernel's constants make conditions constant, branches alike and values unused, and CUDA's small indices
+# are unsigned. The last two concern only how the emulator stands in for shared memory.
 KERNEL_CHECKS = (
     "--checks=-bugprone-branch-clone,-misc-redundant-expression,-bugprone-narrowing-conversions,"
-    "-clang-analyzer-security.PointerSub,-clang-analyzer-unix.Malloc"
+    "-clang-analyzer-deadcode.DeadStores,-clang-analyzer-security.PointerSub,-clang-analyzer-unix.Malloc"
 )
 
 Job = list[str]  # a file, then clang-tidy's other arguments

@@ -43,9 +43,11 @@ static double *tolerances(const call *c, const double *expected, const cg_plan *
     double *room = oracle_compute(c, ORACLE_MAGNITUDES), extra = twice ? result_error * LARGEST_VALUE : 0;
     if (result_dtype == CG_FLOAT16)
         extra += UNDERFLOW_ERROR;
+    /* A transform spreads the errors of large elements over their neighbours. */
+    if (cudnn || (plan && strstr(cg_plan_kernel(plan), "winograd")))
+        extra += sum_error * largest(room, c->result.count);
     if (cudnn)
-        extra += sum_error * largest(room, c->result.count) +
-                 2 * (tf32 ? TF32_ERROR : unit_roundoff(dtype)) * largest(expected, c->result.count);
+        extra += 2 * (tf32 ? TF32_ERROR : unit_roundoff(dtype)) * largest(expected, c->result.count);
     for (int64_t i = 0; i < c->result.count; i++)
         room[i] =
             room[i] * (tf32 && t->real ? TF32_ERROR : sum_error) + result_error * fabs(expected[i]) + extra;
