@@ -199,8 +199,8 @@ CG_API cg_engine cg_plan_engine(const cg_plan *plan);
 CG_API const char *cg_plan_kernel(const cg_plan *plan); /* the family's name first; lives as the plan does */
 
 /* Runs `conv`, which may differ from the planned call in its pointers (aligned as well, up to 16 bytes) and
- * in the numbers of its scale and shift. It allocates nothing and never waits for a GPU, so it can be
- * captured in a CUDA graph. */
+ * in the numbers of its scale and shift, unless those were 1 and 0 when planned. It allocates nothing and
+ * never waits for a GPU, so it can be captured in a CUDA graph. */
 CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace,
                              size_t workspace_bytes, void *stream);
 

@@ -131,11 +131,9 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
                           cg_stage_work *work) {
     static const double STORE_CYCLES = 5, SUM_CYCLES = 1, TILE_CYCLES = 300, WEIGHT_COPY_INSTRUCTIONS = 3;
     const double tiles = t->warp_rows * t->warp_segments, consumers = t->ring.consumers;
-    const double box_rows =
-        fmin(t->warp_rows * t->row_products,
-             (double)(((int64_t)(t->warp_rows - 1) * layer->rows.down * t->row_step + layer->rows.span) /
-                          t->x.row_step +
-                      1));
+    const int64_t reached_rows =
+        ((int64_t)(t->warp_rows - 1) * layer->rows.down * t->row_step + layer->rows.span) / t->x.row_step + 1;
+    const double box_rows = (double)cg_min((int64_t)t->warp_rows * t->row_products, reached_rows);
     const double gathers = t->steps * t->warp_segments * box_rows * t->column_products;
     *work = (cg_stage_work){.products = consumers * tiles * t->steps * t->row_products * t->column_products,
                             .width = t->width,

@@ -198,7 +198,8 @@ int main(void) {
     if (cg_cudnn_open() != CG_OK ||
         cg_cudnn_make(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &json, 1, "describe a card", &card) != CG_OK) {
         puts(cg_last_error());
-        return 1;
+        /* Recent releases load their engines only where there is a driver. */
+        return strstr(cg_last_error(), "SUBLIBRARY_LOADING_FAILED") ? 77 : 1;
     }
     real = cg_cudnn;
     cg_cudnn.BackendSetAttribute = set_without_handle;
