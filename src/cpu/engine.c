@@ -77,8 +77,10 @@ static cg_status prepare(const cg_problem *problem, size_t limit, cg_approach ap
     (void)snprintf(prepared->detail, sizeof(prepared->detail),
                    "%s%s tile %" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64 " panels %" PRId64
                    " units %" PRId64 " threads %d",
-                   s.tiling.pairing.simd->name, s.tiling.pairing.backward ? " backward" : "", sizes[CG_N],
-                   sizes[CG_C], sizes[CG_D], sizes[CG_H], sizes[CG_W], sizes[CG_CUT_PANELS],
+                   s.tiling.pairing.simd->name,
+                   problem->op == CG_OP_WEIGHT ? (s.tiling.pairing.backward ? " backward" : "")
+                                               : (s.shares ? "" : " unshared"),
+                   sizes[CG_N], sizes[CG_C], sizes[CG_D], sizes[CG_H], sizes[CG_W], sizes[CG_CUT_PANELS],
                    sizes[CG_CUT_UNITS], s.workers);
     return cg_keep_state(&s, sizeof(s), variant, prepared);
 }

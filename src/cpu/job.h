@@ -2,6 +2,8 @@
 #ifndef CG_CPU_JOB_H
 #define CG_CPU_JOB_H
 
+#include <stdalign.h>
+
 #include "cpu/ahead.h"
 #include "cpu/channels.h"
 #include "cpu/schedule.h"
@@ -17,8 +19,9 @@ typedef struct cg_job {
 
 typedef struct cg_worker {
     const cg_job *job;
-    int index;
+    char *scratch;
     cg_ahead ahead;
+    alignas(CG_CACHE_LINE) char stack[CG_STACK_BYTES];
 } cg_worker;
 
 /* Some units, with one block of their source channels and some of their panels. */
@@ -28,17 +31,20 @@ typedef struct cg_part {
 } cg_part;
 
 static inline char *cg_job_region(const cg_job *job, cg_region region) {
-    return job->workspace + job->schedule->offsets[region];
+    return job->workspace ? job->workspace + job->schedule->offsets[region] : NULL;
 }
 
 static inline void cg_worker_start(cg_worker *worker, const cg_job *job, int index) {
     worker->job = job;
-    worker->index = index;
+    worker->scratch = job->schedule->on_stack
+                          ? worker->stack
+                          : cg_job_region(job, CG_SOURCE_TILE) + index * job->schedule->worker_bytes;
     cg_ahead_clear(&worker->ahead);
 }
 
 static inline void *cg_worker_region(const cg_worker *worker, cg_region region) {
-    return cg_job_region(worker->job, region) + worker->index * worker->job->schedule->worker_bytes;
+    return worker->scratch +
+           (worker->job->schedule->offsets[region] - worker->job->schedule->offsets[CG_SOURCE_TILE]);
 }
 
 static inline cg_channels cg_job_block(const cg_job *job, int64_t unit, int64_t units, int64_t block) {

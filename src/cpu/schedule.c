@@ -109,6 +109,7 @@ typedef struct search {
     cg_schedule_model *model;
     double limit, budget;
     int workers;
+    bool shares;
     int64_t parts[CG_CUTS];
     cg_schedule *best;
     double best_cost;
@@ -139,11 +140,12 @@ static double passing_share(const cg_pairing *p, const cg_problem *problem) {
 /* Seconds, raised steeply beyond the cache and the limit so that the search is drawn back within them. */
 static double assess(const search *q, cg_schedule *s) {
     const double shared = (double)lay_out_regions(s), own = (double)s->worker_bytes;
-    const double workers =
-        fmax(1, fmin(fmin(s->workers, (double)s->tasks), floor((q->limit - shared) / own)));
+    const double wanted = fmin(s->workers, (double)s->tasks), room = floor((q->limit - shared) / own);
+    s->on_stack = room < wanted && own <= CG_STACK_BYTES;
+    const double workers = s->on_stack ? wanted : fmax(1, fmin(wanted, room));
     /* Threads never run at quite the same pace, so part of a task is spent waiting. */
     const double rounds = ceil((double)s->tasks / workers) + (workers > 1 ? 0.25 : 0);
-    const double workspace = shared + workers * own;
+    const double workspace = shared + (s->on_stack ? 0 : workers * own);
     s->workers = (int)workers;
     s->workspace = (size_t)workspace;
     s->seconds = cg_seconds_of(s->cycles / (double)s->tasks * rounds + s->serial_cycles) +
@@ -153,13 +155,14 @@ static double assess(const search *q, cg_schedule *s) {
     const double hot =
         (double)s->offsets[CG_TOTALS] - shared + tiles * passing_share(&s->tiling.pairing, q->problem);
     return s->seconds * fmax(1, hot / q->budget) *
-           (workspace > q->limit ? 4 + own / fmax(q->limit - shared, q->budget / 16) : 1);
+           (workspace > q->limit ? pow(4 + own / fmax(q->limit - shared, CG_STACK_BYTES), 2) : 1);
 }
 
 static bool try_parts(search *q, const int64_t parts[CG_CUTS]) {
     cg_schedule s;
     memset(s.bytes, 0, sizeof(s.bytes));
     s.workers = q->workers;
+    s.shares = q->shares;
     if (!cg_tiling_init(&s.tiling, q->pairing, parts) || !q->model(&s, q->problem))
         return false;
     const double cost = assess(q, &s);
@@ -198,39 +201,51 @@ static bool improve(search *q, bool in_pairs) {
     return improved;
 }
 
-/* Starts from one sample, one unit and a few rows, which every model takes. */
-static bool start(search *q) {
-    static const int64_t most[CG_CUTS] = {[CG_N] = 1,   [CG_C] = 256,        [CG_D] = 1,        [CG_H] = 16,
-                                          [CG_W] = 128, [CG_CUT_PANELS] = 4, [CG_CUT_UNITS] = 1};
-    int64_t parts[CG_CUTS];
+/* Goes downhill from tiles of at most these sizes. With one sample and one unit, every model takes them. */
+static void descend(search q, const int64_t most[CG_CUTS], search *winner) {
+    cg_schedule found;
+    q.best = &found;
+    q.best_cost = INFINITY;
+    q.workers = 1;
     for (int cut = 0; cut < CG_CUTS; cut++)
-        for (parts[cut] = 1; parts[cut] * most[cut] < cg_cut_extent(q->pairing, cut);)
-            parts[cut] *= 2;
-    return try_parts(q, parts);
+        for (q.parts[cut] = 1; q.parts[cut] * most[cut] < cg_cut_extent(q.pairing, cut);)
+            q.parts[cut] *= 2;
+    if (!try_parts(&q, q.parts))
+        return;
+    q.workers = cg_parallel_workers(q.problem->threads, found.seconds);
+    try_parts(&q, q.parts);
+    while (improve(&q, false) || improve(&q, true)) {
+    }
+    if (q.best_cost < winner->best_cost) {
+        winner->best_cost = q.best_cost;
+        *winner->best = found;
+    }
+}
+
+/* Tiles come out a little larger or smaller as the batch changes. A fixed reserve keeps the workspace the
+ * same for every batch, and what is not touched costs nothing. */
+static void reserve(cg_schedule *s, const cg_problem *problem, size_t limit) {
+    const cg_pairing *p = &s->tiling.pairing;
+    const int64_t weights = p->units * p->panels * p->panel_width * p->points * p->taps * p->source_bound;
+    const size_t bytes = (size_t)(problem->op == CG_OP_WEIGHT ? 0 : weights * p->simd->bytes) +
+                         (size_t)problem->threads * RESERVE_PER_THREAD;
+    if (cg_seconds_of(s->cycles) > LEAST_RESERVING_SECONDS && s->workspace < bytes && bytes <= limit)
+        s->workspace = bytes;
 }
 
 bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const cg_problem *problem,
                         size_t limit, cg_schedule_model *model) {
-    search q = {pairing,
-                problem,
-                model,
-                (double)limit,
-                cache_budget(),
-                .workers = 1,
-                .best = schedule,
-                .best_cost = INFINITY};
-    if (!start(&q))
-        return false;
-    q.workers = cg_parallel_workers(problem->threads, schedule->seconds);
-    try_parts(&q, q.parts);
-    while (improve(&q, false) || improve(&q, true)) {
+    /* Cells of the batch, source channels, depth, height and width, then panels and units. */
+    static const int64_t flat[CG_CUTS] = {1, 256, 1, 16, 128, 4, 1}, deep[CG_CUTS] = {1, 64, 4, 4, 16, 1, 1};
+    search q = {
+        pairing, problem, model, (double)limit, cache_budget(), .best = schedule, .best_cost = INFINITY};
+    for (int shares = 1; shares >= 0; shares--) {
+        q.shares = shares;
+        descend(q, flat, &q);
+        descend(q, deep, &q);
     }
-    /* Tiles come out a little larger or smaller as the batch changes. A fixed reserve keeps the workspace the
-     * same for every batch, and what is not touched costs nothing. */
-    const size_t filters = problem->op == CG_OP_WEIGHT ? 0 : (size_t)schedule->bytes[CG_FILTERS];
-    const size_t reserve = filters + (size_t)problem->threads * RESERVE_PER_THREAD;
-    if (cg_seconds_of(schedule->cycles) > LEAST_RESERVING_SECONDS && schedule->workspace < reserve &&
-        reserve <= limit)
-        schedule->workspace = reserve;
-    return schedule->tiling.source_size + schedule->tiling.dense_size <= MOST_TILE_ELEMENTS;
+    if (isinf(q.best_cost) || schedule->tiling.source_size + schedule->tiling.dense_size > MOST_TILE_ELEMENTS)
+        return false;
+    reserve(schedule, problem, limit);
+    return true;
 }

@@ -8,25 +8,29 @@
 /* A kernel call goes through b again for each block of rows. This much stays in the first level of cache. */
 enum { CG_NEAR_BYTES = 32 << 10 };
 
+/* What a worker may keep on its stack where the limit leaves it no scratch. */
+enum { CG_STACK_BYTES = 48 << 10 };
+
 /* Regions of scratch memory: each worker has its own of the first kinds, and all share the rest. */
 typedef enum cg_region {
     CG_SOURCE_TILE,
     CG_DENSE_TILE,
     CG_PIXELS,
-    CG_SUMS,
+    CG_OWN_FILTERS, /* packed weights, or sums of their gradient */
     CG_ROWS,
     CG_TAPS,
     CG_LINES,
     CG_TOTALS,
     CG_SOURCE_CHOSEN,
     CG_DENSE_CHOSEN,
-    CG_FILTERS, /* packed weights, or partial weight gradients */
+    CG_SHARED_FILTERS, /* all packed weights, or partial gradients; empty if the tasks do without */
     CG_REGIONS,
     CG_FIRST_SHARED = CG_SOURCE_CHOSEN
 } cg_region;
 
 typedef struct cg_schedule {
     cg_tiling tiling;
+    bool shares; /* whether the driver may use CG_SHARED_FILTERS */
 
     /* From the driver. */
     int64_t tasks;
@@ -36,6 +40,7 @@ typedef struct cg_schedule {
     double serial_cycles; /* before and after them, however many threads there are */
 
     int workers;
+    bool on_stack; /* the workers' regions */
     int64_t offsets[CG_REGIONS], worker_bytes;
     size_t workspace;
     double seconds;

@@ -1,6 +1,7 @@
-/* The forward and data passes. The weights are packed once, for all threads. A task then takes one tile of
- * the result: for each block of source channels it packs the source, halo included, and multiplies with the
- * tile's pixels as rows and the taps as runs. Each result is summed by one task, in a fixed order. */
+/* The forward and data passes. A task takes one tile of the result: for each block of source channels it
+ * packs the source, halo included, and multiplies with the tile's pixels as rows and the taps as runs. Each
+ * result is summed by one task, in a fixed order. The weights are packed beforehand, for all threads; where
+ * there are few tiles or little scratch, each task packs its own instead. */
 #include <math.h>
 
 #include "cpu/chains.h"
@@ -27,6 +28,10 @@ static int64_t panel_size(const cg_tiling *t) {
     const int64_t whole = t->counts[CG_C] - 1;
     return p->panel_width + whole * cg_filters_size(p, t->sizes[CG_C]) +
            cg_filters_size(p, p->source_bound - whole * t->sizes[CG_C]);
+}
+
+static int64_t own_panel_size(const cg_tiling *t) {
+    return t->pairing.panel_width + cg_filters_size(&t->pairing, t->sizes[CG_C]);
 }
 
 static int64_t taps_per_call(const cg_pairing *p, int64_t channels) {
@@ -59,7 +64,9 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
     const int64_t weights = p->units * p->panels * panel_size(t);
     const int64_t rows = p->method == CG_SLIDING ? 0 : t->cells / cells_per_row(p);
     s->tasks = t->tiles * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
-    s->bytes[CG_FILTERS] = weights * p->simd->bytes;
+    const int64_t own = s->shares ? 0 : t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS] * own_panel_size(t);
+    s->bytes[CG_SHARED_FILTERS] = s->shares ? weights * p->simd->bytes : 0;
+    s->bytes[CG_OWN_FILTERS] = own * p->simd->bytes;
     s->bytes[CG_ROWS] = rows * (int64_t)sizeof(cg_offsets);
     if (p->method == CG_SLIDING) {
         s->bytes[CG_TAPS] = p->axes[CG_W].taps * (int64_t)sizeof(cg_chain);
@@ -68,37 +75,57 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
 
     const double panels = (double)(t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS] * p->points);
     const double block =
-        cg_source_cycles(t) +
+        cg_source_cycles(t) + (double)own * CYCLES_PER_PACKED_WEIGHT +
         (double)p->phases * (CYCLES_PER_TASK + 2 * (double)rows +
-                             panels * panel_cycles(t, s->bytes[CG_FILTERS] <= CACHED_WEIGHT_BYTES));
+                             panels * panel_cycles(t, s->bytes[CG_SHARED_FILTERS] <= CACHED_WEIGHT_BYTES));
     s->cycles = (double)s->tasks * (CYCLES_PER_TASK + (double)t->counts[CG_C] * block + cg_dense_cycles(t));
-    s->serial_cycles = (double)weights * CYCLES_PER_PACKED_WEIGHT / s->workers;
+    s->serial_cycles = !s->shares ? 0 : (double)weights * CYCLES_PER_PACKED_WEIGHT / s->workers;
     return t->sizes[CG_C] <= CALL_TERMS;
 }
 
-static char *packed_bias(const cg_job *job, int64_t unit, int64_t panel) {
+/* Where a part's packed weights lie: those of its first panel, and the distance to the next. */
+typedef struct packed {
+    char *bias, *filters;
+    int64_t panel_bytes;
+} packed;
+
+static packed shared_weights(const cg_job *job, int64_t unit, int64_t panel, int64_t block) {
     const cg_pairing *p = job->pairing;
-    return cg_job_region(job, CG_FILTERS) +
-           (unit * p->panels + panel) * panel_size(job->tiling) * p->simd->bytes;
+    const int64_t panel_bytes = panel_size(job->tiling) * p->simd->bytes;
+    char *bias = cg_job_region(job, CG_SHARED_FILTERS) + (unit * p->panels + panel) * panel_bytes;
+    return (packed){
+        bias, bias + (p->panel_width + block * cg_filters_size(p, job->tiling->sizes[CG_C])) * p->simd->bytes,
+        panel_bytes};
 }
 
-static char *packed_filters(const cg_job *job, int64_t unit, int64_t panel, int64_t block) {
-    const cg_pairing *p = job->pairing;
-    return packed_bias(job, unit, panel) +
-           (p->panel_width + block * cg_filters_size(p, job->tiling->sizes[CG_C])) * p->simd->bytes;
+static void pack_panel(const cg_job *job, int64_t unit, int64_t panel, int64_t block, packed to) {
+    const cg_filters filters = {cg_job_block(job, unit, 1, block), cg_job_panels(job, unit, 1, panel, 1),
+                                to.filters};
+    if (filters.source.count > 0)
+        cg_pack_filters(job->pairing, &job->problem->w, &filters);
+    if (block == 0 && job->problem->bias.dtype != CG_ABSENT)
+        cg_pack_bias(job->pairing, &job->problem->bias, &filters.dense, to.bias);
 }
 
-static void pack_weights(const void *context, int64_t index, int worker) {
+static void pack_shared(const void *context, int64_t index, int worker) {
     (void)worker;
     const cg_job *job = context;
     const int64_t blocks = job->tiling->counts[CG_C], panels = job->pairing->panels;
     const int64_t block = index % blocks, panel = index / blocks % panels, unit = index / blocks / panels;
-    const cg_filters filters = {cg_job_block(job, unit, 1, block), cg_job_panels(job, unit, 1, panel, 1),
-                                packed_filters(job, unit, panel, block)};
-    if (filters.source.count > 0)
-        cg_pack_filters(job->pairing, &job->problem->w, &filters);
-    if (block == 0 && job->problem->bias.dtype != CG_ABSENT)
-        cg_pack_bias(job->pairing, &job->problem->bias, &filters.dense, packed_bias(job, unit, panel));
+    pack_panel(job, unit, panel, block, shared_weights(job, unit, panel, block));
+}
+
+static packed pack_own(const cg_worker *worker, const cg_part *q) {
+    const cg_job *job = worker->job;
+    const cg_pairing *p = job->pairing;
+    char *bias = cg_worker_region(worker, CG_OWN_FILTERS);
+    const packed first = {bias, bias + p->panel_width * p->simd->bytes,
+                          own_panel_size(job->tiling) * p->simd->bytes};
+    const int64_t panels = cg_min(job->tiling->sizes[CG_CUT_PANELS], p->panels - q->panel);
+    for (int64_t i = 0; i < q->units * panels; i++)
+        pack_panel(job, q->unit + i / panels, q->panel + i % panels, q->block,
+                   (packed){first.bias + i * first.panel_bytes, first.filters + i * first.panel_bytes});
+    return first;
 }
 
 /* One block of one task. */
@@ -106,6 +133,7 @@ typedef struct stage {
     cg_site site;
     cg_part part;
     cg_tile source, dense;
+    packed weights;
 } stage;
 
 /* Tasks are numbered as [units][panels][tile]. */
@@ -115,6 +143,8 @@ static stage stage_of(const cg_job *job, int64_t task, int64_t block) {
                cg_job_part(job, task / t->tiles * t->counts[CG_C] + block)};
     if (!cg_sample_is_chosen(job->problem, k.site.first[CG_N]))
         k.part.source.count = 0;
+    if (job->schedule->shares)
+        k.weights = shared_weights(job, k.part.unit, k.part.panel, k.part.block);
     return k;
 }
 
@@ -152,12 +182,12 @@ static void multiply_taps(const cg_pairing *p, cg_product product, int64_t colum
 static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
     const cg_pairing *p = job->pairing;
     const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, product.length) * bytes;
-    const bool fetches = p->phases == 1 && job->schedule->bytes[CG_FILTERS] > CACHED_WEIGHT_BYTES;
+    const bool fetches = p->phases == 1 && job->schedule->bytes[CG_SHARED_FILTERS] > CACHED_WEIGHT_BYTES;
     const char *bias = product.bias;
     for (int64_t point = 0; point < p->points; point++) {
         product.bias = p->points == 1 || point == BIAS_POINT ? bias : NULL;
-        multiply_taps(p, product, columns, point + 1 < p->points ? product.b + b_bytes : following,
-                      fetches ? b_bytes : 0);
+        const char *next = fetches && point + 1 == p->points ? following : product.b + b_bytes;
+        multiply_taps(p, product, columns, next, fetches ? b_bytes : 0);
         product.a += job->tiling->source_size * bytes;
         product.b += b_bytes;
         product.c += job->tiling->dense_size * bytes;
@@ -182,19 +212,20 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
                           .c_step = p->unit_groups * p->column_channels * k->dense.strides[CG_C],
                           .add = q->block > 0,
                           .ahead = &worker->ahead};
-    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels),
-                  panel_bytes = panel_size(job->tiling) * bytes;
+    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels);
+    packed weights = k->weights;
     for (int64_t unit = 0; unit < q->units; unit++) {
         const cg_tile dense = cg_tile_moved(p->simd, k->dense, CG_C, unit * p->unit_groups * q->dense.count);
         product.a = k->source.data + unit * channels * product.a_step * bytes;
-        for (int64_t column = 0, panel = q->panel; column < columns; column += p->panel_columns, panel++) {
+        for (int64_t column = 0; column < columns; column += p->panel_columns) {
             const bool last = unit + 1 == q->units && column + p->panel_columns >= columns;
-            product.b = packed_filters(job, q->unit + unit, panel, q->block);
-            product.bias =
-                job->problem->bias.dtype == CG_ABSENT ? NULL : packed_bias(job, q->unit + unit, panel);
+            product.b = weights.filters;
+            product.bias = job->problem->bias.dtype == CG_ABSENT ? NULL : weights.bias;
             product.c = dense.data + column * product.c_step * bytes;
+            weights.filters += weights.panel_bytes;
+            weights.bias += weights.panel_bytes;
             multiply_points(job, product, cg_min(columns - column, p->panel_columns),
-                            last ? following : product.b + panel_bytes);
+                            last ? following : weights.filters);
         }
     }
 }
@@ -202,8 +233,8 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
 static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
     const cg_job *job = worker->job;
     const cg_simd *simd = job->pairing->simd;
-    cg_slide slide = {.b = packed_filters(job, k->part.unit, 0, 0),
-                      .unit_step = panel_size(job->tiling),
+    cg_slide slide = {.b = k->weights.filters,
+                      .unit_step = k->weights.panel_bytes / simd->bytes,
                       .bias = job->problem->bias.dtype != CG_ABSENT,
                       .ahead = &worker->ahead};
     cg_site_chains(job->tiling, &k->site, phase, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
@@ -235,13 +266,14 @@ static void run_stage(cg_worker *worker, stage *k, const stage *next) {
     const cg_job *job = worker->job;
     const cg_pairing *p = job->pairing;
     k->source = k->part.source.count > 0 ? cg_pack_source(worker, &k->site, &k->part.source) : k->dense;
+    if (!job->schedule->shares)
+        k->weights = pack_own(worker, &k->part);
     foresee(worker, k, next);
     for (int64_t phase = 0; phase < p->phases; phase++) {
         if (p->method == CG_SLIDING)
             slide_phase(worker, k, phase);
         else
-            multiply_phase(worker, k, phase,
-                           packed_filters(job, next->part.unit, next->part.panel, next->part.block));
+            multiply_phase(worker, k, phase, next->weights.filters);
     }
 }
 
@@ -269,7 +301,8 @@ static void sweep_tile(const void *context, int64_t task, int index) {
 void cg_sweep_run(const cg_job *job) {
     const cg_schedule *s = job->schedule;
     const int packers = cg_parallel_workers(s->workers, cg_seconds_of(s->serial_cycles * s->workers));
-    cg_parallel_for(packers, job->pairing->units * job->pairing->panels * job->tiling->counts[CG_C],
-                    pack_weights, job);
+    if (s->shares)
+        cg_parallel_for(packers, job->pairing->units * job->pairing->panels * job->tiling->counts[CG_C],
+                        pack_shared, job);
     cg_parallel_for(s->workers, s->tasks, sweep_tile, job);
 }

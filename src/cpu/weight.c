@@ -36,12 +36,12 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     const cg_pairing *p = &t->pairing;
     const int64_t gradients = problem->per_sample ? p->axes[CG_N].cells : 1, parts = part_count(t);
     const int64_t tiles = cg_max(t->tiles / gradients, 1), part_bytes = part_size(t) * p->simd->bytes;
-    const bool enough = problem->per_sample || parts >= (int64_t)PARTS_PER_WORKER * s->workers;
+    const bool enough = !s->shares || problem->per_sample || parts >= (int64_t)PARTS_PER_WORKER * s->workers;
     s->splits = enough ? 1 : cg_min(s->workers / cg_gcd(s->workers, parts), tiles);
     s->tasks = parts * gradients * s->splits;
-    s->bytes[CG_SUMS] = part_bytes;
+    s->bytes[CG_OWN_FILTERS] = part_bytes;
     s->bytes[CG_TOTALS] = s->splits == 1 && tiles > tiles_per_total(t) ? part_bytes : 0;
-    s->bytes[CG_FILTERS] = s->splits == 1 ? 0 : s->tasks * part_bytes;
+    s->bytes[CG_SHARED_FILTERS] = s->splits == 1 ? 0 : s->tasks * part_bytes;
     s->bytes[CG_ROWS] = p->taps * t->sizes[CG_C] * (int64_t)sizeof(cg_offsets);
 
     const double rows = cg_tiling_taps(t) * (double)t->sizes[CG_C],
@@ -158,8 +158,9 @@ static void sum_tile(cg_worker *worker, const cg_part *q, int64_t tile, char *su
 
 static void sum_tiles(cg_worker *worker, const cg_part *q, cg_range tiles, char *totals) {
     const cg_tiling *t = worker->job->tiling;
-    const size_t bytes = (size_t)worker->job->schedule->bytes[CG_SUMS];
-    char *sums = tiles.end - tiles.first > tiles_per_total(t) ? cg_worker_region(worker, CG_SUMS) : totals;
+    const size_t bytes = (size_t)worker->job->schedule->bytes[CG_OWN_FILTERS];
+    char *sums =
+        tiles.end - tiles.first > tiles_per_total(t) ? cg_worker_region(worker, CG_OWN_FILTERS) : totals;
     memset(totals, 0, bytes);
     for (int64_t tile = tiles.first; tile < tiles.end && !is_empty(q);) {
         if (sums != totals)
@@ -172,7 +173,7 @@ static void sum_tiles(cg_worker *worker, const cg_part *q, cg_range tiles, char 
 }
 
 static char *partial(const cg_job *job, int64_t task) {
-    return cg_job_region(job, CG_FILTERS) + task * job->schedule->bytes[CG_SUMS];
+    return cg_job_region(job, CG_SHARED_FILTERS) + task * job->schedule->bytes[CG_OWN_FILTERS];
 }
 
 /* Tasks are numbered as [split or sample][part]. */
@@ -184,8 +185,9 @@ static void sum_part(const void *context, int64_t task, int index) {
     const int64_t parts = part_count(job->tiling), range = task / parts, ranges = s->tasks / parts,
                   tiles = job->tiling->tiles;
     const cg_part q = cg_job_part(job, task % parts);
-    char *totals = s->splits > 1 ? partial(job, task)
-                                 : cg_worker_region(&worker, s->bytes[CG_TOTALS] ? CG_TOTALS : CG_SUMS);
+    char *totals = s->splits > 1
+                       ? partial(job, task)
+                       : cg_worker_region(&worker, s->bytes[CG_TOTALS] ? CG_TOTALS : CG_OWN_FILTERS);
     const int64_t first = range * (tiles / ranges) + cg_min(range, tiles % ranges);
     sum_tiles(&worker, &q, (cg_range){first, first + tiles / ranges + (range < tiles % ranges)}, totals);
     for (int64_t block = 0; s->splits == 1 && block < block_count(job->tiling); block++)
