@@ -11,8 +11,16 @@
 #include "cpu/half.h"
 #include "cpu/simd.h"
 
+/* The kernels are templates: constant arguments fold away once they are inlined and unrolled. With a check on
+ * every access, that would take minutes to compile. */
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
+
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 
 #if REAL_BYTES == 4
