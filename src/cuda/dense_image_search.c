@@ -106,9 +106,7 @@ static bool search_problem(const cg_problem *problem, int rank, cg_image_tiling 
 bool cg_image_tiling_search(const cg_problem *problem, int rank, cg_image_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    if (!cg_is_sequence(problem))
-        return search_problem(&merged, rank, found);
-    const cg_problem nominal = cg_nominal_sequence(&merged);
+    const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
     const cg_image_layer layer = cg_image_layer_of(&merged);
     return search_problem(&nominal, rank, found) && cg_image_tiling_lay_out(found, &layer);
 }

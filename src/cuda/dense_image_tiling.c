@@ -173,7 +173,8 @@ static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
     t->packed_bytes = (size_t)packed;
 
     cg_stage_work work;
-    const double stages = tile_stages / (layer->backward ? (double)problem->stride[0] : 1);
+    const int64_t channels = cg_expected_channels(&layer->in->picks[CG_C], t->bundle_groups * layer->group_in);
+    const double stages = tile_stages * (double)cg_ceil_div(channels, t->chunk_channels) / (double)t->chunks / (layer->backward ? (double)problem->stride[0] : 1);
     const double tile = tile_cycles(t, layer, stages, &work), cards = layer->gpu->multiprocessors;
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */
@@ -197,8 +198,7 @@ bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
     t->tile_w = t->warps_w * t->warp_segments * CG_SEGMENT;
     t->bundles = cg_ceil_div(layer->problem->groups, t->bundle_groups);
     t->channel_tiles = cg_ceil_div(t->bundle_groups * layer->group_out, t->tile_k);
-    t->chunks = cg_ceil_div(cg_pick_bound(&layer->in->picks[CG_C], t->bundle_groups * layer->group_in),
-                            t->chunk_channels);
+    t->chunks = cg_ceil_div(t->bundle_groups * layer->group_in, t->chunk_channels);
     choose_stores(t, layer);
     const int64_t box_bytes = lay_out_box(t, layer);
     const int64_t block_weights = stages_of_tile(t, layer) * t->weight_bytes;

@@ -37,19 +37,31 @@ static int64_t result_count(const cg_problem *problem) {
     return cg_view_count(&problem->w) * (problem->per_sample ? problem->y.view.shape[CG_N] : 1);
 }
 
-static bool find_tiling(const cg_problem *problem, size_t limit, int variant, cg_weight_tiling *tiling) {
+/* With a choice of channels there are two tilings, and the number chosen decides. Returns how many there are,
+ * the better one first. */
+static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg_weight_tiling tilings[2]) {
+    const cg_operand *x = &problem->x, *y = &problem->y;
     const size_t lists = lists_bytes(problem);
-    return problem->op == CG_OP_WEIGHT && !cg_problem_is_compact(problem) && cg_tile_serves(problem) &&
-           (problem->x.picks[CG_N].kind == CG_PICK_ALL || problem->y.picks[CG_N].kind == CG_PICK_ALL) &&
-           result_count(problem) <= INT32_MAX && limit >= lists + LEAST_WORKSPACE &&
-           cg_weight_tiling_search(problem, limit - lists, variant, tiling);
+    if (problem->op != CG_OP_WEIGHT || cg_problem_is_compact(problem) || !cg_tile_serves(problem) ||
+        (x->picks[CG_N].kind != CG_PICK_ALL && y->picks[CG_N].kind != CG_PICK_ALL) || result_count(problem) > INT32_MAX ||
+        limit < lists + LEAST_WORKSPACE)
+        return 0;
+    int count = cg_weight_tiling_search(problem, limit - lists, false, variant, &tilings[0]);
+    if (problem->groups == 1 && (x->picks[CG_C].kind != CG_PICK_ALL || y->picks[CG_C].kind != CG_PICK_ALL))
+        count += cg_weight_tiling_search(problem, limit - lists, true, variant, &tilings[count]);
+    if (count == 2 && tilings[1].seconds < tilings[0].seconds && lists + tilings[1].partial_bytes <= limit) {
+        const cg_weight_tiling other = tilings[0];
+        tilings[0] = tilings[1];
+        tilings[1] = other;
+    }
+    return count;
 }
 
 static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) {
-    cg_weight_tiling tiling;
-    if (!find_tiling(problem, limit, 0, &tiling))
+    cg_weight_tiling tilings[2];
+    if (find_tilings(problem, limit, 0, tilings) == 0)
         return false;
-    *out = (cg_estimate){tiling.seconds, lists_bytes(problem) + tiling.partial_bytes};
+    *out = (cg_estimate){tilings[0].seconds, lists_bytes(problem) + tilings[0].partial_bytes};
     return true;
 }
 
@@ -97,9 +109,14 @@ static cg_status compile(state *s, const cg_problem *problem) {
 static cg_status prepare(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared) {
     state s = {0};
     const cg_weight_tiling *t = &s.tiling;
-    if (!find_tiling(problem, limit, variant, &s.tiling) || lists_bytes(problem) + t->partial_bytes > limit)
+    cg_weight_tiling tilings[2];
+    int count = find_tilings(problem, limit, variant, tilings);
+    if (count == 0 || lists_bytes(problem) + tilings[0].partial_bytes > limit)
         return CG_FAIL(CG_UNSUPPORTED, "no tiling keeps its partial sums within workspace_limit");
-    CG_TRY(compile(&s, problem));
+    while (count-- > 0) { /* the other one too, so that no later choice waits for the compiler */
+        s.tiling = tilings[count];
+        CG_TRY(compile(&s, problem));
+    }
     prepared->state = malloc(sizeof s);
     if (!prepared->state)
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");

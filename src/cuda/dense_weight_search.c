@@ -117,27 +117,15 @@ static void try_bundles(search *s) {
     }
 }
 
-static bool search_problem(const cg_problem *problem, size_t limit, int rank, cg_weight_tiling *found) {
-    search s = {.problem = problem, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
-    const bool can_gather = problem->groups == 1 && (problem->x.picks[CG_C].kind != CG_PICK_ALL ||
-                                                     problem->y.picks[CG_C].kind != CG_PICK_ALL);
-    if (can_gather)
-        try_channels(&s, true);
-    /* Otherwise every channel is multiplied, and what is not chosen is dropped from the sums. */
-    try_channels(&s, false);
-    try_bundles(&s);
-    if (rank < s.ranking.count)
-        *found = s.kept[s.ranking.slots[rank]];
-    return rank < s.ranking.count;
-}
-
-bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, int rank, cg_weight_tiling *found) {
+bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank, cg_weight_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    if (!cg_is_sequence(problem))
-        return search_problem(&merged, limit, rank, found);
-    const cg_problem nominal = cg_nominal_sequence(&merged);
-    const cg_gpu *gpu = cg_gpu_get(problem->device.index);
-    return search_problem(&nominal, limit, rank, found) && cg_weight_tiling_lay_out(found, &merged, gpu) &&
-           cg_weight_tiling_share(found, &merged, gpu, limit);
+    const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
+    search s = {.problem = &nominal, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
+    try_channels(&s, gathers);
+    try_bundles(&s);
+    if (rank >= s.ranking.count)
+        return false;
+    *found = s.kept[s.ranking.slots[rank]];
+    return cg_weight_tiling_lay_out(found, &merged, s.gpu) && cg_weight_tiling_share(found, &merged, s.gpu, limit);
 }

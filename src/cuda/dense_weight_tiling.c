@@ -140,8 +140,12 @@ static double tile_cycles(const cg_weight_tiling *t, const cg_problem *problem, 
     return cg_overlapped(cycles.consume, cycles.produce);
 }
 
-static int64_t channel_tiles(const cg_box *box, const cg_operand *operand, int64_t bundle) {
-    return cg_ceil_div(box->gathers ? cg_pick_bound(&operand->picks[CG_C], bundle) : bundle, box->channels);
+/* The tiles of an operand's channels that there may be, and the share of them that is expected. */
+static double channel_tiles(const cg_box *box, const cg_operand *operand, int64_t bundle, double *expected) {
+    const cg_pick *pick = box->gathers ? &operand->picks[CG_C] : &(const cg_pick){0};
+    const double most = (double)cg_ceil_div(cg_pick_bound(pick, bundle), box->channels);
+    *expected *= (double)cg_ceil_div(cg_expected_channels(pick, bundle), box->channels) / most;
+    return most;
 }
 
 bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu, size_t limit) {
@@ -153,10 +157,9 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
 
     const int64_t samples = cg_min(cg_pick_bound(&problem->x.picks[CG_N], y->shape[CG_N]),
                                    cg_pick_bound(&problem->y.picks[CG_N], y->shape[CG_N]));
-    double weight_tiles =
-        (double)t->bundles *
-        (double)channel_tiles(&t->x.box, &problem->x, t->bundle_groups * w->shape[CG_C]) *
-        (double)channel_tiles(&t->y, &problem->y, t->bundle_groups * (y->shape[CG_C] / problem->groups));
+    double expected = 1, weight_tiles = (double)t->bundles;
+    weight_tiles *= channel_tiles(&t->x.box, &problem->x, t->bundle_groups * w->shape[CG_C], &expected);
+    weight_tiles *= channel_tiles(&t->y, &problem->y, t->bundle_groups * (y->shape[CG_C] / problem->groups), &expected);
     for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
         weight_tiles *= (double)cg_ceil_div(w->shape[CG_D + spatial], t->block_taps[spatial]);
     double pixel_tiles = (double)y->shape[CG_D] * (double)t->row_tiles_of_plane * (double)t->column_tiles;
@@ -175,7 +178,7 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     for (int waves = 1; waves <= 3; waves++) {
         const double splits = fmax(fmin(floor(waves * cards / weight_tiles), most_splits), 1),
                      blocks = splits * weight_tiles;
-        const double seconds = cg_ring_seconds(gpu, ceil(blocks / cards), ceil(pixel_tiles / splits) * tile,
+        const double seconds = cg_ring_seconds(gpu, ceil(blocks / cards), ceil(pixel_tiles / splits) * tile * expected,
                                                t->load.bytes + partial, bytes) +
                                (blocks * partial + 4 * result_bytes) / gpu->bytes_per_second;
         if (seconds < 0.9 * t->seconds) {

@@ -42,16 +42,58 @@ int cg_sequence_vector(int vector, cg_dtype dtype) {
     return vector * element == CG_WIDEST_COPY ? vector : (int)cg_min(vector, 4 / element);
 }
 
+int64_t cg_expected_channels(const cg_pick *pick, int64_t channels) {
+    return pick->kind == CG_PICK_MASK ? cg_ceil_div(channels, 2) : cg_pick_bound(pick, channels);
+}
+
 enum { NOMINAL_LENGTH = 6144, NOMINAL_BATCH = 16 };
 
-static void resize(cg_view *view, int64_t length) {
+/* An image's extent counts exactly up to the first, then in steps up to the second, and then as the third. */
+enum { MOST_EXACT = 64, EXTENT_STEP = 32, MOST_STEPPED = 256, NOMINAL_EXTENT = 768 };
+
+static void make_sequence(cg_view *view, int64_t length) {
     const int64_t shape[CG_AXES] = {NOMINAL_BATCH, view->shape[CG_C], 1, 1, length};
     *view = cg_view_dense(NULL, view->dtype, shape, cg_view_layout(view, CG_CHANNELS_FIRST));
 }
 
-cg_problem cg_nominal_sequence(const cg_problem *problem) {
-    cg_problem nominal = *problem;
-    resize(&nominal.x.view, NOMINAL_LENGTH * problem->stride[2]);
-    resize(&nominal.y.view, NOMINAL_LENGTH);
+static int64_t power_of_two_from(int64_t least) {
+    int64_t power = 1;
+    while (power < least)
+        power *= 2;
+    return power;
+}
+
+/* The strides stay, as they tell how rows are aligned. */
+static void round_image(cg_problem *problem) {
+    int64_t *x = problem->x.view.shape, *y = problem->y.view.shape;
+    const bool one_row = cg_is_sequence(problem); /* a pointwise layer's pixels */
+    x[CG_N] = y[CG_N] = power_of_two_from(y[CG_N]);
+    for (int axis = CG_D; axis < CG_AXES; axis++) {
+        if (y[axis] <= MOST_EXACT)
+            continue;
+        if (y[axis] <= MOST_STEPPED)
+            y[axis] = cg_round_up(y[axis], EXTENT_STEP);
+        else
+            y[axis] = one_row ? power_of_two_from(y[axis]) / 4 * 3 : NOMINAL_EXTENT;
+        x[axis] = y[axis] * problem->stride[axis - CG_D];
+    }
+}
+
+static void make_nominal_picks(cg_operand *operand) {
+    operand->picks[CG_N] = (cg_pick){0};
+    if (operand->picks[CG_C].kind != CG_PICK_ALL)
+        operand->picks[CG_C] = (cg_pick){.kind = CG_PICK_INDICES, .count = cg_ceil_div(operand->view.shape[CG_C], 4)};
+}
+
+cg_problem cg_nominal_problem(const cg_problem *merged, bool sequence) {
+    cg_problem nominal = *merged;
+    make_nominal_picks(&nominal.x);
+    make_nominal_picks(&nominal.y);
+    if (sequence) {
+        make_sequence(&nominal.x.view, NOMINAL_LENGTH * merged->stride[2]);
+        make_sequence(&nominal.y.view, NOMINAL_LENGTH);
+    } else {
+        round_image(&nominal);
+    }
     return nominal;
 }
