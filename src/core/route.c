@@ -15,6 +15,11 @@ enum { MAX_SLICES = 1 << 16 };
 /* Norms hold the gradients of at most half the batch, and of no more samples than fit in this. */
 #define NORM_SUMS_BYTES ((int64_t)16 << 20)
 
+/* Lazy operands promise not to be copied, so where they are staged after all, it is done in this little
+ * memory, unless that is more than so many times slower. */
+#define FRUGAL_BYTES ((int64_t)31 << 20)
+#define FRUGAL_SLOWDOWN 2.0
+
 /* A family that is denied the workspace it asked for may still have a slower way. */
 #define STARVED_SLOWDOWN 8.0
 
@@ -59,7 +64,7 @@ static verdict judge_slice(const cg_request *request, const cg_route *route, int
     cg_slice_at(&route->slicing, &request->problem, index, &piece);
     if (!cg_stage(route->staging, &piece, NULL, &staged))
         return DECLINED;
-    if (staged.bytes > request->limit)
+    if (staged.bytes > route->limit)
         return TOO_LARGE;
     const cg_queue queue = cg_queue_for(&request->problem, NULL, true);
     *seconds += cg_stage_seconds(route->staging, &piece, &staged, &queue);
@@ -69,7 +74,7 @@ static verdict judge_slice(const cg_request *request, const cg_route *route, int
         holds_too_many_samples(&request->problem, &staged.inner))
         return TOO_LARGE;
 
-    const size_t room = (size_t)(request->limit - staged.bytes);
+    const size_t room = (size_t)(route->limit - staged.bytes);
     cg_estimate estimate = {0};
     if (!route->family->estimate(&staged.inner, room, &estimate))
         return DECLINED;
@@ -120,10 +125,26 @@ static void insert(cg_routes *routes, const cg_route *route) {
     routes->list[at] = *route;
 }
 
+/* The cheapest staging and slicing of `whole`; without a family if none fits. */
+static cg_route best_staged(const cg_request *request, const cg_route *whole) {
+    cg_route best = {.seconds = INFINITY};
+    for (unsigned staging = 0; staging < CG_STAGINGS; staging++) {
+        cg_route route = *whole;
+        route.staging = staging;
+        if (best.family && (staging & best.staging) == best.staging)
+            continue; /* the same copies, and more */
+        if (cg_staging_applies(staging, &request->problem) && fit(request, &route) &&
+            route.seconds < best.seconds)
+            best = route;
+    }
+    return best;
+}
+
 static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
                        cg_routes *routes) {
     cg_problem problem = request->problem;
-    const cg_route whole = {.engine = engine, .family = family, .slicing = cg_slicing_whole(&problem)};
+    cg_route whole = {
+        .engine = engine, .family = family, .limit = request->limit, .slicing = cg_slicing_whole(&problem)};
     cg_estimate estimate = {0};
     if (within_reach(family, &problem) && family->estimate(&problem, (size_t)request->limit, &estimate)) {
         const bool starved = estimate.workspace > (size_t)request->limit;
@@ -136,17 +157,13 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
             return;
     }
 
-    cg_route best = {.seconds = INFINITY};
-    for (unsigned staging = 0; staging < CG_STAGINGS; staging++) {
-        cg_route route = whole;
-        route.staging = staging;
-        if (best.family && (staging & best.staging) == best.staging)
-            continue; /* the same copies, and more */
-        if (cg_staging_applies(staging, &problem) && fit(request, &route) && route.seconds < best.seconds)
-            best = route;
-    }
-    if (best.family)
-        insert(routes, &best);
+    const cg_route best = best_staged(request, &whole);
+    if (!best.family)
+        return;
+    whole.limit = FRUGAL_BYTES;
+    const bool lazy = !cg_operand_is_plain(&problem.x) || !cg_operand_is_plain(&problem.y);
+    const cg_route frugal = lazy && request->limit > FRUGAL_BYTES ? best_staged(request, &whole) : best;
+    insert(routes, frugal.seconds <= FRUGAL_SLOWDOWN * best.seconds ? &frugal : &best);
 }
 
 static cg_status explain_no_route(const cg_request *request) {
@@ -155,7 +172,8 @@ static cg_status explain_no_route(const cg_request *request) {
                        request->overrides.kernel);
     if (request->engine != CG_ENGINE_ANY)
         return CG_FAIL(CG_UNSUPPORTED,
-                       "engine is \"%s\", which cannot serve this call within its workspace_limit; leave the "
+                       "engine is \"%s\", which cannot serve this kind of call, or not within its "
+                       "workspace_limit; leave the "
                        "engine to the planner",
                        cg_engine_name(request->engine));
     return CG_FAIL(CG_UNSUPPORTED, "no engine that is present can serve this call: %s", cg_last_error());

@@ -21,6 +21,7 @@ typedef struct cg_route {
     const cg_family *family;
     cg_slicing slicing;
     unsigned staging;
+    int64_t limit; /* at most the request's */
     double seconds;
 } cg_route;
 

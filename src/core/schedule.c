@@ -117,7 +117,8 @@ cg_status cg_schedule_prepare(const cg_request *request, const cg_route *route, 
     const cg_problem *problem = &request->problem;
     const cg_route fill = {.engine = problem->device.kind == CG_DEVICE_CPU ? CG_ENGINE_CPU : CG_ENGINE_CUDA};
     *schedule = (cg_schedule){.route = route ? *route : fill};
-    const walk w = {schedule, cg_queue_for(problem, NULL, true), NULL, schedule, request->limit, variant};
+    const walk w = {schedule, cg_queue_for(problem, NULL, true), NULL, schedule, schedule->route.limit,
+                    variant};
     const cg_status status = walk_problem(&w, problem);
     if (status == CG_OK)
         describe(schedule, problem);

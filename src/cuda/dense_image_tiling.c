@@ -173,8 +173,10 @@ static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
     t->packed_bytes = (size_t)packed;
 
     cg_stage_work work;
-    const int64_t channels = cg_expected_channels(&layer->in->picks[CG_C], t->bundle_groups * layer->group_in);
-    const double stages = tile_stages * (double)cg_ceil_div(channels, t->chunk_channels) / (double)t->chunks / (layer->backward ? (double)problem->stride[0] : 1);
+    const int64_t channels =
+        cg_expected_channels(&layer->in->picks[CG_C], t->bundle_groups * layer->group_in);
+    const double stages = tile_stages * (double)cg_ceil_div(channels, t->chunk_channels) / (double)t->chunks /
+                          (layer->backward ? (double)problem->stride[0] : 1);
     const double tile = tile_cycles(t, layer, stages, &work), cards = layer->gpu->multiprocessors;
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */

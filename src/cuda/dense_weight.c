@@ -43,8 +43,8 @@ static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg
     const cg_operand *x = &problem->x, *y = &problem->y;
     const size_t lists = lists_bytes(problem);
     if (problem->op != CG_OP_WEIGHT || cg_problem_is_compact(problem) || !cg_tile_serves(problem) ||
-        (x->picks[CG_N].kind != CG_PICK_ALL && y->picks[CG_N].kind != CG_PICK_ALL) || result_count(problem) > INT32_MAX ||
-        limit < lists + LEAST_WORKSPACE)
+        (x->picks[CG_N].kind != CG_PICK_ALL && y->picks[CG_N].kind != CG_PICK_ALL) ||
+        result_count(problem) > INT32_MAX || limit < lists + LEAST_WORKSPACE)
         return 0;
     int count = cg_weight_tiling_search(problem, limit - lists, false, variant, &tilings[0]);
     if (problem->groups == 1 && (x->picks[CG_C].kind != CG_PICK_ALL || y->picks[CG_C].kind != CG_PICK_ALL))

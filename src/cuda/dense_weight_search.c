@@ -117,7 +117,8 @@ static void try_bundles(search *s) {
     }
 }
 
-bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank, cg_weight_tiling *found) {
+bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank,
+                             cg_weight_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
     const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
@@ -127,5 +128,6 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
     if (rank >= s.ranking.count)
         return false;
     *found = s.kept[s.ranking.slots[rank]];
-    return cg_weight_tiling_lay_out(found, &merged, s.gpu) && cg_weight_tiling_share(found, &merged, s.gpu, limit);
+    return cg_weight_tiling_lay_out(found, &merged, s.gpu) &&
+           cg_weight_tiling_share(found, &merged, s.gpu, limit);
 }

@@ -159,7 +159,8 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
                                    cg_pick_bound(&problem->y.picks[CG_N], y->shape[CG_N]));
     double expected = 1, weight_tiles = (double)t->bundles;
     weight_tiles *= channel_tiles(&t->x.box, &problem->x, t->bundle_groups * w->shape[CG_C], &expected);
-    weight_tiles *= channel_tiles(&t->y, &problem->y, t->bundle_groups * (y->shape[CG_C] / problem->groups), &expected);
+    weight_tiles *=
+        channel_tiles(&t->y, &problem->y, t->bundle_groups * (y->shape[CG_C] / problem->groups), &expected);
     for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
         weight_tiles *= (double)cg_ceil_div(w->shape[CG_D + spatial], t->block_taps[spatial]);
     double pixel_tiles = (double)y->shape[CG_D] * (double)t->row_tiles_of_plane * (double)t->column_tiles;
@@ -178,9 +179,10 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     for (int waves = 1; waves <= 3; waves++) {
         const double splits = fmax(fmin(floor(waves * cards / weight_tiles), most_splits), 1),
                      blocks = splits * weight_tiles;
-        const double seconds = cg_ring_seconds(gpu, ceil(blocks / cards), ceil(pixel_tiles / splits) * tile * expected,
-                                               t->load.bytes + partial, bytes) +
-                               (blocks * partial + 4 * result_bytes) / gpu->bytes_per_second;
+        const double seconds =
+            cg_ring_seconds(gpu, ceil(blocks / cards), ceil(pixel_tiles / splits) * tile * expected,
+                            t->load.bytes + partial, bytes) +
+            (blocks * partial + 4 * result_bytes) / gpu->bytes_per_second;
         if (seconds < 0.9 * t->seconds) {
             t->seconds = seconds;
             t->blocks = (int64_t)blocks;

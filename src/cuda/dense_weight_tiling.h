@@ -40,8 +40,10 @@ bool cg_weight_tiling_share(cg_weight_tiling *tiling, const cg_problem *problem,
 int64_t cg_weight_tiling_rows(const cg_weight_tiling *tiling, const cg_problem *problem, int64_t *first,
                               int *step);
 
-/* The tiling with the best forecast (rank 0), or a later one. False if there is none. One that `gathers` takes
- * only the chosen channels; the others multiply all, and what is not chosen is dropped from the sums. */
-bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank, cg_weight_tiling *found);
+/* The tiling with the best forecast (rank 0), or a later one. False if there is none. One that `gathers`
+ * takes only the chosen channels; the others multiply all, and what is not chosen is dropped from the sums.
+ */
+bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank,
+                             cg_weight_tiling *found);
 
 #endif

@@ -82,7 +82,8 @@ static void round_image(cg_problem *problem) {
 static void make_nominal_picks(cg_operand *operand) {
     operand->picks[CG_N] = (cg_pick){0};
     if (operand->picks[CG_C].kind != CG_PICK_ALL)
-        operand->picks[CG_C] = (cg_pick){.kind = CG_PICK_INDICES, .count = cg_ceil_div(operand->view.shape[CG_C], 4)};
+        operand->picks[CG_C] =
+            (cg_pick){.kind = CG_PICK_INDICES, .count = cg_ceil_div(operand->view.shape[CG_C], 4)};
 }
 
 cg_problem cg_nominal_problem(const cg_problem *merged, bool sequence) {

@@ -21,9 +21,9 @@ int cg_tile_sizes(int64_t channels, int unit, int sizes[CG_MOST_TILE_SIZES]);
 
 bool cg_is_sequence(const cg_problem *problem);
 
-/* What a tiling is chosen for, in the place of a problem whose pixels are merged, so that calls which are alike
- * share a kernel. A quarter of the channels stands for any choice of them, and large images and batches are
- * rounded. Sequences come in every length, so one length and batch stand for all. */
+/* What a tiling is chosen for, in the place of a problem whose pixels are merged, so that calls which are
+ * alike share a kernel. A quarter of the channels stands for any choice of them, and large images and batches
+ * are rounded. Sequences come in every length, so one length and batch stand for all. */
 cg_problem cg_nominal_problem(const cg_problem *merged, bool sequence);
 
 /* The channels that a pick is expected to hold, of `channels`. */

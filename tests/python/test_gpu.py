@@ -95,8 +95,10 @@ def test_no_choice_waits_for_the_gpu(target, rng, request):
 
 
 @on(CUDA)
-def test_a_new_choice_causes_no_compile(target, rng, compiles):
-    p = problem_of(rng, target)
+@pytest.mark.parametrize("name", ["conv_input", "conv_weight"])
+def test_a_new_choice_causes_no_compile(target, rng, compiles, name):
+    p = problem_of(rng, target, name)
+    assert p.explain(dy=cg.lazy(p.dy, channels=[1])).kernel.startswith("dense")
     for kind in ("indices", "mask"):
         p.run(dy=cg.lazy(p.dy, channels=device_choice(kind, [1, 5, 9, 30])))
     count = compiles()
@@ -104,7 +106,7 @@ def test_a_new_choice_causes_no_compile(target, rng, compiles):
         for size in (1, 4, 8, 19, 32):
             p.run(dy=cg.lazy(p.dy, channels=device_choice(kind, rng.sample(range(32), size))))
     assert count() == 0
-    problem_of(rng, target, layer=Layer((1, 3, 99), (5, 3, 13), dilation=7)).explain()
+    problem_of(rng, target, layer=Layer((1, 3, 99), (5, 3, 13), dilation=len(name))).explain()
     assert count() > 0, "a new geometry should compile, or the count above shows nothing"
 
 

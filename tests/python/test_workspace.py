@@ -54,6 +54,7 @@ def test_slices_of_huge_tensors_on_small_ones(target, examples, override, name):
         slice_bytes = max(
             max(problem.x.nbytes, problem.dy.nbytes) // rng.randint(2, 6), 2 * problem.w.nbytes, 4096
         )
+        slice_bytes *= 2 if target.engine == "cudnn" else 1  # its slices carry their padding
         problem.details.append(slice_bytes)
         override("slice_bytes", slice_bytes)
         problem.check(problem.run(**options), expected)

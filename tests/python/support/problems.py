@@ -112,7 +112,8 @@ class Problem:
             "conv_bias": (dy,),
         }.get(self.name, (x, self.w.shape, dy))
         geometry = {"batched": self.layer.batched} if self.name == "conv_bias" else self.layer.geometry
-        defaults = {"engine": self.target.engine_for(self.name), "allow_tf32": False, "benchmark": False}
+        tf32 = self.exact  # it holds exact data exactly, and lets float32 reach the tensor cores
+        defaults = {"engine": self.target.engine_for(self.name), "allow_tf32": tf32, "benchmark": False}
         return getattr(cg, self.name), args, geometry | defaults | options
 
     def run(self, **options):
