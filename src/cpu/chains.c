@@ -6,12 +6,11 @@ static cg_range cells_met(const cg_axis *axis, int64_t first_cell, int64_t tap) 
     return (cg_range){cells.first - first_cell, cells.end - first_cell};
 }
 
-/* Taps one stride apart meet source positions one cell apart, and so form a chain. Backward, later taps meet
- * earlier positions, so a chain starts from its last tap. */
+/* Backward, later taps meet earlier positions, so a chain starts from its last tap. */
 static int64_t list_chains(const cg_tiling *t, const cg_site *site, int64_t phase, int64_t a_step,
                            cg_chain *chains) {
     const cg_axis *axis = &t->pairing.axes[CG_W];
-    const int64_t stride = axis->advance * axis->divisor;
+    const int64_t stride = cg_chain_step(axis);
     int64_t count = 0;
     for (int64_t i = 0; i < cg_min(stride, axis->taps); i++) {
         const int64_t tap = t->pairing.backward ? axis->taps - 1 - i : i,
@@ -53,7 +52,7 @@ void cg_site_chains(const cg_tiling *t, const cg_site *site, int64_t phase, cons
     }
     slide->a = source->data;
     slide->c = dense->data + grid.origin * p->simd->bytes;
-    slide->b_step = width->tap_step * width->advance * width->divisor * p->panel_width;
+    slide->b_step = (p->backward ? -1 : 1) * cg_chain_step(width) * p->panel_width;
     slide->chains = chains;
     slide->chain_count = list_chains(t, site, grid.phases[CG_W], source->strides[CG_W], chains);
     slide->rows = rows;

@@ -4,6 +4,11 @@
 
 #include "cpu/tiling.h"
 
+/* Without dilation, taps one stride apart meet source positions one cell apart, and so form a chain. */
+static inline int64_t cg_chain_step(const cg_axis *axis) {
+    return cg_abs(axis->tap_step) == 1 ? axis->advance * axis->divisor : axis->taps;
+}
+
 /* Fills in the cells, steps, chains and rows of `slide`, and its `a` and `c`. `chains` has room for one per
  * tap along the width, and `rows` for every row of taps. */
 void cg_site_chains(const cg_tiling *tiling, const cg_site *site, int64_t phase, const cg_tile *source,

@@ -16,10 +16,15 @@ enum {
 
 static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
 static const double CACHE_SHARE = 0.7; /* of the second level, for a worker's tiles */
-static const double CYCLES_PER_BYTE = 0.15, CYCLES_PER_PIECE = 60, CYCLES_PER_BOX = 250,
-                    CYCLES_PER_SHUFFLED_VECTOR = 5, CYCLES_PER_TRANSFORM = 45;
-static const double FMAS_PER_CYCLE = 2, SPANNING_COST = 2.5, FAR_COST = 1.06, LOADS_PER_CYCLE = 1.6,
-                    CYCLES_PER_RUN = 6, CYCLES_PER_BLOCK = 30;
+
+/* Packing. */
+static const double CYCLES_PER_BOX = 250, CYCLES_PER_PIECE = 60, CYCLES_PER_LINE = 4, CYCLES_PER_BYTE = 0.15;
+static const double CYCLES_PER_SHUFFLED_VECTOR = 5, CYCLES_PER_LONE_ELEMENT = 2, CYCLES_PER_TRANSFORM = 45;
+static const double IN_PLACE_COST = 0.7;
+
+/* Multiplying. */
+static const double FMAS_PER_CYCLE = 2, LOADS_PER_CYCLE = 1.6, CYCLES_PER_RUN = 6, CYCLES_PER_BLOCK = 30;
+static const double SPANNING_COST = 2.5, FAR_COST = 1.06;
 
 static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], bool transposed,
                           cg_layout memory, bool whole_pixels, bool whole_rows) {
@@ -34,14 +39,15 @@ static double move_cycles(const cg_pairing *p, const int64_t shape[CG_AXES], boo
         rows * ceil(width / lanes) * ceil(channels / lanes) * lanes * CYCLES_PER_SHUFFLED_VECTOR;
     const double lines = rows * (memory == CG_CHANNELS_FIRST ? channels : width);
     return CYCLES_PER_BOX + elements * ((double)p->simd->bytes * CYCLES_PER_BYTE + CYCLES_PER_PIECE / piece) +
-           (transposed ? fmin(shuffled, 2 * elements) : 4 * lines);
+           (transposed ? fmin(shuffled, CYCLES_PER_LONE_ELEMENT * elements) : CYCLES_PER_LINE * lines);
 }
 
 static double regroup_cycles(const cg_pairing *p, int64_t elements, int64_t width) {
     if (p->lanes != CG_LANES_GROUPS || width == 1)
         return 0;
     const bool as_vectors = width == 2 || width == 4 || width == 8;
-    return (double)elements * (as_vectors ? CYCLES_PER_SHUFFLED_VECTOR / (double)p->simd->lanes : 2);
+    return (double)elements *
+           (as_vectors ? CYCLES_PER_SHUFFLED_VECTOR / (double)p->simd->lanes : CYCLES_PER_LONE_ELEMENT);
 }
 
 /* For a box of cells, which Winograd's method first turns into one of pixels. */
@@ -53,7 +59,9 @@ static double tile_cycles(const cg_tiling *t, cg_box box, bool source) {
     const double size = (double)(source ? t->source_size : t->dense_size);
     if (p->method == CG_WINOGRAD)
         box = cg_winograd_pixels(p, &box, source ? CG_FROM_SOURCE : CG_FROM_DENSE);
-    return move_cycles(p, box.count, layout != memory, memory, whole_pixels, t->counts[CG_W] == 1) +
+    const bool in_place = p->method == CG_SLIDING && memory == CG_CHANNELS_LAST;
+    return (in_place ? IN_PLACE_COST : 1) *
+               move_cycles(p, box.count, layout != memory, memory, whole_pixels, t->counts[CG_W] == 1) +
            (p->method == CG_WINOGRAD ? size / (double)p->simd->lanes * CYCLES_PER_TRANSFORM : 0);
 }
 
@@ -67,7 +75,7 @@ double cg_source_cycles(const cg_tiling *t) {
     }
     const bool gathered = p->source_memory == CG_CHANNELS_FIRST && t->spans[CG_W].step > 1;
     return segments * tile_cycles(t, box, true) + regroup_cycles(p, t->source_size, p->source_channels) +
-           (gathered ? (double)t->source_size : 0);
+           (gathered ? CYCLES_PER_LONE_ELEMENT * (double)t->source_size : 0);
 }
 
 double cg_dense_cycles(const cg_tiling *t) {
@@ -77,7 +85,7 @@ double cg_dense_cycles(const cg_tiling *t) {
     box.count[CG_C] = cg_min(box.count[CG_C], t->sizes[CG_CUT_UNITS] * p->unit_groups * p->dense_bound);
     const bool scattered = p->lanes == CG_LANES_PIXELS && p->axes[CG_W].phases > 1;
     return tile_cycles(t, box, false) + regroup_cycles(p, t->dense_size, p->dense_channels) +
-           (scattered ? 2 * (double)t->dense_size : 0);
+           (scattered ? CYCLES_PER_LONE_ELEMENT * (double)t->dense_size : 0);
 }
 
 double cg_product_cycles(const cg_pairing *p, double rows, double runs, double length) {
@@ -90,7 +98,7 @@ double cg_product_cycles(const cg_pairing *p, double rows, double runs, double l
     const bool near = runs * length * (double)(p->panel_width * p->simd->bytes) <= CG_NEAR_BYTES;
     return (near ? 1 : FAR_COST) * ceil(rows / block) *
            (CYCLES_PER_BLOCK + 2 * block * columns +
-            runs * ((length > 1 ? CYCLES_PER_RUN : 1) + length * step));
+            runs * ((length > 1 ? CYCLES_PER_RUN : CYCLES_PER_RUN / 2) + length * step));
 }
 
 static double cache_budget(void) {

@@ -20,6 +20,7 @@ enum {
     CG_CACHE_LINE = 64,
     CG_MAX_PIECES = 1024,
 
+    CG_SHORT_STRIP = 8,
     CG_POINTS = 16
 };
 
@@ -74,10 +75,10 @@ typedef struct cg_tap_row {
     cg_range depth, height; /* the cells at which it meets the source */
 } cg_tap_row;
 
-/* For each cell, and each unit below cells[CG_C], a vector of c becomes the sum over the rows, their chains
- * and each chain's taps t of a[starts + t * a_steps[CG_W]] * b[starts + t * b_step]. With the cell, a and c
- * move by their steps; with the unit, by one vector, and b by `unit_step`. Nothing outside the ranges is
- * read. */
+/* For each cell, and each unit of its cells[CG_C] channels, a vector of c becomes the sum over the rows,
+ * their chains and each chain's taps t of a[starts + t * a_steps[CG_W]] * b[starts + t * b_step]. With the
+ * cell, a and c move by their steps; with the unit, by one vector, and b by `unit_step`. The last of several
+ * units ends at the last channel, so it may overlap the one before. Nothing outside the ranges is read. */
 typedef struct cg_slide {
     const char *a, *b;
     char *c;
@@ -128,7 +129,7 @@ typedef struct cg_simd {
     int64_t rows[CG_MAX_COLUMNS];
     void (*multiply[CG_LANES_KINDS][CG_MAX_COLUMNS])(const cg_product *product);
 
-    int64_t strip; /* cells that `slide` sums at a time */
+    int64_t strip; /* cells that `slide` sums at a time, or CG_SHORT_STRIP at the end of a line */
     void (*slide)(const cg_slide *slide);
 
     void (*from_source)(const cg_plane *plane);

@@ -45,11 +45,11 @@ static double panel_cycles(const cg_tiling *t, bool cached) {
     const cg_pairing *p = &t->pairing;
     const double taps = cg_tiling_taps(t), channels = (double)t->sizes[CG_C];
     if (p->method == CG_SLIDING) {
-        const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip)),
-                     strip = (double)p->simd->strip;
-        const double chains =
-            taps / (double)cg_ceil_div(p->axes[CG_W].taps, p->axes[CG_W].advance * p->axes[CG_W].divisor);
-        return strips * (strip + taps * strip / 2 + chains * CYCLES_PER_CHAIN);
+        const cg_axis *width = &p->axes[CG_W];
+        const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip));
+        const double cells = (double)(t->lines * cg_round_up(t->sizes[CG_W], CG_SHORT_STRIP));
+        const double chains = taps / (double)cg_ceil_div(width->taps, cg_chain_step(width));
+        return cells * (1 + fmax(taps / 2, chains)) + strips * chains * CYCLES_PER_CHAIN;
     }
     const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
     return calls * cg_product_cycles(p, (double)t->cells / (double)cells_per_row(p), taps / calls, channels) +
@@ -99,8 +99,13 @@ static packed shared_weights(const cg_job *job, int64_t unit, int64_t panel, int
 }
 
 static void pack_panel(const cg_job *job, int64_t unit, int64_t panel, int64_t block, packed to) {
-    const cg_filters filters = {cg_job_block(job, unit, 1, block), cg_job_panels(job, unit, 1, panel, 1),
-                                to.filters};
+    const cg_pairing *p = job->pairing;
+    cg_filters filters = {cg_job_block(job, unit, 1, block), cg_job_panels(job, unit, 1, panel, 1),
+                          to.filters};
+    if (p->method == CG_SLIDING && unit % job->tiling->sizes[CG_CUT_UNITS] != 0) { /* see cg_slide */
+        filters.dense.group -= p->unit_groups - filters.dense.groups;
+        filters.dense.groups = p->unit_groups;
+    }
     if (filters.source.count > 0)
         cg_pack_filters(job->pairing, &job->problem->w, &filters);
     if (block == 0 && job->problem->bias.dtype != CG_ABSENT)
@@ -143,8 +148,7 @@ static stage stage_of(const cg_job *job, int64_t task, int64_t block) {
                cg_job_part(job, task / t->tiles * t->counts[CG_C] + block)};
     if (!cg_sample_is_chosen(job->problem, k.site.first[CG_N]))
         k.part.source.count = 0;
-    if (job->schedule->shares)
-        k.weights = shared_weights(job, k.part.unit, k.part.panel, k.part.block);
+
     return k;
 }
 
@@ -239,7 +243,7 @@ static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
                       .ahead = &worker->ahead};
     cg_site_chains(job->tiling, &k->site, phase, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
                    cg_worker_region(worker, CG_ROWS), &slide);
-    slide.cells[CG_C] = k->part.units;
+    slide.cells[CG_C] = k->part.dense.groups;
     slide.chain_count *= k->part.source.count;
     const int64_t strips = k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip);
     cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count, NULL, 0);
@@ -266,14 +270,17 @@ static void run_stage(cg_worker *worker, stage *k, const stage *next) {
     const cg_job *job = worker->job;
     const cg_pairing *p = job->pairing;
     k->source = k->part.source.count > 0 ? cg_pack_source(worker, &k->site, &k->part.source) : k->dense;
-    if (!job->schedule->shares)
-        k->weights = pack_own(worker, &k->part);
+    const bool shares = job->schedule->shares;
+    k->weights =
+        shares ? shared_weights(job, k->part.unit, k->part.panel, k->part.block) : pack_own(worker, &k->part);
+    const packed following =
+        shares ? shared_weights(job, next->part.unit, next->part.panel, next->part.block) : k->weights;
     foresee(worker, k, next);
     for (int64_t phase = 0; phase < p->phases; phase++) {
         if (p->method == CG_SLIDING)
             slide_phase(worker, k, phase);
         else
-            multiply_phase(worker, k, phase, next->weights.filters);
+            multiply_phase(worker, k, phase, following.filters);
     }
 }
 

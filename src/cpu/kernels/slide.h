@@ -6,7 +6,11 @@
 
 #include "cpu/kernels/fetch.h"
 
-enum { MOST_TAPS = 7, SHORT_STRIP = 8, LONG_STRIP = REGISTERS == 32 ? 2 * SHORT_STRIP : SHORT_STRIP };
+enum {
+    MOST_TAPS = 7,
+    SHORT_STRIP = CG_SHORT_STRIP,
+    LONG_STRIP = REGISTERS == 32 ? 2 * SHORT_STRIP : SHORT_STRIP
+};
 
 /* Some taps of a chain. Bit j of `present` tells whether the source position j steps from `a` exists. */
 typedef struct stretch {
@@ -78,12 +82,13 @@ INLINE void sum_strip(const cg_slide *s, const int64_t cell[CG_AXES], const real
 
 static void slide_line(const cg_slide *s, int64_t cell[CG_AXES], const real *a, real *c) {
     for (cell[CG_W] = 0; cell[CG_W] < s->cells[CG_W]; cell[CG_W] += LONG_STRIP) {
-        for (int64_t unit = 0; unit < s->cells[CG_C]; unit++) {
+        for (int64_t unit = 0; unit * LANES < s->cells[CG_C]; unit++) {
+            const int64_t channel = unit ? cg_min(unit * LANES, s->cells[CG_C] - LANES) : 0;
             const real *b = (const real *)s->b + unit * s->unit_step;
             if (LONG_STRIP > SHORT_STRIP && s->cells[CG_W] - cell[CG_W] > SHORT_STRIP)
-                sum_strip(s, cell, a + unit * LANES, b, c + unit * LANES, LONG_STRIP);
+                sum_strip(s, cell, a + channel, b, c + channel, LONG_STRIP);
             else
-                sum_strip(s, cell, a + unit * LANES, b, c + unit * LANES, SHORT_STRIP);
+                sum_strip(s, cell, a + channel, b, c + channel, SHORT_STRIP);
         }
         a += LONG_STRIP * s->a_steps[CG_W];
         c += LONG_STRIP * s->c_steps[CG_W];
