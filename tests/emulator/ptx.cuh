@@ -38,6 +38,12 @@ DEVICE uint32_t after_barrier(uint32_t address) { return address; }
 DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads, true); }
 DEVICE void barrier_arrive(int id, int threads) { emulator_barrier(id, threads, false); }
 
+template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
+    if ((uint64_t)to % sizeof words != 0)
+        emulator_fail("a misaligned vector store");
+    __builtin_memcpy(to, words, sizeof words);
+}
+
 DEVICE float float16_to_float(uint16_t bits) {
     const uint32_t sign = (uint32_t)(bits & 0x8000) << 16, magnitude = (uint32_t)(bits & 0x7fff) << 13;
     if ((bits & 0x7c00) == 0x7c00)

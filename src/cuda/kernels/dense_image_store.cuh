@@ -33,7 +33,16 @@ DEVICE void store_vector(out_element *to, float *values) {
         for (int e = 0; e < OUT_VECTOR; e++)
             values[e] += widen<OUT_TYPE>(old.at[e]);
     }
-    store_packed<OUT_TYPE, OUT_VECTOR>(to, values);
+    if constexpr (OUT_VECTOR * sizeof(out_element) >= 8) {
+        packet<uint32_t, OUT_VECTOR * sizeof(out_element) / 4> words;
+#pragma unroll
+        for (int w = 0; w < sizeof words / 4; w++)
+            words.at[w] = OUT_TYPE == FLOAT32 ? __float_as_uint(values[w])
+                                              : pack<OUT_TYPE>(values[2 * w], values[2 * w + 1]);
+        store_global_words(to, words.at);
+    } else {
+        store_packed<OUT_TYPE, OUT_VECTOR>(to, values);
+    }
 }
 
 /* Stores those of a run's LENGTH values that are below `room`. */

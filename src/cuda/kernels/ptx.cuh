@@ -43,6 +43,16 @@ DEVICE void barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/* One store of two or four words to global memory. The compiler tends to split one written in C. */
+template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
+    static_assert(COUNT == 2 || COUNT == 4, "8 or 16 bytes");
+    if constexpr (COUNT == 2)
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+    else
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                     "r"(words[2]), "r"(words[3]));
+}
+
 DEVICE float float16_to_float(uint16_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
