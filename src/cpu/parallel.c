@@ -18,10 +18,26 @@ static void run_serially(int64_t count, cg_task *task, const void *context) {
 
 #include <omp.h>
 #include <pthread.h>
+#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
-enum { MOST_THREADS = 1024, BATCHES_PER_WORKER = 16 };
+enum { MOST_THREADS = 1024, MOST_QUEUES = 128, MOST_BATCHES = 64, CACHE_LINE = 64 };
+
+/* Neighbouring tasks share cache lines and pages, and prefetch for each other. So each worker starts on a
+ * range of its own, and helps with the others' once that is done. */
+typedef struct queue {
+    alignas(CACHE_LINE) atomic_int_fast64_t next;
+    int64_t end;
+} queue;
+
+static void drain(queue *q, int64_t batch, cg_task *task, const void *context, int worker) {
+    while (atomic_load_explicit(&q->next, memory_order_relaxed) < q->end) {
+        const int64_t first = atomic_fetch_add_explicit(&q->next, batch, memory_order_relaxed);
+        for (int64_t index = first; index < cg_min(first + batch, q->end); index++)
+            task(context, index, worker);
+    }
+}
 
 /* GNU OpenMP waits for ever in a child, for pool threads that the fork did not copy. */
 static bool serial;
@@ -41,17 +57,21 @@ void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *cont
         run_serially(count, task, context);
         return;
     }
-    /* Neighbouring tasks share cache lines and pages, so a worker takes several at a time. */
-    const int64_t batch = cg_max(count / ((int64_t)workers * BATCHES_PER_WORKER), 1);
-    atomic_int_fast64_t next = 0;
+    queue queues[MOST_QUEUES];
+    const int64_t used = cg_min(cg_min(workers, count), MOST_QUEUES), each = count / used,
+                  longer = count % used;
+    for (int64_t i = 0; i < used; i++) {
+        atomic_init(&queues[i].next, i * each + cg_min(i, longer));
+        queues[i].end = (i + 1) * each + cg_min(i + 1, longer);
+    }
+    const int64_t batch = cg_ceil_div(each, MOST_BATCHES);
 
     /* A team below the usual size would make GNU OpenMP end its spare threads, and start them again later. */
 #pragma omp parallel num_threads((int)cg_max(workers, omp_get_max_threads()))
     {
         const int worker = omp_get_thread_num();
-        for (int64_t first; worker < workers && (first = atomic_fetch_add(&next, batch)) < count;)
-            for (int64_t index = first; index < cg_min(first + batch, count); index++)
-                task(context, index, worker);
+        for (int64_t i = 0; worker < workers && i < used; i++)
+            drain(&queues[(worker + i) % used], batch, task, context, worker);
     }
 }
 

@@ -58,14 +58,26 @@ INLINE vec round_as(vec value, cg_dtype dtype) {
     return value;
 }
 
+/* Ones for the first `count` bytes that are not zero. */
+INLINE vec load_mask(const char *mask, int64_t count) {
+    typedef int8_t byte_vec __attribute__((vector_size(LANES)));
+    byte_vec bytes = {0};
+    if (count == LANES)
+        memcpy(&bytes, mask, LANES);
+    else
+        copy_lanes(&bytes, mask, count, 1);
+    return (vec)(__builtin_convertvector(bytes != 0, index_vec) & (index_vec)vec_splat(1));
+}
+
 INLINE real element_load(const char *data, cg_dtype dtype, int64_t offset) {
+    static const real truth[] = {0, 1}; /* a branch here would go wrong half of the time */
     if (dtype == REAL_DTYPE)
         return ((const real *)data)[offset];
     if (dtype == CG_BFLOAT16)
         return cg_from_bfloat16(((const uint16_t *)data)[offset]);
     if (dtype == CG_FLOAT16)
         return cg_from_float16(((const uint16_t *)data)[offset]);
-    return dtype == CG_BOOL ? (real)(data[offset] != 0) : (real)cg_scalar_load(data, dtype, offset);
+    return dtype == CG_BOOL ? truth[data[offset] != 0] : (real)cg_scalar_load(data, dtype, offset);
 }
 
 INLINE void element_store(char *data, cg_dtype dtype, int64_t offset, real value, bool accumulate) {

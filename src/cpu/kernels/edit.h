@@ -23,6 +23,18 @@ static void fill_term(term_line *line, const cg_strip_memory *term, side along, 
             vec_store(line->values + i, vec_splat(value));
         return;
     }
+    if (step == 1 && !along.list && term->dtype == REAL_DTYPE) {
+        for (int64_t i = 0; i < count; i += LANES)
+            vec_store(line->values + i,
+                      load_as(term->data, REAL_DTYPE, line->at + first + i, cg_min(count - i, LANES)));
+        return;
+    }
+    if (step == 1 && !along.list && term->dtype == CG_BOOL) {
+        for (int64_t i = 0; i < count; i += LANES)
+            vec_store(line->values + i,
+                      load_mask(term->data + line->at + first + i, cg_min(count - i, LANES)));
+        return;
+    }
     vec_store(line->values + (count - 1) / LANES * LANES, (vec){0});
     for (int64_t i = 0; i < count; i++)
         line->values[i] = element_load(term->data, term->dtype, line->at + position(along, first + i) * step);
