@@ -106,7 +106,9 @@ static double cache_budget(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     /* Asking takes many microseconds in a virtual machine. */
     static _Atomic long known;
-    bytes = known ? known : (known = cg_max(sysconf(_SC_LEVEL2_CACHE_SIZE), 1));
+    if (!known)
+        known = cg_max(sysconf(_SC_LEVEL2_CACHE_SIZE), 1);
+    bytes = known;
 #endif
     return CACHE_SHARE * (double)cg_clamp(bytes, USUAL_CACHE, LARGEST_CACHE);
 }
