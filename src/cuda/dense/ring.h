@@ -1,10 +1,10 @@
 /* The host's side of kernels/ring.cuh: a block's warps and stages, and a forecast of their pace.
  *
  * Forecasts count cycles of one multiprocessor, with rates fitted to an H100. */
-#ifndef CG_CUDA_RING_H
-#define CG_CUDA_RING_H
+#ifndef CG_CUDA_DENSE_RING_H
+#define CG_CUDA_DENSE_RING_H
 
-#include "cuda/tile.h"
+#include "cuda/dense/tile.h"
 
 enum {
     CG_PRODUCT_ROWS = 64,

@@ -1,8 +1,8 @@
 /* What follows from a tiling's choices: products, the layout of a stage, blocks and a forecast. */
-#include "cuda/dense_image_tiling.h"
+#include "cuda/dense/image_tiling.h"
 
 #include "core/integer.h"
-#include "cuda/search.h"
+#include "cuda/dense/search.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "cuda/depthwise_tiling.h"
+#include "cuda/depthwise/tiling.h"
 
 #include "cuda/arguments.h"
 

@@ -1,4 +1,4 @@
-#include "cuda/ring.h"
+#include "cuda/dense/ring.h"
 
 #include "core/integer.h"
 

@@ -1,7 +1,7 @@
 /* The family "dense-weight": weight gradients on tensor cores (kernels/dense_weight.cu). */
 #include "core/error.h"
 #include "core/integer.h"
-#include "cuda/dense_weight_tiling.h"
+#include "cuda/dense/weight_tiling.h"
 #include "cuda/families.h"
 #include "cuda/kernels/dense_weight_args.h"
 #include "cuda/picks.h"

@@ -1,6 +1,6 @@
 /* What the searches for a tiling share. */
-#ifndef CG_CUDA_SEARCH_H
-#define CG_CUDA_SEARCH_H
+#ifndef CG_CUDA_DENSE_SEARCH_H
+#define CG_CUDA_DENSE_SEARCH_H
 
 #include "core/problem.h"
 

@@ -1,7 +1,7 @@
-#include "cuda/search.h"
+#include "cuda/dense/search.h"
 
 #include "core/integer.h"
-#include "cuda/tile.h"
+#include "cuda/dense/tile.h"
 
 int cg_ranking_enter(cg_ranking *ranking, double seconds) {
     if (ranking->count < CG_RANKS) {

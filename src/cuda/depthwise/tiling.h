@@ -2,7 +2,7 @@
 #ifndef CG_CUDA_DEPTHWISE_TILING_H
 #define CG_CUDA_DEPTHWISE_TILING_H
 
-#include "cuda/depthwise_form.h"
+#include "cuda/depthwise/form.h"
 #include "cuda/kernels/depthwise_args.h"
 
 typedef struct cg_box_layout {

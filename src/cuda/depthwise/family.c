@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "core/error.h"
-#include "cuda/depthwise_tiling.h"
+#include "cuda/depthwise/tiling.h"
 #include "cuda/families.h"
 #include "cuda/gradient.h"
 #include "cuda/reader.h"

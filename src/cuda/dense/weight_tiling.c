@@ -1,8 +1,8 @@
 /* What follows from a tiling's choices: warps, layouts in shared memory, blocks and a forecast. */
-#include "cuda/dense_weight_tiling.h"
+#include "cuda/dense/weight_tiling.h"
 
 #include "core/integer.h"
-#include "cuda/search.h"
+#include "cuda/dense/search.h"
 
 #include <math.h>
 

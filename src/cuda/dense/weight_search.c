@@ -1,7 +1,7 @@
 /* Tries the tilings that could suit a layer, and ranks them by their forecasts. */
 #include "core/integer.h"
-#include "cuda/dense_weight_tiling.h"
-#include "cuda/search.h"
+#include "cuda/dense/search.h"
+#include "cuda/dense/weight_tiling.h"
 
 #include <math.h>
 

@@ -2,7 +2,7 @@
 #ifndef CG_CUDA_DENSE_IMAGE_TILING_H
 #define CG_CUDA_DENSE_IMAGE_TILING_H
 
-#include "cuda/ring.h"
+#include "cuda/dense/ring.h"
 
 enum { CG_SEGMENT = 16 };
 

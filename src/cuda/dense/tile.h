@@ -1,6 +1,6 @@
 /* The host's side of kernels/tile_load.cuh: how a box of an operand is copied, and what that costs. */
-#ifndef CG_CUDA_TILE_H
-#define CG_CUDA_TILE_H
+#ifndef CG_CUDA_DENSE_TILE_H
+#define CG_CUDA_DENSE_TILE_H
 
 #include "core/problem.h"
 #include "cuda/kernel.h"

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "cuda/arguments.h"
-#include "cuda/depthwise_tiling.h"
+#include "cuda/depthwise/tiling.h"
 #include "cuda/gradient.h"
 
 enum { WARP = 32, SCHEDULERS = 4, BANK_CHUNKS = 8, SECTOR_BYTES = 32, RESERVED_SHARED = 1024 };

@@ -1,7 +1,7 @@
 /* The family "dense-image": forward passes and inputs' gradients on tensor cores (kernels/dense_image.cu). */
 #include "core/error.h"
 #include "core/integer.h"
-#include "cuda/dense_image_tiling.h"
+#include "cuda/dense/image_tiling.h"
 #include "cuda/families.h"
 #include "cuda/kernels/dense_image_args.h"
 #include "cuda/picks.h"

@@ -2,7 +2,7 @@
 #ifndef CG_CUDA_DENSE_WEIGHT_TILING_H
 #define CG_CUDA_DENSE_WEIGHT_TILING_H
 
-#include "cuda/ring.h"
+#include "cuda/dense/ring.h"
 
 typedef struct cg_weight_tiling {
     /* The search's choices: first the tile of weights, then the tile of pixels. */

@@ -1,4 +1,4 @@
-#include "cuda/depthwise_form.h"
+#include "cuda/depthwise/form.h"
 
 #include <stdio.h>
 

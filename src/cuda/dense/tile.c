@@ -1,4 +1,4 @@
-#include "cuda/tile.h"
+#include "cuda/dense/tile.h"
 
 #include "core/integer.h"
 
