@@ -23,6 +23,14 @@ cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepare
     return CG_OK;
 }
 
+/* Lists of chosen channels up to this length live on the stack, so that picks need no workspace. */
+enum { SHORT_LIST = 4096 };
+
+static int64_t list_bytes(const cg_operand *operand, int64_t groups) {
+    const size_t bytes = cg_chosen_bytes(operand, groups);
+    return bytes > SHORT_LIST * sizeof(int32_t) ? (int64_t)bytes : 0;
+}
+
 static bool model(cg_schedule *s, const cg_problem *problem) {
     const cg_tiling *t = &s->tiling;
     const cg_pairing *p = &t->pairing;
@@ -31,8 +39,8 @@ static bool model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_PIXELS] = t->pixels_size * p->simd->bytes;
     s->bytes[CG_TAPS] = p->taps * (int64_t)sizeof(cg_offsets);
     s->bytes[CG_LINES] = t->lines * (int64_t)sizeof(cg_offsets);
-    s->bytes[CG_SOURCE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_source(p, problem), p->groups);
-    s->bytes[CG_DENSE_CHOSEN] = (int64_t)cg_chosen_bytes(cg_pairing_dense(p, problem), p->groups);
+    s->bytes[CG_SOURCE_CHOSEN] = list_bytes(cg_pairing_source(p, problem), p->groups);
+    s->bytes[CG_DENSE_CHOSEN] = list_bytes(cg_pairing_dense(p, problem), p->groups);
     return problem->op == CG_OP_WEIGHT ? cg_weight_model(s, problem) : cg_sweep_model(s, problem);
 }
 
@@ -90,10 +98,11 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
     const cg_schedule *s = state;
     const cg_pairing *p = &s->tiling.pairing;
     cg_job job = {s, &s->tiling, p, problem, workspace};
-    job.source =
-        cg_chosen_resolve(cg_pairing_source(p, problem), p->groups, cg_job_region(&job, CG_SOURCE_CHOSEN));
-    job.dense =
-        cg_chosen_resolve(cg_pairing_dense(p, problem), p->groups, cg_job_region(&job, CG_DENSE_CHOSEN));
+    int32_t lists[2][SHORT_LIST];
+    void *source = s->bytes[CG_SOURCE_CHOSEN] ? (void *)cg_job_region(&job, CG_SOURCE_CHOSEN) : lists[0];
+    void *dense = s->bytes[CG_DENSE_CHOSEN] ? (void *)cg_job_region(&job, CG_DENSE_CHOSEN) : lists[1];
+    job.source = cg_chosen_resolve(cg_pairing_source(p, problem), p->groups, source);
+    job.dense = cg_chosen_resolve(cg_pairing_dense(p, problem), p->groups, dense);
     (problem->op == CG_OP_WEIGHT ? cg_weight_run : cg_sweep_run)(&job);
     return CG_OK;
 }
