@@ -10,10 +10,12 @@ typedef struct factors {
 } factors;
 
 static const double START_SECONDS = 8e-6;
-static const factors TENSOR_CORES = {1.2, 0.9}, PLAIN_CORES = {1.6, 1.0};
+static const factors TENSOR_CORES = {1.05, 0.9}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {2.0, 1.3}, DEPTHWISE_GENERIC = {35.0, 12.0};
 static const double COPY_BYTES = 2.9;          /* through the workspace */
 static const double TF32_WEIGHT_PENALTY = 1.7; /* TF32 matrix instructions cannot transpose their operands */
+static const double NARROW_PENALTY = 1.45;     /* one tile of channels starves the tensor cores */
+static const double DILATED_WEIGHT_PENALTY = 1.6;
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
@@ -40,11 +42,14 @@ static bool uses_tensor_cores(const cg_problem *problem, const cg_cudnn_layer *l
            (cg_dtype_bytes(layer->dtype) == 2 || (problem->allow_tf32 && gpu->arch >= TF32_ARCH));
 }
 
+static bool is_dilated(const cg_cudnn_layer *layer) {
+    return layer->dilation[0] > 1 || layer->dilation[1] > 1 || layer->dilation[2] > 1;
+}
+
 /* Only its newest TF32 kernels round as they load, and they serve ordinary layers only. */
 static bool rounds_beforehand(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
-    const bool dilated = layer->dilation[0] > 1 || layer->dilation[1] > 1 || layer->dilation[2] > 1;
-    return layer->dtype == CG_FLOAT32 && (gpu->arch < HOPPER_ARCH || dilated || problem->groups > 1 ||
-                                          problem->w.shape[CG_C] <= THIN_CHANNELS);
+    return layer->dtype == CG_FLOAT32 && (gpu->arch < HOPPER_ARCH || is_dilated(layer) ||
+                                          problem->groups > 1 || problem->w.shape[CG_C] <= THIN_CHANNELS);
 }
 
 /* Whether its fast kernels work on copies of the tensors. Tensor cores read channels-last, as does the
@@ -84,6 +89,10 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     }
     const bool thin = inputs <= THIN_CHANNELS && problem->op != CG_OP_DATA;
     result.operations *= tile_waste(inputs, thin ? NARROW_TILE : tile) * tile_waste(outputs, tile);
+    if (cg_min(inputs, outputs) <= WIDE_TILE)
+        result.operations *= NARROW_PENALTY;
+    if (is_dilated(layer) && problem->op == CG_OP_WEIGHT)
+        result.operations *= DILATED_WEIGHT_PENALTY;
     if (layer->dtype == CG_FLOAT32 && problem->op == CG_OP_WEIGHT)
         result.operations *= TF32_WEIGHT_PENALTY;
     return result;

@@ -58,6 +58,7 @@ static const double NARROWEST_PRODUCT = 32; /* a narrower one takes as long */
 static const double BATCH_CYCLES = 80, STAGE_CYCLES = 150;
 static const double STAGE_INSTRUCTIONS = 120, PRODUCER_CYCLES_PER_INSTRUCTION = 3;
 static const double UNHIDDEN_SHARE = 0.15;
+static const double BUSY_SHARE = 0.9; /* the parts of a stage's forecast overlap more than they count on */
 
 double cg_overlapped(double a, double b) { return fmax(a, b) + UNHIDDEN_SHARE * fmin(a, b); }
 
@@ -79,6 +80,6 @@ cg_stage_cycles cg_ring_cycles(const cg_ring *ring, const cg_gpu *gpu, const cg_
 
 double cg_ring_seconds(const cg_gpu *gpu, double rounds, double cycles, double lead_bytes, double bytes) {
     const double lead = lead_bytes / L2_BYTES_PER_CYCLE + 3 * MEMORY_LATENCY;
-    return cg_overlapped(rounds * cycles * CYCLE_SECONDS, bytes / gpu->bytes_per_second) +
+    return cg_overlapped(BUSY_SHARE * rounds * cycles * CYCLE_SECONDS, bytes / gpu->bytes_per_second) +
            rounds * lead * CYCLE_SECONDS + LAUNCHES_SECONDS;
 }

@@ -1,6 +1,6 @@
 /* The host's side of kernels/ring.cuh: a block's warps and stages, and a forecast of their pace.
  *
- * Forecasts count cycles of one multiprocessor, with rates fitted to an H100. */
+ * Forecasts count cycles of one multiprocessor, with rates fitted to Hopper. */
 #ifndef CG_CUDA_DENSE_RING_H
 #define CG_CUDA_DENSE_RING_H
 

@@ -13,6 +13,7 @@ enum {
     ITEM_COST = 10,
     PART_COST = 12,
     COPY_COST = 5,
+    NARROW_COPY_COST = 7, /* it goes through the L1 cache */
     ELEMENT_COST = 7,
     REALIGN_COST = 45,
     EDIT_COST = 8,
@@ -150,8 +151,9 @@ static cg_box_cost threads_cost(const cg_box *box, const cg_operand *operand, in
     const int groups = box->realigns ? threads / WARP * (WARP / box->lanes) : threads / box->lanes;
     const int64_t turns = cg_ceil_div((int64_t)across * box->parts, groups);
     const int64_t lines = box->planes * cg_ceil_div(box->rows, box->parts);
-    int64_t item =
-        ITEM_COST + (box->parts > 1 ? PART_COST : 0) + lines * (by_elements ? ELEMENT_COST : COPY_COST);
+    const bool widest = box->vector * cg_dtype_bytes(operand->view.dtype) == CG_WIDEST_COPY;
+    int64_t item = ITEM_COST + (box->parts > 1 ? PART_COST : 0) +
+                   lines * (by_elements ? ELEMENT_COST : (widest ? COPY_COST : NARROW_COPY_COST));
     if (cg_operand_has_terms(operand))
         item += POSITION_COST + (box->along_channels ? 4 * box->vector : 0) +
                 lines * (EDIT_COST + EDIT_ELEMENT_COST * box->vector);

@@ -26,22 +26,23 @@ DEVICE void start_sums(consumer &self, const dense_image_args &args, const out_c
     }
 }
 
-DEVICE void store_vector(out_element *to, float *values) {
+template <int COUNT> DEVICE void store_vector(out_element *to, float *values) {
     if constexpr (ACCUMULATE) {
-        const auto old = *(const packet<out_element, OUT_VECTOR> *)to;
+        const auto old = *(const packet<out_element, COUNT> *)to;
 #pragma unroll
-        for (int e = 0; e < OUT_VECTOR; e++)
+        for (int e = 0; e < COUNT; e++)
             values[e] += widen<OUT_TYPE>(old.at[e]);
     }
-    if constexpr (OUT_VECTOR * sizeof(out_element) >= 8) {
-        packet<uint32_t, OUT_VECTOR * sizeof(out_element) / 4> words;
+    constexpr int WORDS = COUNT * sizeof(out_element) / 4;
+    if constexpr (WORDS > 1) {
+        uint32_t words[WORDS];
 #pragma unroll
-        for (int w = 0; w < sizeof words / 4; w++)
-            words.at[w] = OUT_TYPE == FLOAT32 ? __float_as_uint(values[w])
-                                              : pack<OUT_TYPE>(values[2 * w], values[2 * w + 1]);
-        store_global_words(to, words.at);
+        for (int w = 0; w < WORDS; w++)
+            words[w] = OUT_TYPE == FLOAT32 ? __float_as_uint(values[w])
+                                           : pack<OUT_TYPE>(values[2 * w], values[2 * w + 1]);
+        store_global_words(to, words);
     } else {
-        store_packed<OUT_TYPE, OUT_VECTOR>(to, values);
+        store_packed<OUT_TYPE, COUNT>(to, values);
     }
 }
 
@@ -52,7 +53,7 @@ DEVICE void store_run(out_element *to, int64_t stride, float (&values)[LENGTH], 
 #pragma unroll
     for (int first = 0; first < LENGTH; first += OUT_VECTOR)
         if (first < room)
-            store_vector(to + (OUT_VECTOR > 1 ? first : first * stride), values + first);
+            store_vector<OUT_VECTOR>(to + (OUT_VECTOR > 1 ? first : first * stride), values + first);
 }
 
 /* One row of a segment: `sums` are its phases along the width, and `to` is its first channel at column 0. */
