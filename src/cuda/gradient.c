@@ -85,5 +85,6 @@ cg_status cg_gradient_finish(const cg_kernel *adder, const cg_gradient_args *arg
     if (!adder)
         return CG_OK;
     const int64_t blocks = cg_ceil_div(args->count, CG_GRADIENT_THREADS / args->team);
-    return cg_kernel_launch(adder, (cg_launch){(uint32_t)blocks, CG_GRADIENT_THREADS, 0}, args, stream);
+    return cg_kernel_launch(adder, (cg_launch){(uint32_t)blocks, CG_GRADIENT_THREADS, .early = true}, args,
+                            stream);
 }

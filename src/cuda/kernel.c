@@ -16,6 +16,7 @@ struct cg_kernel {
     const cg_kernel *next;
     cg_hash module_key; /* of the card, the file and the defines */
     const char *entry;
+    const cg_gpu *gpu;
     void *module, *function;
 };
 
@@ -105,7 +106,8 @@ cg_status cg_kernel_get(const cg_gpu *gpu, const char *file, const char *entry, 
         CG_TRY(cg_compile(gpu, file, defines, &image));
     pthread_mutex_lock(&loading);
     const cg_status status =
-        find(key, entry) ? CG_OK : add(gpu, image, (cg_kernel){.module_key = key, .entry = entry});
+        find(key, entry) ? CG_OK
+                         : add(gpu, image, (cg_kernel){.module_key = key, .entry = entry, .gpu = gpu});
     pthread_mutex_unlock(&loading);
     free(image.bytes);
     *kernel = find(key, entry);
@@ -120,10 +122,15 @@ int cg_kernel_residency(const cg_kernel *kernel, cg_launch launch) {
 }
 
 cg_status cg_kernel_launch(const cg_kernel *kernel, cg_launch launch, const void *argument, void *stream) {
+    static const cg_launch_attribute early = {CG_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    const cg_launch_config config = {.grid = {launch.blocks, 1, 1},
+                                     .block = {launch.threads, 1, 1},
+                                     .shared_bytes = launch.shared_bytes,
+                                     .stream = stream,
+                                     .attributes = &early,
+                                     .attribute_count = launch.early && kernel->gpu->launches_early};
     void *arguments[] = {(void *)argument};
     const cg_status status =
-        cg_driver_check(cg_driver.launch(kernel->function, launch.blocks, 1, 1, launch.threads, 1, 1,
-                                         launch.shared_bytes, stream, arguments, NULL),
-                        "launching it");
+        cg_driver_check(cg_driver.launch(&config, kernel->function, arguments, NULL), "launching it");
     return status == CG_OK ? CG_OK : CG_FAIL(status, "kernel %s: %s", kernel->entry, cg_last_error());
 }

@@ -28,6 +28,7 @@ typedef struct cg_launch {
     uint32_t blocks; /* grids and blocks have one dimension */
     uint32_t threads;
     uint32_t shared_bytes;
+    bool early; /* the kernel starts with join_stream(), so it may be launched while the one before it runs */
 } cg_launch;
 
 /* How many such blocks one multiprocessor holds at once; at least 1. `launch.blocks` is not read. */

@@ -16,7 +16,7 @@ cg_status cg_picks_prepare(const cg_gpu *gpu, const cg_kernel **kernel) {
 
 cg_status cg_picks_resolve(const cg_kernel *kernel, const cg_pick_list *lists, int count, void *stream) {
     cg_resolve_args args = {0};
-    cg_launch launch = {.blocks = (uint32_t)count, .threads = CG_PICKS_THREADS};
+    cg_launch launch = {.blocks = (uint32_t)count, .threads = CG_PICKS_THREADS, .early = true};
     for (int i = 0; i < count; i++) {
         uint32_t shared_bytes = 0; /* each pick has a block to itself */
         args.picks[i] = cg_pick_members(lists[i].pick, lists[i].length, &shared_bytes);
@@ -69,5 +69,6 @@ cg_status cg_cuda_poison(const cg_queue *queue, const cg_pick *pick, const cg_vi
     }
     /* A small grid, as the usual outcome is that there is nothing to write. */
     const int64_t blocks = cg_min(cg_ceil_div(args.count, CG_PICKS_THREADS), gpu->multiprocessors);
-    return cg_kernel_launch(kernel, (cg_launch){(uint32_t)blocks, CG_PICKS_THREADS, 0}, &args, queue->stream);
+    return cg_kernel_launch(kernel, (cg_launch){(uint32_t)blocks, CG_PICKS_THREADS, .early = true}, &args,
+                            queue->stream);
 }

@@ -21,10 +21,27 @@
     X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                                    \
     X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                                                      \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                                     \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                              \
     X(CU_EVENT_DEFAULT, 0)
 
 #define CG_FOREIGN_CONSTANT(name, value) CG_##name = (value),
 enum { CG_DRIVER_CONSTANTS(CG_FOREIGN_CONSTANT) };
+
+/* CUlaunchAttribute, for those whose value is an int, and CUlaunchConfig. */
+typedef struct cg_launch_attribute {
+    int id;
+    union {
+        int number;
+        uint64_t room[8];
+    } value;
+} cg_launch_attribute;
+
+typedef struct cg_launch_config {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+    const cg_launch_attribute *attributes;
+    unsigned attribute_count;
+} cg_launch_config;
 
 /* X(name, symbol, parameters). Every call returns a CUresult. Handles and device pointers are void *, and
  * enumerations are int. */
@@ -45,10 +62,7 @@ enum { CG_DRIVER_CONSTANTS(CG_FOREIGN_CONSTANT) };
     X(function_set_attribute, cuFuncSetAttribute, (void *function, int attribute, int value))                \
     X(occupancy, cuOccupancyMaxActiveBlocksPerMultiprocessor,                                                \
       (int *blocks, void *function, int threads, size_t shared_bytes))                                       \
-    X(launch, cuLaunchKernel,                                                                                \
-      (void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,                  \
-       unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **arguments,            \
-       void **extra))                                                                                        \
+    X(launch, cuLaunchKernelEx, (const void *config, void *function, void **arguments, void **extra))        \
     X(allocate, cuMemAllocAsync, (void **memory, size_t bytes, void *stream))                                \
     X(deallocate, cuMemFreeAsync, (void *memory, void *stream))                                              \
     X(event_create, cuEventCreate, (void **event, unsigned flags))                                           \
@@ -57,10 +71,7 @@ enum { CG_DRIVER_CONSTANTS(CG_FOREIGN_CONSTANT) };
     X(event_elapsed, cuEventElapsedTime, (float *milliseconds, void *start, void *stop))                     \
     X(event_destroy, cuEventDestroy_v2, (void *event))                                                       \
     X(stream_capturing, cuStreamIsCapturing, (void *stream, int *capture_status))                            \
-    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int *mode))                                 \
-    X(tensor_map_encode, cuTensorMapEncodeTiled,                                                             \
-      (void *map, int data_type, uint32_t rank, void *data, const uint64_t *shape, const uint64_t *strides,  \
-       const uint32_t *box, const uint32_t *steps, int interleave, int swizzle, int l2_promotion, int fill))
+    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int *mode))
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are parts of a declaration */
 #define CG_FOREIGN_CALL(name, symbol, parameters) int(*name) parameters;

@@ -4,7 +4,7 @@
 #include "runtime/driver.h"
 #include "runtime/once.h"
 
-enum { MOST_CARDS = 64 };
+enum { MOST_CARDS = 64, FIRST_EARLY_ARCH = 90, FIRST_EARLY_DRIVER = 12030 };
 
 /* The shares of the nominal rates that an H100 was measured to reach. */
 static const double BANDWIDTH_SHARE = 0.9, TENSOR_SHARE = 0.75;
@@ -45,10 +45,14 @@ static cg_status read_attributes(int device, cg_gpu *gpu) {
         CG_TRY(cg_driver_check(cg_driver.device_attribute(wanted[i].value, wanted[i].attribute, device),
                                "reading the GPU's properties"));
 
+    int driver = 0;
+    CG_TRY(cg_driver_check(cg_driver.version(&driver), "reading the CUDA driver's version"));
+
     /* Some integrated cards report 0, and estimates divide by these rates. */
     const double cycles = 1e3 * (double)cg_max(kilohertz, 1) * gpu->multiprocessors;
     const double transfers = 2e3 * (double)cg_max(memory_kilohertz, 1);
     gpu->arch = major * 10 + minor;
+    gpu->launches_early = gpu->arch >= FIRST_EARLY_ARCH && driver >= FIRST_EARLY_DRIVER;
     gpu->bytes_per_second = BANDWIDTH_SHARE * transfers * (double)cg_max(bus_bits, 1) / 8;
     gpu->float32_flops = 2 * cycles * float32_lanes(gpu->arch);
     gpu->tensor_flops = TENSOR_SHARE * 2 * cycles * tensor_lanes(gpu->arch);

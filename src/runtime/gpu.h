@@ -10,6 +10,7 @@ typedef struct cg_gpu {
     int multiprocessors;
     int shared_per_block; /* the most that a block can ask for, in bytes */
     int shared_per_multiprocessor;
+    bool launches_early;     /* a kernel can start while the one before it runs, in a graph too */
     double bytes_per_second; /* what a large copy reaches, reads and writes together */
     double float32_flops;    /* per second, without tensor cores */
     double tensor_flops;     /* per second, on 16-bit operands; TF32 reaches half */

@@ -38,15 +38,6 @@ void emulator_yield(void);
 /* Prints the reason and fails the launch. */
 __attribute__((noreturn)) void emulator_fail(const char *reason);
 
-/* What the mock cuTensorMapEncodeTiled writes. The innermost axis is first. */
-typedef struct emulator_tensor_map {
-    char *data;
-    unsigned long strides[5]; /* in bytes; the first is 0 */
-    unsigned shape[5];
-    unsigned short box[5], steps[5];
-    int data_type, rank, swizzle;
-} emulator_tensor_map;
-
 #pragma GCC visibility pop
 
 /* For the driver: runs `entry(argument)` in each thread of block `blockIdx`. Returns why it failed, or 0. */

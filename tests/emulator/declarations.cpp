@@ -19,6 +19,9 @@ template <class T> struct ours<T, std::enable_if_t<std::is_enum_v<T> && sizeof(T
 template <class T> struct ours<T, std::enable_if_t<std::is_class_v<T>>> {
     using type = void;
 };
+template <> struct ours<const CUlaunchConfig> {
+    using type = const void;
+};
 template <class T> struct ours<T *> {
     using type = ours_t<T> *;
 };
@@ -38,6 +41,17 @@ CG_NVRTC_CONSTANTS(SAME_VALUE)
 CG_DRIVER_CALLS(SAME_SIGNATURE)
 CG_NVRTC_CALLS(SAME_SIGNATURE)
 static_assert(std::is_same_v<ours_t<decltype(&nvrtcGetErrorString)>, decltype(cg_nvrtc_calls::error_text)>);
+
+#define SAME_PLACE(theirs, their_field, ours, our_field)                                                     \
+    static_assert(sizeof(theirs) == sizeof(ours) &&                                                          \
+                  offsetof(theirs, their_field) == offsetof(ours, our_field))
+SAME_PLACE(CUlaunchAttribute, value.programmaticStreamSerializationAllowed, cg_launch_attribute,
+           value.number);
+SAME_PLACE(CUlaunchConfig, blockDimX, cg_launch_config, block);
+SAME_PLACE(CUlaunchConfig, sharedMemBytes, cg_launch_config, shared_bytes);
+SAME_PLACE(CUlaunchConfig, hStream, cg_launch_config, stream);
+SAME_PLACE(CUlaunchConfig, attrs, cg_launch_config, attributes);
+SAME_PLACE(CUlaunchConfig, numAttrs, cg_launch_config, attribute_count);
 
 /* The headers map a name to its latest version by a macro, and dlsym must be given that version. The one
  * exception keeps CUDA 12's drivers working: CUDA 13 renamed cuEventElapsedTime, and still exports both. */

@@ -24,7 +24,7 @@ enum {
     NOT_SUPPORTED = 801
 };
 enum { MULTIPROCESSORS = 3, RESERVED_SHARED = 1024, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 256 };
-enum { NAME_BYTES = 256, TENSOR_MAP_RANK = 5, TENSOR_MAP_BOX = 256 };
+enum { NAME_BYTES = 256 };
 
 #define DECLARE(name, symbol, parameters) CG_API int symbol parameters;
 CG_DRIVER_CALLS(DECLARE)
@@ -174,13 +174,14 @@ static const char *run_grid(const kernel *code, const void *argument) {
     return NULL;
 }
 
-int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **arguments,
-                   void **extra) {
+int cuLaunchKernelEx(const void *config, void *function, void **arguments, void **extra) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    const cg_launch_config *launch = config;
+    const unsigned grid_x = launch->grid[0], block_x = launch->block[0], shared_bytes = launch->shared_bytes;
     if (!contexts_pushed)
         return INVALID_CONTEXT;
-    if (function == &real_code || grid_y * grid_z * block_y * block_z != 1)
+    if (function == &real_code ||
+        launch->grid[1] * launch->grid[2] * launch->block[1] * launch->block[2] != 1)
         return NOT_SUPPORTED;
     if (!grid_x || grid_x > INT32_MAX || !block_x || block_x > EMULATOR_MOST_THREADS ||
         shared_bytes > (unsigned)shared_per_block())
@@ -245,24 +246,5 @@ int cuEventDestroy_v2(void *event) { return cuMemFreeAsync(event, NULL); }
 int cuEventElapsedTime(float *milliseconds, void *start, void *stop) {
     const struct timespec *from = start, *to = stop;
     *milliseconds = (float)(to->tv_sec - from->tv_sec) * 1e3F + (float)(to->tv_nsec - from->tv_nsec) * 1e-6F;
-    return SUCCESS;
-}
-
-int cuTensorMapEncodeTiled(void *map, int data_type, uint32_t rank, void *data, const uint64_t *shape,
-                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps,
-                           int interleave, int swizzle, int l2_promotion, int fill) {
-    if (!rank || rank > TENSOR_MAP_RANK || (uintptr_t)data % 16 || (uintptr_t)map % 64 || interleave || fill)
-        return INVALID_VALUE;
-    emulator_tensor_map encoded = {
-        .data = data, .data_type = data_type, .rank = (int)rank, .swizzle = swizzle};
-    for (uint32_t axis = 0; axis < rank; axis++) {
-        encoded.strides[axis] = axis ? strides[axis - 1] : 0;
-        encoded.shape[axis] = (unsigned)shape[axis];
-        encoded.box[axis] = (unsigned short)box[axis];
-        encoded.steps[axis] = (unsigned short)steps[axis];
-        if (encoded.strides[axis] % 16 || !shape[axis] || !box[axis] || box[axis] > TENSOR_MAP_BOX)
-            return INVALID_VALUE;
-    }
-    memcpy(map, &encoded, sizeof encoded);
     return SUCCESS;
 }

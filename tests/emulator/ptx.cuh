@@ -35,8 +35,7 @@ template <int Words> DEVICE uint32_t shared_word(uint32_t address, int k) {
 
 DEVICE uint32_t after_barrier(uint32_t address) { return address; }
 
-DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads, true); }
-DEVICE void barrier_arrive(int id, int threads) { emulator_barrier(id, threads, false); }
+DEVICE void join_stream() {}
 
 template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
     if ((uint64_t)to % sizeof words != 0)

@@ -76,6 +76,11 @@ DEVICE void phase_arrive(uint32_t barrier) {
         state = {state.arrivals, state.arrivals, state.phase + 1};
 }
 
+DEVICE void phase_await_copies(uint32_t) {
+    copies_commit();
+    copies_wait<0>();
+}
+
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
     if (barrier_at(barrier).phase % 2 != parity)
         return true;

@@ -50,8 +50,8 @@ static void load_module(void) {
 static bool runs(const char *name) {
     void *function = NULL, *argument = out;
     CHECK(!cuModuleGetFunction(&function, module, name));
-    return !cuLaunchKernel(function, 1, 1, 1, THREADS, 1, 1, SHARED_BYTES, NULL,
-                           (void *[]){(void *)&argument}, NULL);
+    const cg_launch_config config = {{1, 1, 1}, {THREADS, 1, 1}, SHARED_BYTES};
+    return !cuLaunchKernelEx(&config, function, (void *[]){(void *)&argument}, NULL);
 }
 
 int main(void) {

@@ -152,7 +152,7 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     args.packed = (uint32_t *)((char *)workspace + cg_choices_bytes(&choices));
 
     const cg_launch pack = {(uint32_t)cg_ceil_div(args.packed_words, DENSE_IMAGE_PACK_THREADS),
-                            DENSE_IMAGE_PACK_THREADS, 0};
+                            DENSE_IMAGE_PACK_THREADS, .early = true};
     CG_TRY(cg_kernel_launch(s->pack, pack, &args, stream));
     return cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->splits * t->bundles * t->channel_tiles),
                             &args, stream);

@@ -49,7 +49,8 @@ void cg_ring_define(cg_defines *defines, const cg_ring *ring, const cg_gpu *gpu,
 
 cg_launch cg_ring_launch(const cg_ring *ring, int64_t blocks) {
     return (cg_launch){(uint32_t)blocks, (uint32_t)((ring->consumers + ring->producers) * CG_WARPGROUP),
-                       (uint32_t)(ring->stages * ring->stage_bytes + ring->resident_bytes + BARRIERS_BYTES)};
+                       (uint32_t)(ring->stages * ring->stage_bytes + ring->resident_bytes + BARRIERS_BYTES),
+                       .early = true};
 }
 
 static const double CYCLE_SECONDS = 1 / 1.7e9, LAUNCHES_SECONDS = 7e-6;

@@ -165,7 +165,7 @@ static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem
         args->split_lanes *= 2;
     args->taps_fastest = splits < 8 && cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
     return (cg_launch){(uint32_t)cg_ceil_div(weights * args->split_lanes, DENSE_WEIGHT_SUM_THREADS),
-                       DENSE_WEIGHT_SUM_THREADS, 0};
+                       DENSE_WEIGHT_SUM_THREADS, .early = true};
 }
 
 static cg_status run(const void *opaque, const cg_problem *problem, void *workspace, void *stream) {

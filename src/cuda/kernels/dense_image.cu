@@ -147,6 +147,7 @@ DEVICE void consume(const dense_image_args &args) {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     dense_image(const __grid_constant__ dense_image_args args) {
+    join_stream();
     if (ring_start()) {
         become_producer();
         produce(args);

@@ -28,6 +28,7 @@ DEVICE uint32_t weight_bits(const dense_image_args &args, int bundle, int out, i
 
 extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
     dense_image_pack(const dense_image_args args) {
+    join_stream();
     const uint32_t index = blockIdx.x * DENSE_IMAGE_PACK_THREADS + threadIdx.x;
     if (index >= args.packed_words)
         return;

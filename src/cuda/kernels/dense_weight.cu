@@ -109,6 +109,7 @@ DEVICE void consume(const dense_weight_args &args, const share &mine) {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     dense_weight(const __grid_constant__ dense_weight_args args) {
+    join_stream();
     const weight_split split = split_weights(args);
     if (blockIdx.x >= split.tiles * split.results * split.splits)
         return;

@@ -60,6 +60,7 @@ extern "C" __global__ void __launch_bounds__(DENSE_WEIGHT_SUM_THREADS)
     const uint32_t index = blockIdx.x * block_weights + (threadIdx.x & (block_weights - 1));
     const weight_index at = weight_at(args, index);
     const bool exists = at.sample < (args.per_sample ? args.samples : 1);
+    join_stream();
     float sum = exists ? sum_partials(args, at, lane) : 0;
 
     if (args.split_lanes > 1) {

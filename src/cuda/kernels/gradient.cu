@@ -7,6 +7,7 @@ extern "C" __global__ void __launch_bounds__(CG_GRADIENT_THREADS)
     const int teams = CG_GRADIENT_THREADS / args.team;
     const team self = team::of(teams, args.team, false);
     const int64_t element = (int64_t)blockIdx.x * teams + self.number;
+    join_stream();
     double sum[1] = {0};
     if (element < args.count) {
 #pragma unroll 4

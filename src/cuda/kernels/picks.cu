@@ -12,6 +12,7 @@ extern "C" __global__ void __launch_bounds__(CG_PICKS_THREADS)
     const cg_pick_args &pick = args.picks[blockIdx.x];
     const int length = args.lengths[blockIdx.x], warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     int32_t *positions = args.lists[blockIdx.x] + 1;
+    join_stream();
     mark_indices(pick);
 
     int count = 0;
@@ -38,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(CG_PICKS_THREADS)
 /* Overwrites a tensor with NaN if an index lies outside its axis. Every warp checks all the indices. */
 extern "C" __global__ void __launch_bounds__(CG_PICKS_THREADS)
     poison(const __grid_constant__ cg_poison_args args) {
+    join_stream();
     bool bad = false;
     for (int64_t j = threadIdx.x % WARP; j < args.pick.count; j += WARP)
         bad |= !within(whole_entry(args.pick, j), args.pick.extent);

@@ -34,13 +34,12 @@ DEVICE uint32_t after_barrier(uint32_t address) {
     return address;
 }
 
-/* Barrier 1 to 15, which opens once `threads` threads, a multiple of 32, have synchronised or arrived. */
-DEVICE void barrier_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-DEVICE void barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+/* Comes before any access to global memory in a kernel that is launched early (cuda/kernel.h). It waits for
+ * the stream's earlier work, and then lets the next kernel be launched. */
+DEVICE void join_stream() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /* One store of two or four words to global memory. The compiler tends to split one written in C. */

@@ -39,6 +39,11 @@ DEVICE void phase_arrive(uint32_t barrier) {
     asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory");
 }
 
+/* Keeps the current phase from completing until all of this thread's copies have landed. */
+DEVICE void phase_await_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Whether the latest completed phase has this parity. A new barrier has completed an odd one. */
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
     uint32_t completed;

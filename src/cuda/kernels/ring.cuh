@@ -12,9 +12,6 @@ constexpr int WARPGROUP = 4 * WARP;
 constexpr int CONSUMER_THREADS = CONSUMERS * WARPGROUP, PRODUCER_THREADS = PRODUCERS * WARPGROUP;
 constexpr int BARRIER_BYTES = 8;
 
-/* Stages whose copies are still under way when a producer hands over an earlier one. */
-constexpr int LAG = STAGES - 2;
-
 static_assert(STAGE_BYTES % 1024 == 0, "the tensor cores' swizzle repeats every 1024 bytes");
 
 DEVICE char *resident_memory() { return dynamic_shared() + STAGES * STAGE_BYTES; }
@@ -86,20 +83,27 @@ DEVICE void become_consumer() {
         registers_grow<CONSUMER_REGISTERS>();
 }
 
-/* A producer's whole work. A Cursor walks the block's stages with done() and advance(); copy(memory, thread)
- * starts a stage's copies, and if it is EDITED, edit(memory, thread) follows once they have landed. */
-template <class Cursor> DEVICE void ring_fill(Cursor ahead) {
-    const int thread = threadIdx.x - CONSUMER_THREADS;
+/* The copies themselves tell the consumers that a stage is full. */
+template <class Cursor> DEVICE void fill_plain(Cursor ahead, int thread) {
+#pragma unroll 1
+    for (ring filling; !ahead.done(); ahead.advance()) {
+        ahead.copy(filling.claim(), thread);
+        phase_await_copies(filling.full());
+        filling.hand_over();
+    }
+}
+
+/* A stage is edited and handed over while the copies of the next LAG stages are under way. */
+template <class Cursor> DEVICE void fill_edited(Cursor ahead, int thread) {
+    constexpr int LAG = STAGES - 2;
     Cursor behind = ahead;
     ring filling, landing;
-    int under_way = 0, lead = LAG;
 #pragma unroll 1
-    while (!ahead.done() || under_way > 0) {
+    for (int lead = LAG; !behind.done();) {
         if (!ahead.done()) {
             ahead.copy(filling.claim(), thread);
             ahead.advance();
             filling.advance();
-            under_way++;
         }
         copies_commit();
         if (lead > 0) {
@@ -107,13 +111,19 @@ template <class Cursor> DEVICE void ring_fill(Cursor ahead) {
             continue;
         }
         copies_wait<LAG>();
-        if constexpr (Cursor::EDITED) {
-            behind.edit(landing.memory(), thread);
-            behind.advance();
-        }
+        behind.edit(landing.memory(), thread);
+        behind.advance();
         landing.hand_over();
-        under_way--;
     }
+}
+
+/* A producer's whole work. A Cursor walks the block's stages with done() and advance(); copy(memory, thread)
+ * starts a stage's copies, and if it is EDITED, edit(memory, thread) follows once they have landed. */
+template <class Cursor> DEVICE void ring_fill(Cursor first) {
+    if constexpr (Cursor::EDITED)
+        fill_edited(first, threadIdx.x - CONSUMER_THREADS);
+    else
+        fill_plain(first, threadIdx.x - CONSUMER_THREADS);
     copies_commit();
-    copies_wait<0>(); /* what is resident, if no stage has needed it */
+    copies_wait<0>(); /* no copy may outlive its thread */
 }
