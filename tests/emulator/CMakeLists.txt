@@ -53,6 +53,7 @@ add_emulated_test(depthwise_turns 80 kernel=depthwise type=f16 n=2 c=3 k=6 group
                   stride=3 pad=5)
 add_emulated_test(depthwise_sparse 80 kernel=depthwise type=f32 n=2 c=4 k=4 groups=4 pass=forward size=3000 taps=3
                   dilation=512 pad=512)
+add_emulated_test(depthwise_band 90 kernel=depthwise-band layer=depthwise count=15 scale=5 seed=1)
 add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
 add_emulated_test(copy 90 pass=materialize count=100 seed=5)
 

@@ -23,6 +23,7 @@ static const struct {
     {NULL, "pass=weight type=f32 n=8 c=32 k=64 groups=32 size=999 taps=4 dy.scale=sample dy.channels=mask"},
     {NULL, "pass=input type=f16 n=8 c=48 k=48 groups=48 size=56x56 taps=5 pad=2 stride=2"},
     {NULL, "pass=forward type=f32 c=32 k=32 groups=32 size=8x16x16 taps=3 pad=1 layout=last x.shift=channel"},
+    {NULL, "pass=input type=bf16 n=32 c=64 k=64 groups=64 size=28x28 taps=13 pad=6"},
     {NULL, "pass=norms type=bf16 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
 
     {NULL, "pass=forward n=2 c=16 k=16 size=16x16 x.channels=nothing bias=1"}, /* a mere copy */

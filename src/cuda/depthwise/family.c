@@ -1,4 +1,5 @@
-/* The family "depthwise": layers whose groups have one input channel each, in all three passes. */
+/* The families "depthwise" and "depthwise-band": layers whose groups have one input channel each. The first
+ * serves all three passes, and the second writes images on tensor cores. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -17,9 +18,9 @@ static size_t workspace_of(const cg_problem *problem, const cg_depthwise_tiling 
     return problem->op == CG_OP_WEIGHT ? cg_gradient_workspace(problem, tiling->splits) : 0;
 }
 
-static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *forecast) {
+static bool estimate(const cg_problem *problem, size_t limit, bool banded, cg_estimate *forecast) {
     cg_depthwise_tiling best[CG_MOST_FORMS];
-    if (!cg_depthwise_search(problem, limit, false, best))
+    if (!cg_depthwise_search(problem, limit, banded, best))
         return false;
     *forecast = (cg_estimate){best->seconds, workspace_of(problem, best)};
     return true;
@@ -45,8 +46,11 @@ static cg_status prepare_tiling(const cg_problem *problem, size_t limit, const c
     const bool weight = problem->op == CG_OP_WEIGHT;
     plan self = {.tiling = *tiling};
     const cg_defines defines = cg_depthwise_defines(problem, &tiling->form);
-    CG_TRY(cg_kernel_get(gpu, weight ? "depthwise_weight.cu" : "depthwise_image.cu",
-                         weight ? "depthwise_weight" : "depthwise_image", &defines, &self.kernel));
+    static const char *const sources[][2] = {{"depthwise_image.cu", "depthwise_image"},
+                                             {"depthwise_weight.cu", "depthwise_weight"},
+                                             {"depthwise_band.cu", "depthwise_band"}};
+    const char *const *source = sources[tiling->form.banded ? 2 : weight];
+    CG_TRY(cg_kernel_get(gpu, source[0], source[1], &defines, &self.kernel));
 
     /* The compiler may have left room for more blocks than the allowance of registers promised. */
     self.tiling.resident = cg_kernel_residency(self.kernel, launch_of(tiling));
@@ -63,10 +67,11 @@ static cg_status prepare_tiling(const cg_problem *problem, size_t limit, const c
 }
 
 /* Each variant is another form, with its best tiling. */
-static cg_status prepare(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared) {
+static cg_status prepare(const cg_problem *problem, size_t limit, bool banded, int variant,
+                         cg_prepared *prepared) {
     enum { MOST_VARIANTS = 6 };
     cg_depthwise_tiling best[CG_MOST_FORMS];
-    if (variant >= MOST_VARIANTS || variant >= cg_depthwise_search(problem, limit, true, best))
+    if (variant >= MOST_VARIANTS || variant >= cg_depthwise_search(problem, limit, banded, best))
         return CG_FAIL(CG_UNSUPPORTED, "the depthwise kernel has no variant %d for this layer", variant);
     return prepare_tiling(problem, limit, &best[variant], prepared);
 }
@@ -146,4 +151,22 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
     return cg_gradient_finish(self->adder, &args.result, stream);
 }
 
-const cg_family cg_cuda_depthwise_family = {"depthwise", true, estimate, prepare, run, free};
+static bool estimate_plain(const cg_problem *problem, size_t limit, cg_estimate *forecast) {
+    return estimate(problem, limit, false, forecast);
+}
+
+static bool estimate_banded(const cg_problem *problem, size_t limit, cg_estimate *forecast) {
+    return estimate(problem, limit, true, forecast);
+}
+
+static cg_status prepare_plain(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared) {
+    return prepare(problem, limit, false, variant, prepared);
+}
+
+static cg_status prepare_banded(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared) {
+    return prepare(problem, limit, true, variant, prepared);
+}
+
+const cg_family cg_cuda_depthwise_family = {"depthwise", true, estimate_plain, prepare_plain, run, free};
+const cg_family cg_cuda_depthwise_band_family = {"depthwise-band", true, estimate_banded,
+                                                 prepare_banded,   run,  free};

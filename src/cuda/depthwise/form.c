@@ -6,8 +6,12 @@
 #include "cuda/kernels/depthwise_args.h"
 
 enum { OLDEST_ARCH = 80, MOST_STRIDE = 4, MOST_TAPS = 128, MOST_REACH = 1 << 14, MOST_MULTIPLIER = 64 };
-enum { MOST_WINDOW_ROWS = 128, MOST_PRODUCTS = 2048 }; /* the unrolled code must stay small */
-enum { CROWDED = 4 };                                  /* threads that share a channel of x */
+enum {
+    MOST_WINDOW_ROWS = 128,
+    MOST_PRODUCTS = 2048,
+    MOST_BAND_PRODUCTS = 2400
+}; /* the unrolled code must stay small */
+enum { CROWDED = 4 }; /* threads that share a channel of x */
 enum { REGISTER_FILE = 64 << 10, WARPS_AT_ONCE = 128, BOOKKEEPING_REGISTERS = 36 };
 
 /* Positions are 32-bit, with room for a box that sticks out. */
@@ -116,6 +120,28 @@ int cg_form_products(const cg_depthwise_form *form) {
     return cg_form_patch_values(form) / form->vector / ups * cg_form_part_values(form);
 }
 
+static int band_step(const cg_depthwise_form *form) { return 2 * CG_CHUNK_BYTES / form->element_bytes; }
+
+int cg_band_unit_steps(const cg_depthwise_form *form) {
+    const cg_depthwise_axis *w = &form->axes[CG_W];
+    return (int)cg_ceil_div(form->lead + CG_BAND_COLUMNS + (w->taps - 1) * w->dilation, band_step(form));
+}
+
+int cg_band_row_steps(const cg_depthwise_form *form) {
+    return (form->axes[CG_W].patch - CG_BAND_COLUMNS) / band_step(form) + cg_band_unit_steps(form);
+}
+
+int cg_band_products(const cg_depthwise_form *form) {
+    const cg_depthwise_axis *h = &form->axes[CG_H];
+    return form->axes[CG_D].taps * h->taps * h->patch / h->up * form->axes[CG_W].patch / CG_BAND_COLUMNS * 2 *
+           cg_band_unit_steps(form);
+}
+
+int cg_band_filter_bytes(const cg_depthwise_form *form) {
+    const int words = cg_band_unit_steps(form) * band_step(form) + CG_BAND_COLUMNS;
+    return form->axes[CG_D].taps * form->axes[CG_H].taps * words * (int)sizeof(uint32_t);
+}
+
 int cg_form_most_threads(const cg_depthwise_form *form) {
     return REGISTER_FILE / form->registers / WARPS_AT_ONCE * WARPS_AT_ONCE;
 }
@@ -138,6 +164,15 @@ static void set_patch(cg_depthwise_form *form, const int patch[CG_MAX_SPATIAL]) 
     }
 }
 
+static bool allow(cg_depthwise_form *form, int registers) {
+    for (size_t i = 0; i < CG_COUNT_OF(ALLOWANCES); i++) {
+        form->registers = ALLOWANCES[i];
+        if (registers + BOOKKEEPING_REGISTERS <= form->registers)
+            return true;
+    }
+    return false;
+}
+
 /* False if the form would not fit in registers, or be too much code. */
 static bool allow_registers(const cg_problem *problem, cg_depthwise_form *form) {
     const cg_depthwise_axis *d = &form->axes[CG_D], *h = &form->axes[CG_H], *w = &form->axes[CG_W];
@@ -149,13 +184,7 @@ static bool allow_registers(const cg_problem *problem, cg_depthwise_form *form) 
         patch = patch / h->patch *
                 (int)cg_min(h->patch, d->part > 1 ? h->patch : (h->part - 1) * h->dilation / h->down + 1);
     const int row = form->vector * (int)cg_min(cg_axis_window(w), w->patch * w->taps);
-    const int needed = cg_form_part_values(form) + patch + row + BOOKKEEPING_REGISTERS;
-    for (size_t i = 0; i < CG_COUNT_OF(ALLOWANCES); i++) {
-        form->registers = ALLOWANCES[i];
-        if (needed <= form->registers)
-            return true;
-    }
-    return false;
+    return allow(form, cg_form_part_values(form) + patch + row);
 }
 
 /* ---- The list ---- */
@@ -201,7 +230,30 @@ static int add_widths(const cg_problem *problem, cg_depthwise_form form, cg_dept
     return count;
 }
 
-int cg_depthwise_forms(const cg_problem *problem, cg_depthwise_form forms[CG_MOST_FORMS]) {
+/* Narrow filters would leave a band almost empty. */
+static int add_bands(const cg_problem *problem, cg_depthwise_form form, cg_depthwise_form *forms) {
+    enum { LEAST_TAPS = 5, MOST_STEPS = 12 };
+    static const int patches[][2] = {{3, 32}, {1, 32}, {3, 16}, {1, 16}};
+    cg_depthwise_axis *h = &form.axes[CG_H], *w = &form.axes[CG_W];
+    if (form.last || form.rank < 2 || form.multiplier > 1 || w->taps < LEAST_TAPS ||
+        problem->op == CG_OP_WEIGHT || w->down * w->up * h->up * form.axes[CG_D].up > 1 ||
+        (form.element_bytes == 4 && !problem->allow_tf32) || cg_band_unit_steps(&form) > MOST_STEPS)
+        return 0;
+    form.banded = true;
+    int count = 0;
+    for (size_t i = 0; i < CG_COUNT_OF(patches); i++) {
+        h->patch = patches[i][0];
+        w->patch = patches[i][1];
+        const int sums = h->patch * w->patch / 2, bands = h->patch * 4 * cg_band_unit_steps(&form);
+        if (cg_band_products(&form) / form.axes[CG_D].taps <= MOST_BAND_PRODUCTS &&
+            cg_axis_window(h) <= MOST_WINDOW_ROWS &&
+            allow(&form, sums + bands + 4 * cg_band_row_steps(&form)))
+            count = add_form(&form, forms, count);
+    }
+    return count;
+}
+
+int cg_depthwise_forms(const cg_problem *problem, bool banded, cg_depthwise_form forms[CG_MOST_FORMS]) {
     if (!is_depthwise(problem))
         return 0;
     const bool first = runs_along(problem, CG_W), last = runs_along(problem, CG_C);
@@ -209,6 +261,8 @@ int cg_depthwise_forms(const cg_problem *problem, cg_depthwise_form forms[CG_MOS
         return 0;
     const bool has_columns = problem->x.view.shape[CG_W] > 1 || problem->y.view.shape[CG_W] > 1;
     const cg_depthwise_form plain = plain_form(problem, last && !(first && has_columns));
+    if (banded)
+        return add_bands(problem, plain, forms);
     int count = 0;
     for (size_t budget = 0; budget < CG_COUNT_OF(PART_BUDGETS); budget++)
         for (size_t i = 0; i < CG_COUNT_OF(PATCHES[0][0]) && PATCHES[plain.last][plain.rank - 1][i][0]; i++) {

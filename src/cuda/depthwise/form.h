@@ -17,13 +17,14 @@ typedef struct cg_depthwise_axis {
 typedef struct cg_depthwise_form {
     cg_depthwise_axis axes[CG_AXES];
     bool last;
+    bool banded; /* for kernels/depthwise_band.cu */
     int rank, element_bytes, vector, multiplier, lead;
     int channels;  /* channels-last: those of x in a tile */
     int registers; /* a thread's allowance */
 } cg_depthwise_form;
 
 /* The forms that can serve the problem, which are none unless it is depthwise. Returns their number. */
-int cg_depthwise_forms(const cg_problem *problem, cg_depthwise_form forms[CG_MOST_FORMS]);
+int cg_depthwise_forms(const cg_problem *problem, bool banded, cg_depthwise_form forms[CG_MOST_FORMS]);
 
 cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_form *form);
 
@@ -51,6 +52,14 @@ int cg_form_patch_values(const cg_depthwise_form *form);
 
 /* The multiply-adds of one patch and part. */
 int cg_form_products(const cg_depthwise_form *form);
+
+/* A banded form's steps of the summed index for one unit of columns, and for one row of a patch. */
+int cg_band_unit_steps(const cg_depthwise_form *form);
+int cg_band_row_steps(const cg_depthwise_form *form);
+
+/* Its products for 16 patches, and the bytes of one filter's bands. */
+int cg_band_products(const cg_depthwise_form *form);
+int cg_band_filter_bytes(const cg_depthwise_form *form);
 
 /* The largest block that leaves each thread its registers. */
 int cg_form_most_threads(const cg_depthwise_form *form);

@@ -16,6 +16,7 @@ static const double TILE_COST = 70, PATCH_COST = 30, STORE_COST = 5, EDIT_COST =
 /* In cycles: a tile's way from memory, one load's, and a block's start and end, which is longer by each round
  * of sums. */
 static const double LATENCY = 1500, STALL = 800, BLOCK_CYCLES = 2500, ROUND_CYCLES = 900;
+static const double FILTER_WORD_CYCLES = 100; /* for each word of the filters that a thread stages */
 
 /* What a halo costs next to new data, as it comes from the L2 cache. */
 static const double HALO_SHARE = 0.35;
@@ -42,6 +43,21 @@ typedef struct cost {
     double instructions; /* of a thread */
     double bank_cycles;  /* of a warp */
 } cost;
+
+/* A product keeps a warp's tensor core busy for as long as this many instructions would. */
+static const double PRODUCT_COST = 6;
+
+static cost band_cost(const cg_depthwise_form *form) {
+    const cg_depthwise_axis *h = &form->axes[CG_H];
+    const double planes = form->axes[CG_D].taps,
+                 stores = 2.0 * h->patch * form->axes[CG_W].patch / CG_BAND_COLUMNS;
+    const double a_loads =
+        planes * (double)cg_min(cg_axis_window(h), h->patch * h->taps) * cg_band_row_steps(form);
+    const double b_loads = planes * h->taps * 4 * cg_band_unit_steps(form);
+    const bool conflicts = cg_axis_step(h) % 2 == 0;
+    return (cost){PRODUCT_COST * cg_band_products(form) + 4 * PATCH_COST + stores * (STORE_COST + 8),
+                  a_loads * (conflicts ? 8 : 4) + b_loads + stores * 8};
+}
 
 static cost patch_cost(const cg_problem *problem, const cg_depthwise_tiling *tiling) {
     const cg_depthwise_form *form = &tiling->form;
@@ -108,9 +124,11 @@ typedef struct tile_cost {
 static tile_cost cost_of_tile(const cg_problem *problem, const cg_depthwise_tiling *tiling,
                               double bytes_per_cycle) {
     const cg_operand *source = cg_depthwise_source(problem), *patched = cg_depthwise_patched(problem);
-    const cost patch = patch_cost(problem, tiling);
+    const bool banded = tiling->form.banded;
+    const cost patch = banded ? band_cost(&tiling->form) : patch_cost(problem, tiling);
+    const int at_once = banded ? tiling->team / WARP * CG_BAND_PATCHES : tiling->team;
     const double warps = (double)tiling->threads / WARP,
-                 rounds = (double)cg_ceil_div(tiling->patch_count, tiling->team);
+                 rounds = (double)cg_ceil_div(tiling->patch_count, at_once);
     double instructions =
         TILE_COST + rounds * patch.instructions + box_instructions(tiling, source, &tiling->source);
     double stalls = box_stalls(tiling, &source->view, &tiling->source);
@@ -145,7 +163,7 @@ void cg_depthwise_forecast(const cg_problem *problem, size_t limit, cg_depthwise
     const tile_cost tile =
         cost_of_tile(problem, tiling, gpu->bytes_per_second / gpu->multiprocessors / cycles_per_second);
     const double overhead =
-        BLOCK_CYCLES +
+        BLOCK_CYCLES + FILTER_WORD_CYCLES * tiling->filter_bytes / 4 / tiling->threads +
         weight * ROUND_CYCLES * (double)cg_ceil_div(cg_form_part_values(&tiling->form), CG_DEPTHWISE_ROUND);
     const int64_t slots = (int64_t)tiling->resident * gpu->multiprocessors;
 
@@ -172,7 +190,6 @@ void cg_depthwise_forecast(const cg_problem *problem, size_t limit, cg_depthwise
 typedef struct search {
     const cg_problem *problem;
     size_t limit;
-    bool thorough;
     cg_depthwise_tiling trial, best;
 } search;
 
@@ -185,7 +202,7 @@ static int resident_blocks(const cg_gpu *gpu, const cg_depthwise_tiling *tiling)
 static void try_rounds(search *self) {
     static const int choices[] = {1, 2, 4, 3};
     cg_depthwise_tiling *trial = &self->trial;
-    for (size_t i = 0; i < (self->thorough ? CG_COUNT_OF(choices) : 2); i++) {
+    for (size_t i = 0; i < CG_COUNT_OF(choices); i++) {
         trial->rounds = choices[i];
         if (!cg_depthwise_lay_out(self->problem, trial) || trial->rounds > trial->patch_count)
             continue;
@@ -197,8 +214,8 @@ static void try_rounds(search *self) {
 }
 
 /* The next larger size of tile, which cuts the axis evenly. */
-static int64_t next_size(int64_t size, int64_t total, int64_t unit, bool thorough) {
-    const int64_t wanted = thorough ? size + 1 + size / 4 : 3 * size;
+static int64_t next_size(int64_t size, int64_t total, int64_t unit) {
+    const int64_t wanted = size + 1 + size / 4;
     return cg_min(cg_round_up(cg_ceil_div(total, cg_max(total / wanted, 1)), unit), total);
 }
 
@@ -219,8 +236,7 @@ static void try_axis(search *self, int rank, int64_t room, bool whole) {
     }
     const int64_t total = axis >= CG_D || whole ? cg_depthwise_patches(self->problem, form, axis) : 1;
     const int64_t unit = axis == CG_W && !form->last ? form->axes[CG_W].up : 1;
-    for (int64_t size = cg_min(unit, total); size <= room;
-         size = next_size(size, total, unit, self->thorough)) {
+    for (int64_t size = cg_min(unit, total); size <= room; size = next_size(size, total, unit)) {
         self->trial.patches[axis] = (int)size;
         try_axis(self, rank + 1, room / size, whole && (axis < CG_D || size == total));
         if (size == total)
@@ -234,13 +250,13 @@ static int by_seconds(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-int cg_depthwise_search(const cg_problem *problem, size_t limit, bool thorough,
+int cg_depthwise_search(const cg_problem *problem, size_t limit, bool banded,
                         cg_depthwise_tiling best[CG_MOST_FORMS]) {
     cg_depthwise_form forms[CG_MOST_FORMS];
-    const int count = cg_depthwise_forms(problem, forms);
+    const int count = cg_depthwise_forms(problem, banded, forms);
     int found = 0;
-    for (int i = 0; i < count && (thorough || found < 2); i++) {
-        search self = {problem, limit, thorough, {.form = forms[i]}, {.seconds = INFINITY}};
+    for (int i = 0; i < count; i++) {
+        search self = {problem, limit, {.form = forms[i]}, {.seconds = INFINITY}};
         try_axis(&self, 0, MOST_PATCHES / cg_max(forms[i].channels / forms[i].vector, 1), true);
         if (isfinite(self.best.seconds))
             best[found++] = self.best;

@@ -42,7 +42,9 @@ static bool set_pitches(const cg_depthwise_tiling *tiling, bool source, cg_box_l
         box->pitch[axis] = (int)pitch;
         box->lanes[axis] = rank ? box->size[axis] : box->size[axis] / chunk;
         pitch *= box->size[axis];
-        if (axis == CG_W && !form->last && form->rank > 1)
+        if (axis == CG_W && form->banded)
+            pitch = chunk * (box->lanes[axis] | 1); /* a warp reads down the rows */
+        else if (axis == CG_W && !form->last && form->rank > 1)
             pitch =
                 chunk * skewed_pitch(box->lanes[axis], source ? cg_axis_step(h) : h->patch,
                                      tiling->patches[CG_W] * (source ? cg_axis_step(w) : w->patch) / chunk);
@@ -83,7 +85,8 @@ static bool size_boxes(const cg_problem *problem, cg_depthwise_tiling *tiling) {
     }
     (problem->op == CG_OP_DATA ? &tiling->source : &tiling->patched)->size[CG_C] *= form->multiplier;
     if (!form->last) {
-        tiling->source.size[CG_W] = (int)cg_round_up(form->lead + tiling->source.size[CG_W], chunk);
+        tiling->source.size[CG_W] =
+            (int)cg_round_up(form->lead + tiling->source.size[CG_W], form->banded ? 2 * chunk : chunk);
         if (tiling->tiles[CG_W] > 1 && tiling->patches[CG_W] * cg_axis_step(&form->axes[CG_W]) % chunk)
             return false; /* the next box would not start on a chunk */
     }
@@ -97,6 +100,8 @@ static bool assign_threads(const cg_problem *problem, cg_depthwise_tiling *tilin
     tiling->patch_count = patches[CG_N] * patches[CG_D] * patches[CG_H] * patches[CG_W];
     tiling->owners = tiling->patched.size[CG_C] / tiling->form.vector * parts;
     tiling->team = (int)cg_ceil_div(tiling->patch_count, tiling->rounds);
+    if (tiling->form.banded)
+        tiling->team = (int)cg_ceil_div(tiling->team, CG_BAND_PATCHES) * WARP;
     const int64_t threads = cg_max(cg_round_up((int64_t)tiling->owners * tiling->team, WARP), LEAST_THREADS);
     tiling->threads = (int)threads;
     return threads <= cg_min(MOST_THREADS, cg_form_most_threads(&tiling->form));
@@ -121,8 +126,9 @@ static void count_shared(const cg_problem *problem, cg_depthwise_tiling *tiling)
     const int turns = cg_form_parts(form) * (problem->op == CG_OP_DATA ? form->multiplier : 1);
     const int filter_chunks =
         (int)cg_ceil_div(cg_form_part_values(form) * (int)sizeof(float), CG_CHUNK_BYTES) | 1;
-    const int64_t filter_bytes =
-        weight ? 0 : (int64_t)tiling->owners * turns * filter_chunks * CG_CHUNK_BYTES;
+    const int64_t owner_bytes =
+        form->banded ? cg_band_filter_bytes(form) : (int64_t)turns * filter_chunks * CG_CHUNK_BYTES;
+    const int64_t filter_bytes = weight ? 0 : tiling->owners * owner_bytes;
     tiling->filter_bytes = (int)cg_min(filter_bytes, INT32_MAX / 2);
     tiling->stage_bytes = tiling->source.bytes + (weight ? tiling->patched.bytes : 0);
     const int sums_bytes = weight ? CG_DEPTHWISE_ROUND * (tiling->threads + 1) * (int)sizeof(float) : 0;

@@ -52,9 +52,8 @@ int cg_depthwise_access_bytes(const cg_view *view, bool last);
 /* Fills in the forecast of a tiling that is laid out. */
 void cg_depthwise_forecast(const cg_problem *problem, size_t limit, cg_depthwise_tiling *tiling);
 
-/* The best tiling that a search finds for each form, the fastest first; returns their number. Unless
- * `thorough` it tries few enough for an estimate, and finds some whenever the thorough one does. */
-int cg_depthwise_search(const cg_problem *problem, size_t limit, bool thorough,
+/* The best tiling that a search finds for each form, the fastest first; returns their number. */
+int cg_depthwise_search(const cg_problem *problem, size_t limit, bool banded,
                         cg_depthwise_tiling best[CG_MOST_FORMS]);
 
 #endif

@@ -2,7 +2,7 @@
  * other registers while one batch is under way. With mma.sync these do nothing. */
 #pragma once
 
-#include "ptx_matrix.cuh"
+#include "ptx_wgmma.cuh"
 
 template <int TILES, int SUMS> DEVICE void pin_all(float (&sums)[TILES][SUMS]) {
 #pragma unroll

@@ -5,9 +5,10 @@
  * sums of its own and gets only its own taps, so no zeros are multiplied.
  *
  * A product's rows are 64 values of q, its columns TILE_K out channels, and it sums STEP_CHANNELS in
- * channels. Two variants keep products from being nearly empty: FOLDED  few out channels: the phases lie side
- * by side in the columns, and taps of one reach share a product THIN    few in channels: the summed index
- * runs over channels and taps together, and UP is 1
+ * channels. Two variants keep products from being nearly empty:
+ * - FOLDED, for few out channels: the phases lie side by side in the columns, and taps of one reach share a
+ *   product.
+ * - THIN, for few in channels: the summed index runs over channels and taps together, and UP is 1.
  *
  * A long filter's taps along the width come in TAP_PARTS parts of PART_TAPS, with a stage each.
  *

@@ -9,9 +9,10 @@
 #include "gathered_box.cuh"
 
 /* y is read by the tensor cores, in their swizzled layout. The contiguous axis is cut into runs of
- * Y_RUN_BYTES: channels first   [run of columns][line][channel][run] channels last    [line][run of
- * channels][column][run] Either way the next line continues the channels at the same stride, so one product
- * can span several. */
+ * Y_RUN_BYTES:
+ *   channels first   [run of columns][line][channel][run]
+ *   channels last    [line][run of channels][column][run]
+ * Either way the next line continues the channels at the same stride, so one product can span several. */
 struct y_box {
     static constexpr int CHANNELS = TILE_K, PLANES = 1, ROWS = TILE_H + (FUSED ? BLOCK_H - 1 : 0),
                          COLUMNS = TILE_W;

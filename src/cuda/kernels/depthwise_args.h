@@ -13,6 +13,9 @@ enum { CG_ODD_BATCH = 3 };
 /* The sums that each thread hands over at a time, when a block adds up its threads' weight gradients. */
 enum { CG_DEPTHWISE_ROUND = 16 };
 
+/* depthwise_band.cu: the patches of a warp, and the columns of a patch that two products cover. */
+enum { CG_BAND_PATCHES = 16, CG_BAND_COLUMNS = 16 };
+
 /* Divides numbers whose product with `value` is below 2^31: the multiplier is 2^31 / value, rounded up. */
 typedef struct cg_small_divisor {
     uint32_t value, multiplier;

@@ -3,7 +3,7 @@
  * A block streams tiles of the source for a few channels. A thread sums a patch of the result in registers
  * and writes it straight to global memory. Its filter stays in registers too, unless it comes in several
  * turns: the parts of a large one, and for the data gradient the filters of a channel multiplier. */
-#include "depthwise_patch.cuh"
+#include "depthwise_result.cuh"
 
 constexpr int TURNS = PARTS * (DATA ? MULTIPLIER : 1);
 
@@ -24,13 +24,9 @@ DEVICE void stage_filters(const cg_depthwise_args &args, int first_channel) {
                   part = turn % PARTS;
         const int d = part / height::parts * PART_D + tap / (PART_H * TAPS_W);
         const int h = part % height::parts * PART_H + tap / TAPS_W % PART_H, w = tap % TAPS_W;
-        const int64_t *strides = args.weight_strides;
-        const int64_t offset =
-            DATA ? (channel * MULTIPLIER + turn / PARTS) * strides[0] + (TAPS_D - 1 - d) * strides[DEPTH] +
-                       (TAPS_H - 1 - h) * strides[HEIGHT] + (TAPS_W - 1 - w) * strides[WIDTH]
-                 : channel * strides[0] + d * strides[DEPTH] + h * strides[HEIGHT] + w * strides[WIDTH];
         const bool exists = channel < args.patched.extent[CHANNEL] && d < TAPS_D && h < TAPS_H;
-        filter_at(args, owner, turn)[number] = exists ? load<TYPE>(args.weight, offset) : 0;
+        const int filter = DATA ? channel * MULTIPLIER + turn / PARTS : channel;
+        filter_at(args, owner, turn)[number] = exists ? widen<TYPE>(tap_at(args, filter, d, h, w)) : 0;
     }
     __syncthreads();
 }
@@ -55,19 +51,6 @@ DEVICE void add_part(const cg_box_args &box, uint32_t window, int part, const pa
     });
 }
 
-/* Writes the first `count` of some neighbours, Piece at a time. */
-template <int Piece, int Count> DEVICE void store_pieces(element *to, const float *values, int count) {
-#pragma unroll
-    for (int first = 0; first < Count; first += Piece) {
-        float piece[Piece];
-#pragma unroll
-        for (int k = 0; k < Piece; k++)
-            piece[k] = values[first + k];
-        if (first < count)
-            store_packet<TYPE>(to, first, piece);
-    }
-}
-
 /* A row that starts anywhere. Most are whole, and then take as few stores as their own address allows. */
 DEVICE void store_unaligned(element *to, const float *values, int count) {
     constexpr int WORD = 4 / ELEMENT;
@@ -88,11 +71,7 @@ DEVICE void store_unaligned(element *to, const float *values, int count) {
 template <bool Whole, class Store>
 DEVICE void for_result_rows(const cg_box_args &box, const patch &place, int channel, const patch_values &sums,
                             Store store) {
-    element *corner = (element *)box.data + (int64_t)channel * box.stride[CHANNEL];
-#pragma unroll
-    for (int a = SAMPLE; a < AXES; a++)
-        if (a != CHANNEL && in_use(a))
-            corner += (int64_t)place.position[a] * box.stride[a];
+    element *corner = corner_of(box, place, channel);
 #pragma unroll
     for (int d = 0; d < PATCH_D; d++, corner += box.stride[DEPTH]) {
         element *to = corner;
@@ -160,11 +139,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     part_values filter;
     if (TURNS == 1)
         read_filter(filters, filter);
-    float bias[VECTOR] = {};
+    float bias[VECTOR];
 #pragma unroll
     for (int v = 0; v < VECTOR; v++)
-        if (args.bias && channel + v < args.patched.extent[CHANNEL])
-            bias[v] = load_any<float>(args.bias, args.bias_type, (channel + v) * args.bias_stride);
+        bias[v] = bias_at(args, channel + v);
 
     for_tiles<false>(args, self, [&](const tile &at, uint32_t stage) {
 #pragma unroll 1

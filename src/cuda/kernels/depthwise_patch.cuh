@@ -28,6 +28,13 @@ template <int Taps, int Part, int Dilation, int Down, int Up, int Phase, int Pat
         return distance < 0 || distance % Dilation || distance / Dilation >= Part ? -1 : distance / Dilation;
     }
 
+    DEVICE constexpr bool is_met(int position) {
+        bool met = false;
+        for (int o = 0; o < Patch; o++)
+            met = met || tap(o, position) >= 0;
+        return met;
+    }
+
     /* The last part may be short. */
     DEVICE bool has(int part_number, int t) { return t <= (Taps - 1) % Part || part_number < parts - 1; }
 };
@@ -68,10 +75,13 @@ struct patch {
     bool inside;
 };
 
+/* Patches are numbered along the width first, or DOWNWARD along the height first. */
+template <bool DOWNWARD = false>
 DEVICE patch patch_at(const cg_depthwise_args &args, const tile &at, int number) {
     patch self = {{}, 0, 0, true};
 #pragma unroll
-    for (int a = WIDTH; a >= SAMPLE; a--) {
+    for (int digit = WIDTH; digit >= SAMPLE; digit--) {
+        const int a = DOWNWARD && digit >= HEIGHT ? HEIGHT + WIDTH - digit : digit;
         if (a == CHANNEL || !in_use(a))
             continue;
         const int i = a == SAMPLE ? number : take_digit(number, args.patches[a]);
