@@ -35,6 +35,14 @@ bool cg_ring_assign_stages(cg_ring *ring, const cg_gpu *gpu, int64_t stage_bytes
     return true;
 }
 
+bool cg_ring_reserve(cg_ring *ring, const cg_gpu *gpu, int64_t bytes) {
+    if (bytes > gpu->shared_per_block - BARRIERS_BYTES)
+        return false;
+    ring->resident_bytes =
+        (int)cg_max(ring->resident_bytes, bytes - (int64_t)ring->stages * ring->stage_bytes);
+    return true;
+}
+
 void cg_ring_define(cg_defines *defines, const cg_ring *ring, const cg_gpu *gpu, int width) {
     cg_define(defines, "USE_WGMMA", cg_has_wgmma(gpu));
     cg_define(defines, "WIDTH", width);

@@ -28,6 +28,9 @@ bool cg_ring_assign_registers(cg_ring *ring, const cg_gpu *gpu, int64_t needed, 
 /* Takes as many stages as fit. False if that is not two. */
 bool cg_ring_assign_stages(cg_ring *ring, const cg_gpu *gpu, int64_t stage_bytes, int64_t resident_bytes);
 
+/* Grows the resident memory until it makes `bytes` with the stages. False, with no change, if it cannot. */
+bool cg_ring_reserve(cg_ring *ring, const cg_gpu *gpu, int64_t bytes);
+
 void cg_ring_define(cg_defines *defines, const cg_ring *ring, const cg_gpu *gpu, int width);
 cg_launch cg_ring_launch(const cg_ring *ring, int64_t blocks);
 

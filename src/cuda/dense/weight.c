@@ -78,8 +78,15 @@ static void define_weight_tile(cg_defines *defines, const cg_weight_tiling *t, c
     cg_define(defines, "Y_GATHERS", t->y.gathers);
 }
 
+static bool has_taps_fastest(const cg_problem *problem) {
+    return cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
+}
+
 static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, const cg_problem *problem) {
     cg_tile_define_geometry(defines, problem);
+    cg_define(defines, "DELIVERS", t->delivers);
+    cg_define(defines, "RESULT_TYPE", t->delivers ? problem->w.dtype : CG_FLOAT32);
+    cg_define(defines, "TAPS_FASTEST", t->delivers && has_taps_fastest(problem));
     cg_define(defines, "ROW_TILES", t->row_tiles);
     cg_define(defines, "TILE_H", t->tile_h);
     cg_define(defines, "TILE_W", t->tile_w);
@@ -99,7 +106,8 @@ static cg_status compile(state *s, const cg_problem *problem) {
     const cg_gpu *gpu = cg_gpu_get(problem->device.index);
     cg_defines defines = {0};
     define_weight_tile(&defines, &s->tiling, problem);
-    CG_TRY(cg_kernel_get(gpu, "dense_weight_sum.cu", "dense_weight_sum", &defines, &s->sum));
+    if (!s->tiling.delivers)
+        CG_TRY(cg_kernel_get(gpu, "dense_weight_sum.cu", "dense_weight_sum", &defines, &s->sum));
     cg_ring_define(&defines, &s->tiling.ring, gpu, s->tiling.matrix_columns);
     define_pixel_tile(&defines, &s->tiling, problem);
     CG_TRY(cg_kernel_get(gpu, "dense_weight.cu", "dense_weight", &defines, &s->multiply));
@@ -122,10 +130,10 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
     *(state *)prepared->state = s;
     prepared->workspace = lists_bytes(problem) + t->partial_bytes;
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s p%dx%d s%d w%d+%d",
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s%s p%dx%d s%d w%d+%d",
                    t->tile_k, t->tile_c, t->block_taps[0], t->block_taps[1], t->block_taps[2],
-                   t->fused ? " fused" : "", t->gathers ? " gathered" : "", t->tile_h, t->tile_w,
-                   t->ring.stages, t->ring.consumers, t->ring.producers);
+                   t->fused ? " fused" : "", t->gathers ? " gathered" : "", t->delivers ? " delivered" : "",
+                   t->tile_h, t->tile_w, t->ring.stages, t->ring.consumers, t->ring.producers);
     return CG_OK;
 }
 
@@ -163,7 +171,7 @@ static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem
     args->split_lanes = 1;
     while (args->split_lanes < MOST_SPLIT_LANES && args->split_lanes * 8 <= splits)
         args->split_lanes *= 2;
-    args->taps_fastest = splits < 8 && cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
+    args->taps_fastest = splits < 8 && has_taps_fastest(problem);
     return (cg_launch){(uint32_t)cg_ceil_div(weights * args->split_lanes, DENSE_WEIGHT_SUM_THREADS),
                        DENSE_WEIGHT_SUM_THREADS, .early = true};
 }
@@ -184,7 +192,7 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
 
     const cg_launch sums = share_sums(t, problem, &args);
     CG_TRY(cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->blocks), &args, stream));
-    return cg_kernel_launch(s->sum, sums, &args, stream);
+    return t->delivers ? CG_OK : cg_kernel_launch(s->sum, sums, &args, stream);
 }
 
 const cg_family cg_cuda_dense_weight_family = {"dense-weight", true, estimate, prepare, run, free};

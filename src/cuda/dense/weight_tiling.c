@@ -3,6 +3,7 @@
 
 #include "core/integer.h"
 #include "cuda/dense/search.h"
+#include "cuda/kernels/dense_weight_args.h"
 
 #include <math.h>
 
@@ -124,9 +125,12 @@ static double gather_cycles(const cg_weight_tiling *t, const cg_problem *problem
     return strided ? (half ? 64 : 32) : 16;
 }
 
+static double tile_steps(const cg_weight_tiling *t, const cg_problem *problem) {
+    return (double)(cg_dtype_bytes(problem->x.view.dtype) * t->tile_h * t->tile_w) / CG_STEP_BYTES;
+}
+
 static double tile_cycles(const cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {
-    const double steps =
-        (double)(cg_dtype_bytes(problem->x.view.dtype) * t->tile_h * t->tile_w) / CG_STEP_BYTES;
+    const double steps = tile_steps(t, problem);
     const double products = steps * t->ring.consumers * t->row_tiles;
     const cg_stage_work work = {.products = products,
                                 .width = t->matrix_columns,
@@ -146,6 +150,16 @@ static double channel_tiles(const cg_box *box, const cg_operand *operand, int64_
     const double most = (double)cg_ceil_div(cg_pick_bound(pick, bundle), box->channels);
     *expected *= (double)cg_ceil_div(cg_expected_channels(pick, bundle), box->channels) / most;
     return most;
+}
+
+/* What is not chosen gets its zeros from the sum of the partials, so choices rule this out. */
+static bool try_delivering(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu,
+                           double pixel_tiles) {
+    const int64_t weights = (int64_t)t->block_taps[0] * t->block_taps[1] * t->block_taps[2] * t->tile_c;
+    return problem->per_sample && !cg_operand_has_picks(&problem->x) && !cg_operand_has_picks(&problem->y) &&
+           pixel_tiles * tile_steps(t, problem) <= DENSE_WEIGHT_ROUND_STEPS &&
+           cg_ring_reserve(&t->ring, gpu,
+                           t->tile_k * DENSE_WEIGHT_FILTER_PITCH(weights) * (int64_t)sizeof(float));
 }
 
 bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu, size_t limit) {
@@ -189,6 +203,16 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
             t->splits = (int64_t)splits;
             t->partial_bytes = (size_t)(blocks * partial);
         }
+    }
+    const double alone =
+        cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile, t->load.bytes + partial, bytes);
+    t->delivers =
+        (alone < t->seconds || t->partial_bytes > limit) && try_delivering(t, problem, gpu, pixel_tiles);
+    if (t->delivers) {
+        t->seconds = alone;
+        t->blocks = (int64_t)weight_tiles;
+        t->splits = 1;
+        t->partial_bytes = 0;
     }
     return true;
 }

@@ -26,6 +26,7 @@ typedef struct cg_weight_tiling {
     /* Set by cg_weight_tiling_share. */
     int64_t first_row, row_tiles_of_plane, column_tiles;
     int64_t bundles, blocks, splits;
+    bool delivers; /* see kernels/dense_weight_deliver.cuh */
     size_t partial_bytes;
     double seconds;
 } cg_weight_tiling;

@@ -1,31 +1,31 @@
 /* The weight gradient on tensor cores: each block overwrites one partial tile, which dense_weight_sum.cu adds
- * up.
+ * up, or DELIVERS its tile of the result (dense_weight_deliver.cuh).
  *
  * A block keeps its tile of weights in registers (dense_weight_split.cuh) and walks through its share of the
  * tiles of pixels. Each is one stage of the ring (ring.cuh, dense_weight_tiles.cuh): it is read once, in
  * place, and serves all the block's taps (dense_weight_multiply.cuh). */
 #include "chosen.cuh"
-#include "dense_weight_multiply.cuh"
-#include "ring.cuh"
+#include "dense_weight_deliver.cuh"
 
-/* The tensor cores round each addition towards zero, by 2^-24 of the sum or so. Moving the sums to memory
- * after this many products keeps that bias near 1e-4 however many pixels there are. */
-constexpr int ROUND_STEPS = 4096, ROUND_TILES = ceil_div(ROUND_STEPS, STEPS);
+constexpr int ROUND_TILES = ceil_div(DENSE_WEIGHT_ROUND_STEPS, STEPS);
 
 static_assert(CONSUMERS * ROW_TILES * 64 >= MATRIX_ROWS, "the consumers hold every row");
 
 /* A block's tile of weights, and its pixel tiles: first, first + step, ... */
 struct share {
     box_corner x, y; /* of the sample's first tile */
+    weight_corner weights;
     uint32_t first, step, count;
 };
 
 DEVICE share share_of_block(const dense_weight_args &args, const weight_split &split) {
     uint32_t rest = blockIdx.x;
     share mine = {};
-    mine.x.column = args.x_column + next_digit(rest, TAP_GROUPS_W) * BLOCK_W * DILATION_W - X_PHASE;
-    mine.x.row = args.x_row + next_digit(rest, TAP_GROUPS_H) * BLOCK_H * DILATION_H;
-    mine.x.plane = args.x_plane + next_digit(rest, TAP_GROUPS_D) * BLOCK_D * DILATION_D;
+    const int w = next_digit(rest, TAP_GROUPS_W) * BLOCK_W, h = next_digit(rest, TAP_GROUPS_H) * BLOCK_H,
+              d = next_digit(rest, TAP_GROUPS_D) * BLOCK_D;
+    mine.x.column = args.x_column + w * DILATION_W - X_PHASE;
+    mine.x.row = args.x_row + h * DILATION_H;
+    mine.x.plane = args.x_plane + d * DILATION_D;
     mine.y.row = args.y_row;
     const int x_tile = next_digit(rest, split.x_tiles), y_tile = next_digit(rest, split.y_tiles),
               bundle = next_digit(rest, args.bundles);
@@ -34,6 +34,7 @@ DEVICE share share_of_block(const dense_weight_args &args, const weight_split &s
     mine.x.channel_end = lesser<int>((bundle + 1) * split.x_channels, args.x.channels);
     mine.y.channel_end = lesser<int>((bundle + 1) * split.y_channels, args.y.channels);
     mine.x.sample = next_digit(rest, split.results);
+    mine.weights = {mine.x.sample, mine.y.channel, mine.y.channel_end, mine.x.channel, d, h, w};
     mine.first = rest;
     mine.step = split.splits;
     const uint32_t tiles = split.samples * args.plane_tiles * args.row_tiles * args.column_tiles;
@@ -100,6 +101,8 @@ DEVICE void consume(const dense_weight_args &args, const share &mine) {
             self.multiply(stage + Y_BYTES, stage);
             at.release();
         }
+        if (DELIVERS)
+            return deliver(args, mine.weights, self);
         if (done > ROUND_TILES)
             self.store<true>(partial);
         else

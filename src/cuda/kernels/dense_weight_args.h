@@ -6,6 +6,14 @@
 
 enum { DENSE_WEIGHT_SUM_THREADS = 256 };
 
+/* The tensor cores round each addition towards zero, by 2^-24 of the sum or so. Moving the sums to memory
+ * after this many products keeps that bias near 1e-4 however many pixels there are. */
+enum { DENSE_WEIGHT_ROUND_STEPS = 4096 };
+
+/* For dense_weight_deliver.cuh: floats from one filter to the next, so that a warp's writes spread over the
+ * banks. */
+#define DENSE_WEIGHT_FILTER_PITCH(weights) (((weights) + 7) / 8 * 8 + 4)
+
 typedef struct dense_weight_args {
     tile_source x, y;
     const int32_t *chosen_samples; /* as tile_source.chosen */

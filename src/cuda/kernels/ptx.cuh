@@ -42,6 +42,11 @@ DEVICE void join_stream() {
 #endif
 }
 
+/* Barrier 1 to 15, which opens once `threads` threads, a multiple of 32, have reached it. */
+DEVICE void barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 /* One store of two or four words to global memory. The compiler tends to split one written in C. */
 template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
     static_assert(COUNT == 2 || COUNT == 4, "8 or 16 bytes");

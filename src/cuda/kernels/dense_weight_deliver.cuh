@@ -1,0 +1,64 @@
+/* A block of dense_weight.cu that has summed all of a sample's pixels DELIVERS its tile itself, with no
+ * partial.
+ *
+ * The sums go through shared memory, where the stages were, as [y channel][weight]. A filter's weights lie
+ * there as they do in the result: TAPS_FASTEST, or else channels fastest. */
+#pragma once
+
+#include "dense_weight_multiply.cuh"
+#include "ring.cuh"
+
+constexpr int BLOCK_TAPS = BLOCK_D * BLOCK_H * BLOCK_W, FILTER_WEIGHTS = BLOCK_TAPS * TILE_C;
+constexpr int FILTER_PITCH = DENSE_WEIGHT_FILTER_PITCH(FILTER_WEIGHTS);
+constexpr int TAP_STEP = TAPS_FASTEST ? 1 : TILE_C, CHANNEL_STEP = TAPS_FASTEST ? BLOCK_TAPS : 1;
+
+/* Where a block's tile starts in the weight. */
+struct weight_corner {
+    int sample, y_channel, y_channel_end, x_channel, d, h, w;
+};
+
+DEVICE void lay_out_sums(consumer &self, float *filters) {
+    const int first_row = self.first_row + self.lane / 4;
+    filters += self.lane % 4 * 2 * FILTER_PITCH;
+    self.for_sums([&](float &sum, int rows, int columns) {
+        const uint32_t row = first_row + rows, row_tap = row / TILE_C;
+        const int tap = FUSED ? (row_tap / BLOCK_W * BLOCK_H + BLOCK_H - 1 - columns / TILE_K) * BLOCK_W +
+                                    row_tap % BLOCK_W
+                              : row_tap;
+        if (row < MATRIX_ROWS)
+            filters[columns % TILE_K * FILTER_PITCH + tap * TAP_STEP + row % TILE_C * CHANNEL_STEP] = sum;
+    });
+}
+
+/* A thread takes one weight of every filter that has it: those of its x channel's group. */
+DEVICE void store_filters(const dense_weight_args &args, const weight_corner &corner, const float *filters) {
+    const int64_t *strides = args.result_strides;
+#pragma unroll 1
+    for (int weight = threadIdx.x; weight < FILTER_WEIGHTS; weight += CONSUMER_THREADS) {
+        const int tap = weight / TAP_STEP % BLOCK_TAPS,
+                  channel = corner.x_channel + weight / CHANNEL_STEP % TILE_C;
+        const int d = corner.d + tap / (BLOCK_H * BLOCK_W), h = corner.h + tap / BLOCK_W % BLOCK_H,
+                  w = corner.w + tap % BLOCK_W;
+        if (d >= TAPS_D || h >= TAPS_H || w >= TAPS_W)
+            continue;
+        const int group = channel / args.group_x_channels;
+        const int64_t offset = corner.sample * strides[0] +
+                               (channel - group * args.group_x_channels) * strides[2] + d * strides[3] +
+                               h * strides[4] + w * strides[5];
+        const int first = greater(corner.y_channel, group * args.group_y_channels);
+        const int end = lesser(lesser(corner.y_channel + TILE_K, corner.y_channel_end),
+                               (group + 1) * args.group_y_channels);
+#pragma unroll 8
+        for (int k = first; k < end; k++)
+            store<RESULT_TYPE>(args.result, offset + k * strides[1],
+                               filters[(k - corner.y_channel) * FILTER_PITCH + weight], args.accumulate);
+    }
+}
+
+DEVICE void deliver(const dense_weight_args &args, const weight_corner &corner, consumer &self) {
+    float *filters = (float *)dynamic_shared();
+    barrier_sync(1, CONSUMER_THREADS); /* nobody reads the last stage any more */
+    lay_out_sums(self, filters);
+    barrier_sync(1, CONSUMER_THREADS);
+    store_filters(args, corner, filters);
+}
