@@ -1,4 +1,4 @@
-/* convgrad: each gradient of a convolution as a call of its own.
+/* convgrad: each gradient of a convolution or a batch norm as a call of its own.
  *
  * Describe a call in a cg_conv, then either hand it to cg_conv_run, or make a plan once and run that with
  * your own workspace and stream. Every function may be called from any thread. None prints or aborts: a
@@ -203,6 +203,71 @@ CG_API const char *cg_plan_kernel(const cg_plan *plan); /* the family's name fir
  * never waits for a GPU, so it can be captured in a CUDA graph. */
 CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace,
                              size_t workspace_bytes, void *stream);
+
+/* ---- Batch norm ---- */
+
+/* With xhat = (input - mean) * invstd, and sums over every axis but the channels. The last four passes are
+ * the stages of the first two in training, for a caller that adds up several devices' sums between them. */
+typedef enum cg_norm_pass {
+    /* result = xhat * weight + bias. Writes the mean and invstd that it used, where those are present. In
+     * training they are the batch's, and the running statistics move towards it; else they come from those.
+     */
+    CG_NORM_FORWARD = 0,
+    /* Writes those that are present of result (the gradient of input), grad_weight and grad_bias. */
+    CG_NORM_BACKWARD = 1,
+    /* Writes the batch's mean and biased variance. */
+    CG_NORM_STATISTICS = 2,
+    /* result = xhat * weight + bias, from the given mean and invstd. */
+    CG_NORM_APPLY = 3,
+    /* Writes grad_weight = sum(grad_output * xhat) and grad_bias = sum(grad_output), where present. */
+    CG_NORM_BACKWARD_SUMS = 4,
+    /* result = (grad_output - (grad_bias + xhat * grad_weight) / count) * invstd * weight. */
+    CG_NORM_BACKWARD_APPLY = 5
+} cg_norm_pass;
+
+/* A pass ignores the fields that it has no use for. Nothing that is written may overlap another tensor,
+ * except that result may be the very same tensor as input or grad_output. */
+typedef struct cg_norm {
+    size_t size;
+    cg_norm_pass pass;
+
+    /* [batch, channels] and up to three spatial axes, of one shape and float type, with any strides. */
+    cg_tensor input, grad_output, result;
+    const cg_edits *grad_output_edits; /* NULL for none */
+
+    /* [channels], each of any float type. An absent weight is 1, and an absent bias 0. */
+    cg_tensor weight, bias, running_mean, running_var, mean, invstd, variance, grad_weight, grad_bias;
+
+    bool training;    /* forward and backward: whether mean and invstd are the batch's own */
+    bool from_output; /* backward passes: input holds the forward's result, and xhat is (input - bias) /
+                         weight, or 0 where weight is 0. mean is not read */
+    double momentum, eps;
+    double count; /* CG_NORM_BACKWARD_APPLY: the values in a channel that the sums cover; 0 for this call's */
+
+    cg_engine engine;
+    int32_t threads;        /* most CPU threads; 0 follows OpenMP's setting */
+    size_t workspace_limit; /* most scratch bytes; any value can be met, 0 included */
+} cg_norm;
+
+#define CG_NORM_INIT                                                                                         \
+    {.size = sizeof(cg_norm), .momentum = 0.1, .eps = 1e-5, .workspace_limit = CG_DEFAULT_WORKSPACE_LIMIT}
+
+/* Allocates the workspace and runs, as cg_conv_run does. */
+CG_API cg_status cg_norm_run(const cg_norm *norm, void *stream);
+
+typedef struct cg_norm_plan {
+    cg_engine engine;
+    size_t workspace; /* bytes, at any alignment */
+    char kernel[96];
+} cg_norm_plan;
+
+/* Checks `norm`, compiles its kernels if need be, and tells how it would run. Pointers only tell their
+ * alignment (NULL counts as 16 bytes) and whether result is written in place. There is nothing to destroy. */
+CG_API cg_status cg_norm_prepare(const cg_norm *norm, cg_norm_plan *plan);
+
+/* Runs in the caller's workspace. Once such a call has been prepared, it allocates nothing and never waits
+ * for a GPU, so it can be captured in a CUDA graph. */
+CG_API cg_status cg_norm_run_in(const cg_norm *norm, void *workspace, size_t workspace_bytes, void *stream);
 
 /* ---- The machine ---- */
 

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+enum { EXPECTATION_BYTES = 96 };
+
 static const char *const names[CG_ARG_COUNT] = {
     [CG_ARG_INPUT] = "input",
     [CG_ARG_INPUT_SIZE] = "input_size",
@@ -25,6 +27,17 @@ static const char *const names[CG_ARG_COUNT] = {
     [CG_ARG_DETERMINISTIC] = "deterministic",
     [CG_ARG_BENCHMARK] = "benchmark",
     [CG_ARG_ENGINE] = "engine",
+    [CG_ARG_RUNNING_MEAN] = "running_mean",
+    [CG_ARG_RUNNING_VAR] = "running_var",
+    [CG_ARG_TRAINING] = "training",
+    [CG_ARG_MOMENTUM] = "momentum",
+    [CG_ARG_EPS] = "eps",
+    [CG_ARG_MEAN] = "mean",
+    [CG_ARG_INVSTD] = "invstd",
+    [CG_ARG_OUTPUT] = "output",
+    [CG_ARG_GRAD_WEIGHT] = "grad_weight",
+    [CG_ARG_GRAD_BIAS] = "grad_bias",
+    [CG_ARG_VALUES] = "count",
 };
 
 static PyObject *parameter_by_name; /* a dict */
@@ -90,6 +103,11 @@ bool cg_py_read_flag(PyObject *value, bool *flag) {
     int truth = value ? PyObject_IsTrue(value) : *flag;
     *flag = truth > 0;
     return truth >= 0;
+}
+
+bool cg_py_read_number(const char *name, PyObject *value, double *number) {
+    *number = value ? PyFloat_AsDouble(value) : *number;
+    return *number != -1 || !PyErr_Occurred() || cg_py_wrong_type(name, value, "a number");
 }
 
 bool cg_py_read_engine(PyObject *value, cg_engine *engine) {
@@ -233,14 +251,17 @@ bool cg_py_read_size(const char *name, PyObject *value, cg_tensor *tensor) {
     return true;
 }
 
-bool cg_py_read_triple(const char *name, PyObject *value, PyObject *entries[CG_PY_MAX_PASSES]) {
-    if (!PyTuple_Check(value) && !PyList_Check(value))
-        return cg_py_wrong_type(name, value, "a triple for (grad_input, grad_weight, grad_bias)");
-    if (length_of(value) != CG_PY_MAX_PASSES)
-        return cg_py_fail(PyExc_ValueError,
-                          "%s has %zd entries, but should have 3: for grad_input, grad_weight and grad_bias",
-                          name, length_of(value));
-    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+bool cg_py_read_entries(const char *name, PyObject *value, int count, const char *meaning,
+                        PyObject **entries) {
+    if (!PyTuple_Check(value) && !PyList_Check(value)) {
+        char expected[EXPECTATION_BYTES];
+        PyOS_snprintf(expected, sizeof expected, "a %s for %s", count == 2 ? "pair" : "triple", meaning);
+        return cg_py_wrong_type(name, value, expected);
+    }
+    if (length_of(value) != count)
+        return cg_py_fail(PyExc_ValueError, "%s has %zd entries, but should have %d: for %s", name,
+                          length_of(value), count, meaning);
+    for (int i = 0; i < count; i++) {
         entries[i] = PySequence_GetItem(value, i);
         if (!entries[i])
             return false;
@@ -248,4 +269,20 @@ bool cg_py_read_triple(const char *name, PyObject *value, PyObject *entries[CG_P
             Py_CLEAR(entries[i]);
     }
     return true;
+}
+
+bool cg_py_read_triple(const char *name, PyObject *value, PyObject *entries[CG_PY_MAX_PASSES]) {
+    return cg_py_read_entries(name, value, CG_PY_MAX_PASSES, "grad_input, grad_weight and grad_bias",
+                              entries);
+}
+
+bool cg_py_read_mask(PyObject *mask, bool wanted[CG_PY_MAX_PASSES]) {
+    PyObject *entries[CG_PY_MAX_PASSES] = {0};
+    bool ok = !mask || cg_py_read_triple("mask", mask, entries);
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        wanted[i] = !mask;
+        ok = ok && cg_py_read_flag(entries[i], &wanted[i]);
+        Py_XDECREF(entries[i]);
+    }
+    return ok;
 }

@@ -29,10 +29,21 @@ typedef enum cg_py_parameter {
     CG_ARG_DETERMINISTIC,
     CG_ARG_BENCHMARK,
     CG_ARG_ENGINE,
+    CG_ARG_RUNNING_MEAN,
+    CG_ARG_RUNNING_VAR,
+    CG_ARG_TRAINING,
+    CG_ARG_MOMENTUM,
+    CG_ARG_EPS,
+    CG_ARG_MEAN,
+    CG_ARG_INVSTD,
+    CG_ARG_OUTPUT,
+    CG_ARG_GRAD_WEIGHT,
+    CG_ARG_GRAD_BIAS,
+    CG_ARG_VALUES,
     CG_ARG_COUNT
 } cg_py_parameter;
 
-enum { CG_PY_MAX_POSITIONAL = 7, CG_PY_MAX_PASSES = 3 };
+enum { CG_PY_MAX_POSITIONAL = 8, CG_PY_MAX_PASSES = 3 };
 
 typedef struct cg_py_signature {
     const char *name;
@@ -40,8 +51,10 @@ typedef struct cg_py_signature {
     cg_pass pass[CG_PY_MAX_PASSES];
     int required, positionals;
     cg_py_parameter positional[CG_PY_MAX_POSITIONAL];
-    uint32_t keywords; /* a bit for each keyword-only parameter */
+    uint64_t keywords; /* a bit for each keyword-only parameter */
 } cg_py_signature;
+
+#define CG_PY_KEYWORD(name) (UINT64_C(1) << CG_ARG_##name)
 
 /* Borrowed, by parameter. NULL where the caller gave nothing, or None for what is optional. */
 typedef struct cg_py_arguments {
@@ -57,6 +70,7 @@ bool cg_py_bind(const cg_py_signature *signature, PyObject *const *values, Py_ss
 
 /* These leave their result alone where an argument is NULL. */
 bool cg_py_read_flag(PyObject *value, bool *flag);
+bool cg_py_read_number(const char *name, PyObject *value, double *number);
 bool cg_py_read_engine(PyObject *value, cg_engine *engine);
 __attribute__((nonnull)) bool cg_py_read_geometry(const cg_py_arguments *arguments, int spatial,
                                                   cg_conv *conv);
@@ -65,7 +79,15 @@ bool cg_py_read_options(const cg_py_arguments *arguments, cg_conv *conv);
 /* Sets rank and shape. */
 bool cg_py_read_size(const char *name, PyObject *value, cg_tensor *tensor);
 
-/* New references to the entries of a sequence that has one for each gradient. None gives NULL. */
+/* New references to the `count` entries of a sequence, whose `meaning` is as "mean and var". None gives NULL.
+ */
+bool cg_py_read_entries(const char *name, PyObject *value, int count, const char *meaning,
+                        PyObject **entries);
+
+/* The same for one that has an entry for each gradient. */
 bool cg_py_read_triple(const char *name, PyObject *value, PyObject *entries[CG_PY_MAX_PASSES]);
+
+/* Without a mask, every gradient is wanted. */
+bool cg_py_read_mask(PyObject *mask, bool wanted[CG_PY_MAX_PASSES]);
 
 #endif

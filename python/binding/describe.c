@@ -47,13 +47,10 @@ static bool take_edits(cg_py_call *call, cg_py_parameter parameter, const cg_ten
 }
 
 static bool read_mask(cg_py_call *call) {
-    PyObject *mask = call->arguments.of[CG_ARG_MASK], *entries[CG_PY_MAX_PASSES] = {0};
-    bool ok = !mask || cg_py_read_triple("mask", mask, entries);
-    for (int i = 0; i < call->signature->passes; i++) {
-        call->passes[i].wanted = !mask;
-        ok = ok && cg_py_read_flag(entries[i], &call->passes[i].wanted);
-        Py_XDECREF(entries[i]);
-    }
+    bool wanted[CG_PY_MAX_PASSES];
+    const bool ok = cg_py_read_mask(call->arguments.of[CG_ARG_MASK], wanted);
+    for (int i = 0; i < call->signature->passes; i++)
+        call->passes[i].wanted = wanted[i];
     return ok;
 }
 

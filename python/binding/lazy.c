@@ -91,8 +91,7 @@ PyObject *cg_py_check_factors(PyObject *module, PyObject *arguments) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Dense, with the channels last if the tensor has them there. */
-static cg_tensor dense_like(const cg_tensor *tensor, bool batched) {
+cg_tensor cg_py_dense_like(const cg_tensor *tensor, bool batched) {
     cg_tensor result = cg_dense_tensor(NULL, tensor->dtype, tensor->rank, tensor->shape);
     int channel_axis = batched, last = tensor->rank - 1;
     int64_t channels = tensor->shape[channel_axis];
@@ -115,7 +114,7 @@ PyObject *cg_py_materialize(PyObject *module, PyObject *arguments) {
     if (PyArg_ParseTuple(arguments, "O!p", lazy_base, &lazy, &batched) &&
         cg_py_take_operand(&arrays, "tensor", lazy, &tensor) &&
         cg_py_take_edits(&arrays, lazy, batched, false, &edits) && cg_py_current_stream(&arrays, &stream)) {
-        result = dense_like(&tensor, batched);
+        result = cg_py_dense_like(&tensor, batched);
         array = cg_py_allocate(&arrays, &result);
     }
     if (array) {

@@ -18,6 +18,9 @@ bool cg_py_lazy_is_batched(PyObject *lazy, bool *batched);
 /* The shape of a weight that tells CG_GRAD_BIAS whether the first axis of `grad_output` is the batch. */
 cg_tensor cg_py_implied_weight(const cg_tensor *grad_output, bool batched);
 
+/* Without data, and with the channels last if the tensor has them there. */
+cg_tensor cg_py_dense_like(const cg_tensor *tensor, bool batched);
+
 /* _core.check_factors(lazy, batched, scale, shift) */
 PyObject *cg_py_check_factors(PyObject *module, PyObject *arguments);
 

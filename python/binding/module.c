@@ -1,8 +1,9 @@
 /* convgrad._core: its functions, their signatures and their documentation. */
 #include "call.h"
 #include "lazy.h"
+#include "norm.h"
 
-#define BIT(name) (UINT32_C(1) << CG_ARG_##name)
+#define BIT CG_PY_KEYWORD
 #define OPTIONS                                                                                              \
     (BIT(TRANSPOSED) | BIT(OUTPUT_PADDING) | BIT(OUT) | BIT(ACCUMULATE) | BIT(DTYPE) |                       \
      BIT(WORKSPACE_LIMIT) | BIT(ALLOW_TF32) | BIT(DETERMINISTIC) | BIT(BENCHMARK) | BIT(ENGINE))
@@ -10,9 +11,8 @@
 
 /* Three tensors or sizes, then the geometry. */
 #define POSITIONAL(first, second, third)                                                                     \
-    .positionals = CG_PY_MAX_POSITIONAL,                                                                     \
-    .positional = {CG_ARG_##first, CG_ARG_##second, CG_ARG_##third, CG_ARG_STRIDE,                           \
-                   CG_ARG_PADDING, CG_ARG_DILATION, CG_ARG_GROUPS}
+    .positionals = 7, .positional = {CG_ARG_##first, CG_ARG_##second, CG_ARG_##third, CG_ARG_STRIDE,         \
+                                     CG_ARG_PADDING, CG_ARG_DILATION, CG_ARG_GROUPS}
 
 enum { CONV, CONV_INPUT, CONV_WEIGHT, CONV_WEIGHT_NORMS, CONV_BIAS, CONV_BACKWARD, SIGNATURES };
 
@@ -65,13 +65,30 @@ DEFINE_CALL(conv_weight_norms, CONV_WEIGHT_NORMS)
 DEFINE_CALL(conv_bias, CONV_BIAS)
 DEFINE_CALL(conv_backward, CONV_BACKWARD)
 
+#define DEFINE_NORM(function, pass)                                                                          \
+    static PyObject *function(PyObject *module, PyObject *const *values, Py_ssize_t positionals,             \
+                              PyObject *keywords) {                                                          \
+        (void)module;                                                                                        \
+        return cg_py_norm(pass, false, values, positionals, keywords);                                       \
+    }
+
+DEFINE_NORM(batch_norm, CG_NORM_FORWARD)
+DEFINE_NORM(batch_norm_backward, CG_NORM_BACKWARD)
+DEFINE_NORM(batch_norm_statistics, CG_NORM_STATISTICS)
+DEFINE_NORM(batch_norm_apply, CG_NORM_APPLY)
+DEFINE_NORM(batch_norm_backward_sums, CG_NORM_BACKWARD_SUMS)
+DEFINE_NORM(batch_norm_backward_apply, CG_NORM_BACKWARD_APPLY)
+
 static PyObject *plan(PyObject *module, PyObject *const *values, Py_ssize_t positionals, PyObject *keywords) {
     for (int i = 0; positionals > 0 && i < SIGNATURES; i++)
         if (values[0] == PyDict_GetItemString(PyModule_GetDict(module), signatures[i].name))
             return cg_py_explain(&signatures[i], values + 1, positionals - 1, keywords);
+    for (cg_norm_pass pass = 0; positionals > 0 && pass <= CG_NORM_BACKWARD_APPLY; pass++)
+        if (values[0] == PyDict_GetItemString(PyModule_GetDict(module), cg_py_norm_name(pass)))
+            return cg_py_norm(pass, true, values + 1, positionals - 1, keywords);
     return PyErr_Format(PyExc_TypeError,
                         "function should be one of convgrad's conv, conv_input, conv_weight, "
-                        "conv_weight_norms, conv_bias and conv_backward");
+                        "conv_weight_norms, conv_bias and conv_backward, or of its batch_norm functions");
 }
 
 static PyObject * override(PyObject *module, PyObject *arguments) {
@@ -101,6 +118,9 @@ static PyObject *engine_probe(PyObject *module, PyObject *arguments) {
     "transposed=False, output_padding=0, out=None, accumulate=False, dtype=None, workspace_limit=None, "     \
     "allow_tf32=None, deterministic=None, benchmark=None, engine=None"
 
+#define NORM_TEXT "out=None, workspace_limit=None, engine=None"
+#define FROM_OUTPUT_TEXT "output=None, bias=None, " NORM_TEXT
+
 #define VECTORCALL(function, parameters, text)                                                               \
     {#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS,                      \
      #function "(" parameters ")\n--\n\n" text}
@@ -123,6 +143,27 @@ static PyMethodDef functions[] = {
                "mask=(True, True, True), " PARAMETER_TEXT OPTIONS_TEXT,
                "(grad_input, grad_weight, grad_bias), with None where mask is false.\n\n"
                "out is a triple, and dtype may be one. Nothing is written unless all of them can be."),
+    VECTORCALL(batch_norm,
+               "input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, "
+               "eps=1e-05, *, " NORM_TEXT,
+               "(output, mean, invstd): torch.nn.functional.batch_norm, and the statistics that it used.\n\n"
+               "out takes the output, and may be input."),
+    VECTORCALL(
+        batch_norm_backward,
+        "grad_output, input, weight, mean, invstd, *, training, mask=(True, True, True), " FROM_OUTPUT_TEXT,
+        "(grad_input, grad_weight, grad_bias), with None where mask is false.\n\n"
+        "grad_output may be lazy. The forward's output and bias may stand in for input and mean. out is a "
+        "triple, whose first entry may be grad_output, input or output."),
+    VECTORCALL(batch_norm_statistics, "input, *, " NORM_TEXT,
+               "(mean, var): each channel's mean and biased variance."),
+    VECTORCALL(batch_norm_apply, "input, mean, invstd, weight=None, bias=None, *, " NORM_TEXT,
+               "(input - mean) * invstd * weight + bias, channel by channel. out may be input."),
+    VECTORCALL(batch_norm_backward_sums, "grad_output, input, weight, mean, invstd, *, " FROM_OUTPUT_TEXT,
+               "(grad_weight, grad_bias) in the type of sums, to be added up over devices."),
+    VECTORCALL(
+        batch_norm_backward_apply,
+        "grad_output, input, weight, mean, invstd, grad_weight, grad_bias, count=None, *, " FROM_OUTPUT_TEXT,
+        "grad_input in training, from sums over count values of each channel (by default, this call's)."),
     VECTORCALL(plan, "function, /, *args, **kwargs", "(engine, kernel, workspace) for each pass of a call."),
     {"check_factors", cg_py_check_factors, METH_VARARGS,
      "check_factors(lazy, batched, scale, shift, /)\n--\n\nRaises unless these fit its tensor, called "

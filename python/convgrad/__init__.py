@@ -1,7 +1,13 @@
-"""Each gradient of a convolution as a call of its own, for PyTorch and NumPy arrays."""
+"""Each gradient of a convolution or a batch norm as a call of its own, for PyTorch and NumPy arrays."""
 
 from convgrad._core import (
     UnsupportedError,
+    batch_norm,
+    batch_norm_apply,
+    batch_norm_backward,
+    batch_norm_backward_apply,
+    batch_norm_backward_sums,
+    batch_norm_statistics,
     conv,
     conv_backward,
     conv_bias,
@@ -18,6 +24,12 @@ __all__ = [
     "Lazy",
     "UnsupportedError",
     "__version__",
+    "batch_norm",
+    "batch_norm_apply",
+    "batch_norm_backward",
+    "batch_norm_backward_apply",
+    "batch_norm_backward_sums",
+    "batch_norm_statistics",
     "conv",
     "conv_backward",
     "conv_bias",

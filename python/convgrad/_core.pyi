@@ -28,6 +28,15 @@ class _ParameterOptions(_Options, total=False):
     per_sample: bool
     compact: bool
 
+class _NormOptions(TypedDict, total=False):
+    out: Any
+    workspace_limit: int | None
+    engine: _Engine | None
+
+class _NormBackwardOptions(_NormOptions, total=False):
+    output: Any
+    bias: Any
+
 version: str
 
 class UnsupportedError(ValueError): ...
@@ -88,6 +97,56 @@ def conv_backward(
     mask: Sequence[bool] = (True, True, True),
     **options: Unpack[_ParameterOptions],
 ) -> tuple[_Array | Any, _Array | Any, _Array | Any]: ...
+def batch_norm(
+    input: _Array,
+    running_mean: _Array | None,
+    running_var: _Array | None,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    **options: Unpack[_NormOptions],
+) -> tuple[_Array, _Array, _Array]: ...
+def batch_norm_backward(
+    grad_output: _Array | Lazy[_Array],
+    input: _Array | None,
+    weight: _Array | None,
+    mean: _Array | None,
+    invstd: _Array | None,
+    *,
+    training: bool,
+    mask: Sequence[bool] = (True, True, True),
+    **options: Unpack[_NormBackwardOptions],
+) -> tuple[_Array | Any, _Array | Any, _Array | Any]: ...
+def batch_norm_statistics(input: _Array, **options: Unpack[_NormOptions]) -> tuple[_Array, _Array]: ...
+def batch_norm_apply(
+    input: _Array,
+    mean: _Array,
+    invstd: _Array,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    **options: Unpack[_NormOptions],
+) -> _Array: ...
+def batch_norm_backward_sums(
+    grad_output: _Array | Lazy[_Array],
+    input: _Array | None,
+    weight: _Array | None,
+    mean: _Array | None,
+    invstd: _Array | None,
+    **options: Unpack[_NormBackwardOptions],
+) -> tuple[_Array, _Array]: ...
+def batch_norm_backward_apply(
+    grad_output: _Array | Lazy[_Array],
+    input: _Array | None,
+    weight: _Array | None,
+    mean: _Array | None,
+    invstd: _Array | None,
+    grad_weight: _Array,
+    grad_bias: _Array,
+    count: float | None = None,
+    **options: Unpack[_NormBackwardOptions],
+) -> _Array: ...
 def plan(
     function: Callable[..., object], /, *args: object, **kwargs: object
 ) -> list[tuple[str, str, int]]: ...

@@ -86,12 +86,12 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         return f"<lazy {self._library} array of shape {tuple(self.shape)}{edits}>"
 
     def _check_choices(self) -> None:
-        """What fits only a tensor without a batch axis is left to the call, whose weight tells."""
+        """What fits only another reading of the first axis is left to the call, which tells."""
         try:
             self._resolve(self._batched)
         except ValueError as error:
             try:
-                self._resolve(batched=False)
+                self._resolve(batched=len(self.shape) == 2)  # a batch norm's [N, C]
             except ValueError:
                 raise error from None
 
@@ -99,7 +99,7 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         """Channels, samples, and the window's slices."""
         shape = tuple(self.shape)
         image = shape[1 + batched :]
-        if not 1 <= len(image) <= _MAX_SPATIAL:
+        if len(shape) < 2 or len(image) > _MAX_SPATIAL:
             raise ValueError(
                 f"tensor has shape {shape}, but should have {'a' if batched else 'no'} batch axis, channels "
                 "and 1 to 3 spatial axes"

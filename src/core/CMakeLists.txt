@@ -8,6 +8,9 @@ target_sources(convgrad_objects PRIVATE
     lock.c
     lower.c
     materialize.c
+    norm/arrange.c
+    norm/check.c
+    norm/run.c
     operand.c
     overlap.c
     override.c

@@ -22,7 +22,8 @@ static cg_status check_broadcast(const cg_tensor *factor, const cg_tensor *tenso
                                  const char *name) {
     const int channel_axis = batched ? 1 : 0;
     const int64_t channels = tensor->shape[channel_axis];
-    if (factor->rank == 1 && factor->shape[0] == channels && channels > 1) {
+    if (factor->rank == 1 && factor->shape[0] == channels && channels > 1 &&
+        tensor->rank > channel_axis + 1) {
         const int64_t per_channel[] = {channels, 1, 1, 1}, per_column[] = {1, channels};
         const cg_text spelling = cg_shape_text(tensor->rank - channel_axis, per_channel);
         if (tensor->shape[tensor->rank - 1] != channels)

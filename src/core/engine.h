@@ -51,6 +51,8 @@ typedef struct cg_engine_info {
     cg_status (*probe)(int device_index);
 
     const cg_family *const *families; /* ends with NULL */
+
+    const struct cg_norm_kernels *norm; /* see core/norm/problem.h; NULL if it has no batch norm */
 } cg_engine_info;
 
 extern const cg_engine_info cg_reference_engine, cg_cpu_engine, cg_cuda_engine, cg_cudnn_engine;

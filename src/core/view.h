@@ -61,6 +61,17 @@ static inline int64_t cg_view_offset(const cg_view *view, const int64_t index[CG
     return offset;
 }
 
+/* Steps `index` through axes `first` and later of `shape`, the last fastest. False once it is back at zero.
+ */
+static inline bool cg_index_advance(int64_t index[CG_AXES], const int64_t shape[CG_AXES], int first) {
+    for (int axis = CG_AXES - 1; axis >= first; axis--) {
+        if (++index[axis] < shape[axis])
+            return true;
+        index[axis] = 0;
+    }
+    return false;
+}
+
 /* Bytes from the lowest element to the end of the highest. */
 int64_t cg_view_span(const cg_view *view);
 

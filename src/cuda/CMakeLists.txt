@@ -10,5 +10,5 @@ add_custom_command(
 add_custom_target(convgrad_kernels DEPENDS ${embedded})
 add_dependencies(convgrad_objects convgrad_kernels)
 
-file(GLOB host_files CONFIGURE_DEPENDS *.c dense/*.c depthwise/*.c)
+file(GLOB host_files CONFIGURE_DEPENDS *.c dense/*.c depthwise/*.c norm/*.c)
 target_sources(convgrad_objects PRIVATE ${host_files} ${embedded})

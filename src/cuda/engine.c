@@ -19,4 +19,4 @@ static const cg_family *const families[] = {
     NULL,
 };
 
-const cg_engine_info cg_cuda_engine = {CG_ENGINE_CUDA, CG_DEVICE_CUDA, probe, families};
+const cg_engine_info cg_cuda_engine = {CG_ENGINE_CUDA, CG_DEVICE_CUDA, probe, families, &cg_cuda_norm};

@@ -1,1 +1,1 @@
-target_sources(convgrad_objects PRIVATE engine.c operations.c)
+target_sources(convgrad_objects PRIVATE engine.c norm.c operations.c)

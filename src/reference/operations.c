@@ -6,17 +6,6 @@
 
 typedef int64_t index5[CG_AXES];
 
-/* Steps `index` through axes `first` and later of `shape`, the last fastest. False once it is back at zero.
- */
-static bool advance(index5 index, const int64_t shape[CG_AXES], int first) {
-    for (int axis = CG_AXES - 1; axis >= first; axis--) {
-        if (++index[axis] < shape[axis])
-            return true;
-        index[axis] = 0;
-    }
-    return false;
-}
-
 static int64_t rows_per_group(const cg_problem *problem) { return problem->w.shape[CG_N] / problem->groups; }
 
 static double load(const cg_view *view, const index5 index) {
@@ -63,7 +52,7 @@ static double forward_element(const cg_problem *problem, const index5 y) {
     do {
         if (locate_x(problem, y, w, x))
             sum += cg_operand_value(&problem->x, x) * load(&problem->w, w);
-    } while (advance(w, problem->w.shape, CG_C));
+    } while (cg_index_advance(w, problem->w.shape, CG_C));
     return sum;
 }
 
@@ -76,7 +65,7 @@ static double data_element(const cg_problem *problem, const index5 x) {
         do {
             if (locate_pixel_of_y(problem, x, w, y))
                 sum += cg_operand_value(&problem->y, y) * load(&problem->w, w);
-        } while (advance(w, problem->w.shape, CG_D));
+        } while (cg_index_advance(w, problem->w.shape, CG_D));
     }
     return sum;
 }
@@ -88,7 +77,7 @@ static void write_image(const cg_problem *problem, double (*element)(const cg_pr
         const index5 channel = {0, index[CG_C]};
         const double bias = problem->bias.dtype == CG_ABSENT ? 0 : load(&problem->bias, channel);
         store(problem, cg_view_offset(result, index), element(problem, index) + bias);
-    } while (advance(index, result->shape, CG_N));
+    } while (cg_index_advance(index, result->shape, CG_N));
 }
 
 /* ---- Weight and bias gradients ---- */
@@ -102,7 +91,7 @@ static double sample_gradient(const cg_problem *problem, int64_t sample, const i
             sum += cg_operand_value(&problem->y, y);
         else if (locate_x(problem, y, w, x))
             sum += cg_operand_value(&problem->y, y) * cg_operand_value(&problem->x, x);
-    } while (advance(y, problem->y.view.shape, CG_D));
+    } while (cg_index_advance(y, problem->y.view.shape, CG_D));
     return sum;
 }
 
@@ -134,7 +123,7 @@ static void write_gradient(const cg_problem *problem) {
         }
         if (inside)
             write_gradient_element(problem, w, cg_view_offset(&problem->w, stored));
-    } while (advance(stored, stored_shape, CG_N));
+    } while (cg_index_advance(stored, stored_shape, CG_N));
 }
 
 static void write_norms(const cg_problem *problem) {
@@ -144,7 +133,7 @@ static void write_norms(const cg_problem *problem) {
         do {
             const double element = sample_gradient(problem, sample, w);
             squares += element * element;
-        } while (advance(w, problem->w.shape, CG_N));
+        } while (cg_index_advance(w, problem->w.shape, CG_N));
         store(problem, sample * problem->norms.strides[CG_N], sqrt(squares));
     }
 }

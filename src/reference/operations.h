@@ -2,9 +2,12 @@
 #ifndef CG_REFERENCE_OPERATIONS_H
 #define CG_REFERENCE_OPERATIONS_H
 
+#include "core/norm/problem.h"
 #include "core/problem.h"
 
 /* Computes any problem on the CPU, without a workspace. Each element is rounded once, as it is stored. */
 void cg_reference_compute(const cg_problem *problem);
+
+extern const cg_norm_kernels cg_reference_norm;
 
 #endif

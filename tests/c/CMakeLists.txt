@@ -7,7 +7,7 @@ add_library(test_support STATIC
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC convgrad Threads::Threads ${CMAKE_DL_LIBS} m)
 
-foreach(program allocation errors extremes known plans random)
+foreach(program allocation errors extremes known norm plans random)
     add_executable(test_${program} test_${program}.c)
     target_link_libraries(test_${program} PRIVATE test_support)
 endforeach()
@@ -25,6 +25,7 @@ endfunction()
 foreach(program errors extremes known plans)
     add_c_test(${program} test_${program})
 endforeach()
+add_c_test(norm.cuda test_norm cuda)
 add_c_test(known.cuda test_known cuda)
 add_c_test(plans.cuda test_plans cuda)
 if(NOT CMAKE_C_FLAGS MATCHES "sanitize") # which brings an allocator of its own

@@ -37,9 +37,29 @@ static const struct {
     {"bias", "pass=bias type=f64 n=8 c=1 k=5 size=7x7 per_sample=1 dy.channels=mask"},
 };
 
+/* A backward pass with edits holds most of the kernels' code. */
+static void compile_norm(void) {
+    cg_edits edits = CG_EDITS_INIT;
+    edits.scale.number = 2;
+    edits.channels.slice = (cg_slice){0, 8, 2};
+    cg_norm norm = CG_NORM_INIT;
+    norm.pass = CG_NORM_BACKWARD;
+    norm.training = true;
+    norm.input = cg_dense_tensor(NULL, CG_BFLOAT16, 2, (int64_t[]){100000, 64});
+    norm.mean = cg_dense_tensor(NULL, CG_FLOAT32, 1, (int64_t[]){64});
+    norm.input.device = norm.mean.device = device_in_use();
+    norm.grad_output = norm.result = norm.input;
+    norm.invstd = norm.mean;
+    norm.grad_output_edits = &edits;
+    cg_norm_plan plan;
+    CHECK_OK(cg_norm_prepare(&norm, &plan));
+    CHECK(plan.engine == CG_ENGINE_CUDA && plan.workspace > 0);
+}
+
 int main(void) {
     device_use_cuda();
     CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
+    compile_norm();
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
         test_case t = default_case;
         case_read(&t, spread[i].call);

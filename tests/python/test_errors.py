@@ -98,7 +98,7 @@ WRONG_EDITS = [
     ({"channels": 1}, TypeError, "channels has type int"),
     ({"channels": slice(0, 2, 0)}, ValueError, "channels is not a valid slice"),
     ({"samples": np.array([2])}, ValueError, "samples holds the index 2"),
-    ({"tensor": torch.ones(3, 4), "samples": [0]}, ValueError, "samples is given"),
+    ({"tensor": torch.ones(3, 4), "samples": [0], "window": slice(None)}, ValueError, "samples is given"),
     ({"window": [slice(1)]}, ValueError, "window has 1 slices"),
     ({"window": (0, 1)}, TypeError, "window has an entry of type int"),
     ({"window": [slice(0.5)] * 2}, TypeError, "window is not a valid slice"),

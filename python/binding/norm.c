@@ -1,0 +1,249 @@
+#include "norm.h"
+
+#include "arguments.h"
+#include "lazy.h"
+
+#define OPTIONS (CG_PY_KEYWORD(OUT) | CG_PY_KEYWORD(WORKSPACE_LIMIT) | CG_PY_KEYWORD(ENGINE))
+#define BACKWARD_OPTIONS (OPTIONS | CG_PY_KEYWORD(OUTPUT) | CG_PY_KEYWORD(BIAS))
+#define BACKWARD_OPERANDS CG_ARG_GRAD_OUTPUT, CG_ARG_INPUT, CG_ARG_WEIGHT, CG_ARG_MEAN, CG_ARG_INVSTD
+#define POSITIONAL(...)                                                                                      \
+    .required = 1, .positionals = sizeof((int[]){__VA_ARGS__}) / sizeof(int), .positional = {__VA_ARGS__}
+#define FIELD(name) offsetof(cg_norm, name)
+
+typedef struct function {
+    cg_py_signature signature;
+    int results;
+    size_t fields[CG_PY_MAX_PASSES]; /* of the results */
+    const char *outs;                /* what the entries of `out` are; NULL if it is the first result alone */
+} function;
+
+static const function functions[] = {
+    [CG_NORM_FORWARD] = {{"batch_norm",
+                          POSITIONAL(CG_ARG_INPUT, CG_ARG_RUNNING_MEAN, CG_ARG_RUNNING_VAR, CG_ARG_WEIGHT,
+                                     CG_ARG_BIAS, CG_ARG_TRAINING, CG_ARG_MOMENTUM, CG_ARG_EPS),
+                          .keywords = OPTIONS},
+                         3,
+                         {FIELD(result), FIELD(mean), FIELD(invstd)}},
+    [CG_NORM_BACKWARD] = {{"batch_norm_backward", POSITIONAL(BACKWARD_OPERANDS),
+                           .keywords = BACKWARD_OPTIONS | CG_PY_KEYWORD(TRAINING) | CG_PY_KEYWORD(MASK)},
+                          3,
+                          {FIELD(result), FIELD(grad_weight), FIELD(grad_bias)},
+                          "grad_input, grad_weight and grad_bias"},
+    [CG_NORM_STATISTICS] = {{"batch_norm_statistics", POSITIONAL(CG_ARG_INPUT), .keywords = OPTIONS},
+                            2,
+                            {FIELD(mean), FIELD(variance)},
+                            "mean and var"},
+    [CG_NORM_APPLY] = {{"batch_norm_apply",
+                        POSITIONAL(CG_ARG_INPUT, CG_ARG_MEAN, CG_ARG_INVSTD, CG_ARG_WEIGHT, CG_ARG_BIAS),
+                        .keywords = OPTIONS},
+                       1,
+                       {FIELD(result)}},
+    [CG_NORM_BACKWARD_SUMS] = {{"batch_norm_backward_sums", POSITIONAL(BACKWARD_OPERANDS),
+                                .keywords = BACKWARD_OPTIONS},
+                               2,
+                               {FIELD(grad_weight), FIELD(grad_bias)},
+                               "grad_weight and grad_bias"},
+    [CG_NORM_BACKWARD_APPLY] = {{"batch_norm_backward_apply",
+                                 POSITIONAL(BACKWARD_OPERANDS, CG_ARG_GRAD_WEIGHT, CG_ARG_GRAD_BIAS,
+                                            CG_ARG_VALUES),
+                                 .keywords = BACKWARD_OPTIONS},
+                                1,
+                                {FIELD(result)}},
+};
+
+/* The arrays that are never lazy. */
+static const struct {
+    cg_py_parameter parameter;
+    size_t field;
+} operands[] = {
+    {CG_ARG_INPUT, FIELD(input)},
+    {CG_ARG_OUTPUT, FIELD(input)},
+    {CG_ARG_WEIGHT, FIELD(weight)},
+    {CG_ARG_BIAS, FIELD(bias)},
+    {CG_ARG_RUNNING_MEAN, FIELD(running_mean)},
+    {CG_ARG_RUNNING_VAR, FIELD(running_var)},
+    {CG_ARG_MEAN, FIELD(mean)},
+    {CG_ARG_INVSTD, FIELD(invstd)},
+    {CG_ARG_GRAD_WEIGHT, FIELD(grad_weight)},
+    {CG_ARG_GRAD_BIAS, FIELD(grad_bias)},
+};
+
+static const char *const out_names[CG_PY_MAX_PASSES] = {"out[0]", "out[1]", "out[2]"};
+
+typedef struct call {
+    const function *function;
+    cg_py_arguments arguments;
+    cg_py_arrays arrays;
+    cg_norm norm;
+    cg_edits edits;
+    bool wanted[CG_PY_MAX_PASSES];
+    PyObject *outs[CG_PY_MAX_PASSES], *fresh[CG_PY_MAX_PASSES];
+    cg_norm_plan plan;
+    cg_tensor workspace;
+} call;
+
+const char *cg_py_norm_name(cg_norm_pass pass) { return functions[pass].signature.name; }
+
+static cg_tensor *tensor_at(call *self, size_t field) { return (cg_tensor *)((char *)&self->norm + field); }
+
+static bool read_settings(call *self) {
+    PyObject *const *of = self->arguments.of;
+    cg_norm *norm = &self->norm;
+    norm->from_output = of[CG_ARG_OUTPUT] != NULL;
+    if (norm->pass == CG_NORM_BACKWARD && !of[CG_ARG_TRAINING])
+        return cg_py_fail(PyExc_TypeError,
+                          "batch_norm_backward() needs the keyword argument 'training': whether "
+                          "mean and invstd are the batch's own");
+    if (of[CG_ARG_INPUT] && of[CG_ARG_OUTPUT])
+        return cg_py_fail(PyExc_ValueError, "output stands in for input, so one of them should be None");
+    return cg_py_read_flag(of[CG_ARG_TRAINING], &norm->training) &&
+           cg_py_read_number("momentum", of[CG_ARG_MOMENTUM], &norm->momentum) &&
+           cg_py_read_number("eps", of[CG_ARG_EPS], &norm->eps) &&
+           cg_py_read_number("count", of[CG_ARG_VALUES], &norm->count);
+}
+
+/* The libraries call whatever they refuse to write "out". */
+static bool rename_refusal(const char *name) {
+    if (!PyErr_ExceptionMatches(PyExc_ValueError))
+        return false;
+    PyObject *type = NULL, *reason = NULL, *traceback = NULL;
+    PyErr_Fetch(&type, &reason, &traceback);
+    PyErr_Format(type, "%s is written in training, as an out is: %S", name, reason);
+    Py_XDECREF(type);
+    Py_XDECREF(reason);
+    Py_XDECREF(traceback);
+    return false;
+}
+
+static bool take_operands(call *self) {
+    PyObject *const *of = self->arguments.of;
+    cg_norm *norm = &self->norm;
+    PyObject *grad_output = of[CG_ARG_GRAD_OUTPUT];
+    if (grad_output && !cg_py_take_operand(&self->arrays, "grad_output", grad_output, &norm->grad_output))
+        return false;
+    for (size_t i = 0; i < sizeof operands / sizeof operands[0]; i++) {
+        const cg_py_parameter parameter = operands[i].parameter;
+        const char *name = cg_py_parameter_name(parameter);
+        const bool written =
+            norm->training && (parameter == CG_ARG_RUNNING_MEAN || parameter == CG_ARG_RUNNING_VAR);
+        if (of[parameter] &&
+            !cg_py_take(&self->arrays, name, of[parameter], written ? CG_PY_WRITE : CG_PY_READ,
+                        tensor_at(self, operands[i].field)))
+            return written && rename_refusal(name);
+    }
+    if (!grad_output || !cg_py_is_lazy(grad_output))
+        return true;
+    norm->grad_output_edits = &self->edits;
+    return cg_py_take_edits(&self->arrays, grad_output, true, false, &self->edits);
+}
+
+/* They are a convolution's too. Of the library's settings, only a CPU's thread count matters. */
+static bool read_options(call *self) {
+    cg_conv conv = CG_CONV_INIT;
+    const bool on_cpu = self->arrays.held[0].tensor->device.kind == CG_DEVICE_CPU;
+    if ((on_cpu && !cg_py_read_defaults(&self->arrays, &conv)) ||
+        !cg_py_read_options(&self->arguments, &conv))
+        return false;
+    self->norm.engine = conv.engine;
+    self->norm.threads = conv.threads;
+    self->norm.workspace_limit = conv.workspace_limit;
+    return true;
+}
+
+static bool read_outs(call *self) {
+    PyObject *out = self->arguments.of[CG_ARG_OUT];
+    const function *form = self->function;
+    if (out && form->outs)
+        return cg_py_read_entries("out", out, form->results, form->outs, self->outs);
+    self->outs[0] = Py_XNewRef(out);
+    return true;
+}
+
+/* The library explains a wrong rank or type later. */
+static cg_tensor fitting_result(const call *self, size_t field) {
+    const cg_norm *norm = &self->norm;
+    const cg_tensor *data = norm->input.dtype != CG_ABSENT ? &norm->input : &norm->grad_output;
+    cg_dtype dtype = data->dtype == CG_FLOAT64 ? CG_FLOAT64 : CG_FLOAT32;
+    if (norm->pass == CG_NORM_BACKWARD && norm->weight.dtype != CG_ABSENT)
+        dtype = norm->weight.dtype;
+    cg_tensor result = field == FIELD(result) ? cg_py_dense_like(data, true)
+                                              : cg_dense_tensor(NULL, dtype, 1, &data->shape[1]);
+    result.device = data->device;
+    return result;
+}
+
+static bool find_results(call *self, bool allocates) {
+    for (int i = 0; i < self->function->results; i++) {
+        const size_t field = self->function->fields[i];
+        const char *name = self->function->outs ? out_names[i] : "out";
+        cg_tensor *result = tensor_at(self, field);
+        if (self->outs[i] && !self->wanted[i])
+            return cg_py_fail(PyExc_ValueError, "%s is given, but mask[%d] is false; it should be None", name,
+                              i);
+        if (self->outs[i] && !cg_py_take(&self->arrays, name, self->outs[i], CG_PY_WRITE, result))
+            return false;
+        if (self->outs[i] || !self->wanted[i])
+            continue;
+        *result = fitting_result(self, field);
+        self->fresh[i] = allocates ? cg_py_allocate(&self->arrays, result) : Py_NewRef(Py_None);
+        if (!self->fresh[i])
+            return false;
+    }
+    return true;
+}
+
+static bool prepare(call *self) {
+    PyThreadState *thread = PyEval_SaveThread();
+    const cg_status status = cg_norm_prepare(&self->norm, &self->plan);
+    PyEval_RestoreThread(thread);
+    return cg_py_check(status);
+}
+
+/* As in PyTorch, the running statistics' version counters stay as they are. */
+static bool run(call *self) {
+    const size_t bytes = self->plan.workspace;
+    void *stream = NULL;
+    if (!cg_py_current_stream(&self->arrays, &stream) ||
+        (bytes > 0 && !cg_py_allocate_scratch(&self->arrays, bytes, &self->workspace)))
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    const cg_status status = cg_norm_run_in(&self->norm, self->workspace.data, bytes, stream);
+    PyEval_RestoreThread(thread);
+    bool ok = cg_py_check(status);
+    for (int i = 0; ok && i < CG_PY_MAX_PASSES; i++)
+        ok = !self->outs[i] || cg_py_mark_written(&self->arrays, self->outs[i]);
+    return ok;
+}
+
+static PyObject *results(const call *self) {
+    PyObject *each[CG_PY_MAX_PASSES];
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        each[i] = self->outs[i] ? self->outs[i] : self->fresh[i];
+        each[i] = each[i] ? each[i] : Py_None;
+    }
+    const int count = self->function->results;
+    return count == 1 ? Py_NewRef(each[0]) : PyTuple_Pack(count, each[0], each[1], each[2]);
+}
+
+PyObject *cg_py_norm(cg_norm_pass pass, bool explains, PyObject *const *values, Py_ssize_t positionals,
+                     PyObject *keywords) {
+    call self = {&functions[pass], .norm = CG_NORM_INIT};
+    self.norm.pass = pass;
+    const bool planned =
+        cg_py_bind(&self.function->signature, values, positionals, keywords, &self.arguments) &&
+        read_settings(&self) && take_operands(&self) && read_options(&self) &&
+        cg_py_read_mask(self.arguments.of[CG_ARG_MASK], self.wanted) && read_outs(&self) &&
+        find_results(&self, !explains) && prepare(&self);
+    PyObject *answer = NULL;
+    if (planned && explains)
+        answer = Py_BuildValue("[(ssn)]", cg_engine_name(self.plan.engine), self.plan.kernel,
+                               (Py_ssize_t)self.plan.workspace);
+    else if (planned && run(&self))
+        answer = results(&self);
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        Py_XDECREF(self.outs[i]);
+        Py_XDECREF(self.fresh[i]);
+    }
+    cg_py_release(&self.arrays);
+    return answer;
+}

@@ -1,0 +1,14 @@
+/* The batch-norm functions, one for each cg_norm_pass. */
+#ifndef CG_PY_NORM_H
+#define CG_PY_NORM_H
+
+#include "errors.h"
+
+const char *cg_py_norm_name(cg_norm_pass pass);
+
+/* Takes a vectorcall's arguments and returns the results, or with `explains` [(engine, kernel, workspace)].
+ */
+PyObject *cg_py_norm(cg_norm_pass pass, bool explains, PyObject *const *values, Py_ssize_t positionals,
+                     PyObject *keywords);
+
+#endif

@@ -1,0 +1,11 @@
+/* From the caller's cg_norm to a problem. */
+#ifndef CG_CORE_NORM_CHECK_H
+#define CG_CORE_NORM_CHECK_H
+
+#include "core/norm/problem.h"
+#include "core/tensor.h"
+
+/* Checks all of `norm`. Leaves the problem's axes as the caller's, and sets only the device of its queue. */
+cg_status cg_norm_check(const cg_norm *norm, cg_site *site, cg_norm_problem *problem);
+
+#endif

@@ -1,0 +1,276 @@
+/* Batch norm on the CPU engine, or with "cuda" on that one, against the reference on the same values in
+ * float64. The Python tests hold the reference against PyTorch.
+ *
+ * Each trial draws its pass and options from its seed. NORM_TRIALS=n adds n trials of random tensors. */
+#include "support/array.h"
+#include "support/check.h"
+#include "support/device.h"
+#include "support/number.h"
+
+enum { GUARD = 256, CPU_TRIALS = 1500, ROUNDINGS = 64 };
+enum {
+    INPUT,
+    GRAD_OUTPUT,
+    RESULT,
+    IMAGES,
+    WEIGHT = IMAGES,
+    BIAS,
+    RUNNING_MEAN,
+    RUNNING_VAR,
+    MEAN,
+    INVSTD,
+    VARIANCE,
+    GRAD_WEIGHT,
+    GRAD_BIAS,
+    TENSORS
+};
+
+typedef struct form {
+    cg_dtype dtype;
+    int rank;
+    int64_t shape[CG_MAX_RANK];
+    int64_t layouts[IMAGES];
+    bool backward, lazy;
+    bool plain_passes; /* only those that share one compile: training, with every result */
+} form;
+
+/* One for each path through the CUDA kernels, as each costs a compile. */
+static const form forms[] = {
+    {CG_FLOAT32, 3, {5, 2, 2000}, {0}, .plain_passes = true},
+    {CG_BFLOAT16, 4, {3, 7, 16, 16}, {0}, .backward = true, .plain_passes = true},
+    {CG_BFLOAT16, 4, {90, 8, 7, 7}, {0}, .plain_passes = true},
+    {CG_FLOAT16, 4, {70, 4, 14, 14}, {0}, .backward = true, .plain_passes = true},
+    {CG_FLOAT32, 2, {900, 44}, {0}, .backward = true, .plain_passes = true},
+    {CG_FLOAT64, 5, {3, 5, 4, 6, 7}, {LAYOUT_LAST | LAYOUT_SLICED, 0, LAYOUT_FLIPPED}, .plain_passes = true},
+    {CG_FLOAT32, 4, {4, 8, 5, 8}, {LAYOUT_LAST, LAYOUT_LAST, LAYOUT_LAST}, true, true, true},
+};
+
+typedef struct trial {
+    rng r;
+    form form;
+    array arrays[TENSORS], scale, samples;
+    double *expected[TENSORS];
+    cg_edits edits;
+    cg_norm norm;
+    int in_place; /* the operand that is also the result, or RESULT */
+} trial;
+
+static cg_tensor *tensor_of(cg_norm *norm, int which) {
+    cg_tensor *const all[TENSORS] = {&norm->input,       &norm->grad_output, &norm->result,
+                                     &norm->weight,      &norm->bias,        &norm->running_mean,
+                                     &norm->running_var, &norm->mean,        &norm->invstd,
+                                     &norm->variance,    &norm->grad_weight, &norm->grad_bias};
+    return all[which];
+}
+
+static form draw_form(rng *r) {
+    form f = {(cg_dtype)random_between(r, CG_FLOAT32, CG_FLOAT16), (int)random_between(r, 2, 5),
+              .backward = percent(r, 60), .lazy = percent(r, 25)};
+    const int64_t longest[] = {[2] = 3000, [3] = 150, [4] = 22, [5] = 9};
+    for (int axis = 0; axis < f.rank; axis++)
+        f.shape[axis] = (int64_t)random_log_uniform(r, 1, (double)longest[f.rank]) * (percent(r, 25) ? 4 : 1);
+    f.shape[0] = percent(r, 3) ? 0 : f.shape[0] + 1;
+    f.shape[1] = ONE_OF(r, 1, 2, 3, 8, 16, 17, 40, 72);
+    const int64_t common = ONE_OF(r, 0, LAYOUT_LAST);
+    for (int i = 0; i < IMAGES; i++)
+        f.layouts[i] = percent(r, 75)
+                           ? common
+                           : ONE_OF(r, 0, LAYOUT_LAST, LAYOUT_SHUFFLED) |
+                                 ONE_OF(r, 0, LAYOUT_SLICED, LAYOUT_PITCHED, LAYOUT_STEPPED, LAYOUT_FLIPPED,
+                                        LAYOUT_OFFSET, i == RESULT ? 0 : LAYOUT_EXPANDED);
+    return f;
+}
+
+static void place(trial *t, array *a, int64_t layout, double low, double high) {
+    for (int64_t i = 0; i < a->count; i++)
+        a->values[i] = low + (high - low) * random_unit(&t->r);
+    array_place(a, (placement){layout, a->tensor.rank > 1, GUARD, FILL_NAN}, &t->r);
+}
+
+static void draw_options(trial *t) {
+    rng *r = &t->r;
+    cg_norm *norm = &t->norm;
+    const bool plain = t->form.plain_passes;
+    *norm = (cg_norm)CG_NORM_INIT;
+    norm->pass = (cg_norm_pass)(t->form.backward ? ONE_OF(r, CG_NORM_BACKWARD, CG_NORM_BACKWARD,
+                                                          CG_NORM_BACKWARD_SUMS, CG_NORM_BACKWARD_APPLY)
+                                                 : ONE_OF(r, CG_NORM_FORWARD, CG_NORM_FORWARD,
+                                                          CG_NORM_STATISTICS, CG_NORM_APPLY));
+    norm->training = percent(r, 70) || (plain && t->form.backward);
+    norm->from_output = percent(r, 25);
+    norm->count = (double)ONE_OF(r, 0, 1000);
+    norm->threads = (int32_t)random_between(r, 1, 3);
+    norm->workspace_limit = (size_t)ONE_OF(r, 0, 2000, 1 << 28, 1 << 28, 1 << 28);
+    t->in_place = (int)ONE_OF(r, INPUT, t->form.backward ? GRAD_OUTPUT : RESULT, RESULT, RESULT);
+    if (t->form.layouts[t->in_place] & LAYOUT_EXPANDED ||
+        plain * t->form.layouts[RESULT] != plain * t->form.layouts[INPUT])
+        t->in_place = RESULT;
+}
+
+static bool may_be_absent(const trial *t, int which) {
+    if (which == WEIGHT || which == BIAS)
+        return true;
+    return t->norm.pass == CG_NORM_BACKWARD && !t->form.plain_passes &&
+           (which == RESULT || which == GRAD_WEIGHT || which == GRAD_BIAS);
+}
+
+static void draw_tensors(trial *t) {
+    const form *f = &t->form;
+    for (int i = 0; i < TENSORS; i++) {
+        array *a = &t->arrays[i];
+        const cg_dtype own = f->dtype == CG_FLOAT64 || percent(&t->r, 20) ? f->dtype : CG_FLOAT32;
+        *a = i < IMAGES ? array_create(f->dtype, f->rank, f->shape) : array_create(own, 1, &f->shape[1]);
+        const bool positive = i == WEIGHT || i == RUNNING_VAR || i == INVSTD;
+        place(t, a, i < IMAGES ? f->layouts[i] : ONE_OF(&t->r, 0, LAYOUT_STEPPED), positive ? 0.5 : -1, 2);
+        if (!may_be_absent(t, i) || percent(&t->r, 70))
+            *tensor_of(&t->norm, i) = a->tensor;
+    }
+    if (t->norm.result.dtype != CG_ABSENT)
+        t->norm.result = t->arrays[t->in_place].tensor;
+}
+
+/* Scales each channel, shifts, and keeps some samples and the last axis's odd positions. */
+static void draw_edits(trial *t, double *dy) {
+    const form *f = &t->form;
+    const int64_t per_channel[CG_MAX_RANK] = {1, f->shape[1], 1, 1, 1};
+    t->scale = array_create(CG_FLOAT32, f->rank, per_channel);
+    t->samples = array_create(CG_BOOL, 1, f->shape);
+    for (int64_t i = 0; i < t->scale.count; i++)
+        t->scale.values[i] = (double)ONE_OF(&t->r, -2, 1, 4);
+    for (int64_t i = 0; i < t->samples.count; i++)
+        t->samples.values[i] = percent(&t->r, 70);
+    array_place(&t->scale, (placement){0, 0, GUARD, FILL_NAN}, &t->r);
+    array_place(&t->samples, (placement){0, 0, GUARD, FILL_NAN}, &t->r);
+    t->edits = (cg_edits){
+        sizeof t->edits, {.tensor = t->scale.tensor}, {0.5}, .samples = {.values = t->samples.tensor}};
+    if (f->rank > 2)
+        t->edits.window[f->rank - 3] = (cg_slice){1, f->shape[f->rank - 1], 2};
+    t->norm.grad_output_edits = &t->edits;
+
+    int64_t at[CG_MAX_RANK] = {0};
+    for (int64_t i = 0; i < t->arrays[GRAD_OUTPUT].count; i++, next_index(&t->norm.grad_output, at)) {
+        const double edited = dy[i] * t->scale.values[at[1]] + 0.5;
+        const bool chosen = t->samples.values[at[0]] != 0 && (f->rank == 2 || at[f->rank - 1] % 2);
+        dy[i] = chosen ? round_to(f->dtype, f->dtype == CG_FLOAT64 ? edited : (float)edited) : 0;
+    }
+}
+
+static void compute_expected(trial *t) {
+    cg_norm wide = t->norm;
+    wide.engine = CG_ENGINE_REFERENCE;
+    for (int i = 0; i < TENSORS; i++) {
+        const array *a = &t->arrays[i];
+        t->expected[i] = allocate((size_t)a->count, sizeof(double));
+        memcpy(t->expected[i], a->values, (size_t)a->count * sizeof(double));
+        if (tensor_of(&wide, i)->dtype != CG_ABSENT)
+            *tensor_of(&wide, i) = cg_dense_tensor(t->expected[i == RESULT ? t->in_place : i], CG_FLOAT64,
+                                                   a->tensor.rank, a->tensor.shape);
+    }
+    const size_t bytes = (size_t)t->arrays[GRAD_OUTPUT].count * sizeof(double);
+    double *dy = memcpy(allocate(bytes, 1), t->expected[GRAD_OUTPUT], bytes);
+    if (t->form.lazy && t->form.backward)
+        draw_edits(t, dy);
+    wide.grad_output.data = dy;
+    CHECK_OK(cg_norm_run(&wide, NULL));
+    free(dy);
+}
+
+/* Every tensor, so those that should stay as they are too. */
+static bool is_right(trial *t, int which) {
+    array *a = &t->arrays[which];
+    const double *expected = t->expected[which];
+    const double values = (double)t->arrays[INPUT].count / (double)t->form.shape[1];
+    double size = which >= GRAD_WEIGHT ? sqrt(values) + 1 : 1;
+    for (int64_t i = 0; i < a->count; i++)
+        size = fmax(size, fabs(expected[i]));
+    const double summing =
+        ROUNDINGS * unit_roundoff(t->form.dtype == CG_FLOAT64 ? CG_FLOAT64 : CG_FLOAT32) * size;
+    bool right = array_fetch(a);
+    for (int64_t i = 0; right && i < a->count; i++) {
+        right =
+            fabs(a->values[i] - expected[i]) <= unit_roundoff(a->tensor.dtype) * fabs(expected[i]) + summing;
+        if (!right)
+            fprintf(stderr, "element %ld is %.9g, not %.9g\n", (long)i, a->values[i], expected[i]);
+    }
+    return right;
+}
+
+static void run_trial(const form *given, uint64_t seed, cg_engine engine) {
+    trial t = {{seed}};
+    t.form = given ? *given : draw_form(&t.r);
+    draw_options(&t);
+    draw_tensors(&t);
+    compute_expected(&t);
+
+    cg_norm_plan plan;
+    t.norm.engine = engine;
+    CHECK_OK(cg_norm_prepare(&t.norm, &plan));
+    CHECK(plan.engine == engine && plan.workspace <= t.norm.workspace_limit);
+    const int64_t bytes = (int64_t)plan.workspace;
+    buffer workspace = buffer_create(bytes, GUARD, 1, FILL_NAN);
+    buffer_upload(&workspace);
+    CHECK_OK(cg_norm_run_in(&t.norm, workspace.memory + workspace.start, plan.workspace, NULL));
+    CHECK(device_wait() && buffer_is_intact(&workspace, 0, workspace.start) &&
+          buffer_is_intact(&workspace, workspace.start + bytes, workspace.bytes));
+    for (int i = 0; i < TENSORS; i++)
+        if (!is_right(&t, i))
+            DIE("seed %lu, pass %d, %s: tensor %d is wrong", (unsigned long)seed, t.norm.pass, plan.kernel,
+                i);
+
+    buffer_destroy(&workspace);
+    for (int i = 0; i < TENSORS; i++) {
+        array_destroy(&t.arrays[i]);
+        free(t.expected[i]);
+    }
+    if (t.norm.grad_output_edits) {
+        array_destroy(&t.scale);
+        array_destroy(&t.samples);
+    }
+}
+
+static void expect_refusal(cg_status status, const char *message) {
+    if (status != CG_INVALID_VALUE || !strstr(cg_last_error(), message))
+        DIE("status %d with \"%s\", not \"%s\"", status, cg_last_error(), message);
+}
+
+/* Those that Python cannot make. */
+static void check_wrong_calls(void) {
+    static float x[1 << 16];
+    float mean = 0, variance = 0;
+    cg_norm norm = CG_NORM_INIT;
+    norm.pass = CG_NORM_STATISTICS;
+    norm.input = cg_dense_tensor(NULL, CG_FLOAT32, 2, (int64_t[]){COUNT_OF(x), 1});
+    norm.mean = cg_dense_tensor(&mean, CG_FLOAT32, 1, (int64_t[]){1});
+    expect_refusal(cg_norm_run(NULL, NULL), "norm is NULL");
+    expect_refusal(cg_norm_run(&(cg_norm){0}, NULL), "CG_NORM_INIT");
+    expect_refusal(cg_norm_prepare(&norm, NULL), "plan is NULL");
+    expect_refusal(cg_norm_run(&norm, NULL), "variance is absent");
+    norm.variance = cg_dense_tensor(&variance, CG_FLOAT32, 1, (int64_t[]){1});
+    expect_refusal(cg_norm_run(&norm, NULL), "input has elements, but its data is NULL");
+    norm.input.data = x;
+    x[0] = (float)COUNT_OF(x);
+    CHECK_OK(cg_norm_run(&norm, NULL));
+    CHECK(mean == 1 && variance == x[0] - 1);
+    norm.pass =
+        (cg_norm_pass)(CG_NORM_BACKWARD_APPLY + 1); // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+    expect_refusal(cg_norm_run(&norm, NULL), "no cg_norm_pass");
+}
+
+int main(int argc, char **argv) {
+    enum { SEEDS_PER_FORM = 12 };
+    device_choose(argc, argv);
+    const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;
+    const cg_engine engine = on_gpu ? CG_ENGINE_CUDA : CG_ENGINE_CPU;
+    check_wrong_calls();
+    for (uint64_t seed = 0; seed < COUNT_OF(forms) * SEEDS_PER_FORM; seed++)
+        run_trial(&forms[seed / SEEDS_PER_FORM], seed, engine);
+
+    static const char *const isas[] = {"portable", "avx2", "avx512"};
+    const char *more = getenv("NORM_TRIALS");
+    const uint64_t trials = (more ? strtoull(more, NULL, 10) : 0) + (on_gpu ? 0 : CPU_TRIALS);
+    for (uint64_t seed = 0; seed < trials; seed++) {
+        CHECK_OK(cg_override("isa", isas[seed % COUNT_OF(isas)]));
+        run_trial(NULL, seed, engine);
+    }
+    return EXIT_SUCCESS;
+}
