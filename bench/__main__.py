@@ -17,8 +17,9 @@ import convgrad as cg
 
 from .cpu import Cpu
 from .gpu import Gpu
-from .layers import MODES, SETS, Layer, load_layers
+from .layers import MODES, NORM_SETS, SETS, Layer, load_layers
 from .machine import Machine
+from .norm import NORM_PASSES
 from .passes import PASSES, PLAIN_PASSES, applies
 from .results import Results
 from .run import Job, Run
@@ -39,13 +40,17 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=["layers"],
         metavar="SET",
-        help=f"{', '.join(SETS)} or a JSON file like them",
+        help=f"{', '.join(SETS + NORM_SETS)} or a JSON file like them",
     )
     add("--layers", nargs="+", default=[], metavar="NAME", help="names or patterns, such as 'resnet-*'")
     add("--families", nargs="+", default=[], metavar="NAME", help="such as dense or depthwise")
     add("--modes", nargs="+", choices=MODES, metavar="MODE", help=", ".join(MODES))
     add(
-        "--passes", nargs="+", choices=[*PASSES, "all"], default=PLAIN_PASSES, help="default: the first three"
+        "--passes",
+        nargs="+",
+        choices=[*PASSES, "all"],
+        default=[*PLAIN_PASSES, *NORM_PASSES],
+        help="default: the first three, and batch norm's",
     )
     add(
         "--threads",

@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 SETS = ("layers", "heldout", "cliffs")
+NORM_SETS = ("norm", "norm-more")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Layer:
     name: str
     family: str
     input: list[int]
-    weight: list[int]
+    weight: list[int] = field(default_factory=list)  # none for a batch norm
     stride: int = 1
     padding: int = 0
     dilation: int = 1
@@ -51,6 +52,10 @@ class Layer:
     autotune: bool = True  # PyTorch would spend minutes on it for the largest layers
     huge: bool = False  # too large to compute again in float32, so checked against PyTorch itself
     keeps_up_with: str | None = None  # "pytorch" or an earlier layer; falling behind fails the row
+
+    @property
+    def is_norm(self) -> bool:
+        return not self.weight
 
     @property
     def output(self) -> list[int]:
@@ -74,8 +79,8 @@ class Layer:
 
 
 def load_layers(source: str, device: str) -> list[Layer]:
-    """Reads one of SETS, or a file. A CPU gets the layers that have a `cpu_input`, at that size."""
-    path = Path(__file__).with_name(f"{source}.json") if source in SETS else Path(source)
+    """Reads a named set, or a file. A CPU gets the layers that have a `cpu_input`, at that size."""
+    path = Path(__file__).with_name(f"{source}.json") if source in SETS + NORM_SETS else Path(source)
     layers = []
     for entry in json.loads(path.read_text()):
         cpu_input = entry.pop("cpu_input", None)

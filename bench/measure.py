@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from .contest import Call, Contest, Outcome
 from .layers import MODES, Layer, Mode
 from .machine import Machine, torch_flags, wall_seconds
+from .norm import NormOperands
 from .operands import Operands, make_operands
-from .passes import PASSES, Call, Contest
+from .passes import PASSES
 from .results import Row
 
 # PyTorch rounds some partial sums to 16 bits, so its results only have to show that the recipe is right.
@@ -23,8 +25,17 @@ class WrongResultError(Exception):
     pass
 
 
-def checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
-    """The largest difference over the largest value. NaN fails."""
+def _tensors(outcome: Outcome) -> tuple[torch.Tensor, ...]:
+    return outcome if isinstance(outcome, tuple) else (outcome,)
+
+
+def checked_error(who: str, result: Outcome, expected: Outcome, tolerance: float) -> float:
+    """The largest difference over the largest value, in the worst of the tensors. NaN fails."""
+    pairs = zip(_tensors(result), _tensors(expected), strict=True)
+    return max(_checked_error(who, *pair, tolerance) for pair in pairs)
+
+
+def _checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
     if result.shape != expected.shape:
         raise WrongResultError(f"{who} has shape {list(result.shape)}, not {list(expected.shape)}")
     difference, size = (
@@ -36,7 +47,7 @@ def checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, tolera
     return error
 
 
-def _expected(pass_name: str, data: Operands, contest: Contest) -> torch.Tensor:
+def _expected(pass_name: str, data: Operands | NormOperands, contest: Contest) -> Outcome:
     """The definition in strict float32, and without cuDNN, which both contenders may use."""
     if data.layer.huge:
         return next(iter(contest.recipes.values()))()
@@ -44,7 +55,7 @@ def _expected(pass_name: str, data: Operands, contest: Contest) -> torch.Tensor:
         return next(iter(PASSES[pass_name](data.in_float32()).recipes.values()))()
 
 
-def _peer_errors(recipes: dict[str, Call], expected: torch.Tensor) -> dict[str, float]:
+def _peer_errors(recipes: dict[str, Call], expected: Outcome) -> dict[str, float]:
     """Of the recipes that fit in memory. Their first call, made here, lets cuDNN autotune."""
     errors = {}
     for name, recipe in recipes.items():
@@ -56,7 +67,9 @@ def _peer_errors(recipes: dict[str, Call], expected: torch.Tensor) -> dict[str, 
     return errors
 
 
-def measure(row: Row, data: Operands, machine: Machine, options: dict[str, Any], repeats: int) -> None:
+def measure(
+    row: Row, data: Operands | NormOperands, machine: Machine, options: dict[str, Any], repeats: int
+) -> None:
     """Fills in `row`, its times last, so that a wrong result has none."""
     layer, mode = data.layer, MODES[row.mode]
     contest = PASSES[row.pass_name](data)
@@ -67,7 +80,7 @@ def measure(row: Row, data: Operands, machine: Machine, options: dict[str, Any],
 
         expected = _expected(row.pass_name, data, contest)
         # Memory that the allocator hands to convgrad next must not already hold a right answer.
-        torch.full_like(expected, math.nan, dtype=mode.dtype)
+        torch.full_like(_tensors(expected)[0], math.nan, dtype=mode.dtype)
         row.error = checked_error("convgrad", ours(), expected, mode.tolerance * (2 if layer.huge else 1))
         peer_errors = _peer_errors(contest.recipes, expected)
         del expected

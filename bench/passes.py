@@ -1,37 +1,20 @@
-"""What is timed: for each pass, convgrad's call, PyTorch's recipes and the least work that it takes."""
+"""What is timed: the contest of each pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import convgrad as cg
 
+from .contest import Call, Contest
 from .layers import Layer, Mode
-from .operands import Operands
-
-Call = Callable[[], torch.Tensor]
+from .norm import NORM_PASSES, NormOperands, make_norm_operands
+from .operands import Operands, make_operands
 
 PLAIN_PASSES = ("forward", "grad_input", "grad_weight")
 KEEP25_LEAST_CHANNELS = 32
-
-
-@dataclass(frozen=True)
-class Contest:
-    function: Callable[..., Any]
-    arguments: Callable[[], tuple[Any, ...]]  # built inside the timed call, as a user would
-    keywords: dict[str, Any]
-    recipes: dict[str, Call]  # PyTorch's; the first is the definition
-    flops: float
-    bytes: float
-
-    def call(self, options: dict[str, Any]) -> Call:
-        function, arguments, keywords = self.function, self.arguments, self.keywords | options
-        return lambda: function(*arguments(), **keywords)
-
-    def explain(self, options: dict[str, Any]) -> Any:
-        return cg.explain(self.function, *self.arguments(), **self.keywords, **options)
 
 
 def _contest(
@@ -103,10 +86,18 @@ def per_sample(data: Operands) -> Contest:
     return replace(contest, keywords=keywords, bytes=contest.bytes + (batch - 1) * data.w.nbytes)
 
 
-PASSES = {make.__name__: make for make in (forward, grad_input, grad_weight, keep25, affine, per_sample)}
+PASSES: dict[str, Callable[[Any], Contest]] = {
+    make.__name__: make for make in (forward, grad_input, grad_weight, keep25, affine, per_sample)
+} | NORM_PASSES
+
+
+def operands_of(layer: Layer, mode: Mode, device: str) -> Operands | NormOperands:
+    return make_norm_operands(layer, mode, device) if layer.is_norm else make_operands(layer, mode, device)
 
 
 def applies(name: str, layer: Layer, mode: Mode) -> bool:
+    if layer.is_norm or name in NORM_PASSES:
+        return layer.is_norm and name in NORM_PASSES and (len(layer.input) > 2 or not mode.channels_last)
     if name in PLAIN_PASSES:
         return True
     if layer.transposed or layer.family == "cliff":

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
-from .results import MIB, Results, Row, Summary, by_family, grouped
+from .results import MIB, Results, Row, Summary, by_family, grouped, with_norm_totals
 
 
 def _table(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -66,7 +66,7 @@ def markdown(results: Results, with_rows: bool) -> str:
             for name, value in results.setup.items()
         )
     ]
-    for section, rows in grouped(results.timed, lambda row: row.section).items():
+    for section, rows in grouped(with_norm_totals(results.timed), lambda row: row.section).items():
         parts += [
             f"### {section}",
             "PyTorch's time over convgrad's: geometric mean (worst row).",

@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from .results import MIB, Results, Row, Summary, by_family, grouped
+from .results import MIB, Results, Row, Summary, by_family, grouped, with_norm_totals
 
 _LABEL = "{:<23} {:<10} {:<11}"
 _FIGURES = "{:>11} {:>10} {:>6} {:>9} {:>11} {:>9} {:>7}  {}"
@@ -76,7 +76,7 @@ def _scaling(rows: list[Row]) -> list[str]:
 def summary_lines(results: Results) -> list[str]:
     lines = []
     for section, rows in grouped(results.timed, lambda row: row.section).items():
-        lines += _means(section, rows)
+        lines += _means(section, with_norm_totals(rows))
     lines += _scaling(results.timed)
     if results.failed:
         lines.append(f"\n{len(results.failed)} of {len(results.rows)} rows failed")

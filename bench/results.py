@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import TypeVar
@@ -75,6 +75,24 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Ro
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups
+
+
+def with_norm_totals(rows: list[Row]) -> list[Row]:
+    """Adds a row for each batch norm's two directions together."""
+    directions = (row for row in rows if row.pass_name in ("bn_forward", "bn_backward"))
+    return rows + [
+        replace(
+            pair[0],
+            pass_name="bn_both",
+            seconds=sum(row.seconds for row in pair),
+            peer_seconds=sum(row.peer_seconds for row in pair),
+            floor_seconds=sum(row.floor_seconds for row in pair),
+            scratch=max(row.scratch for row in pair),
+            peer_scratch=max(row.peer_scratch for row in pair),
+        )
+        for pair in grouped(directions, lambda row: (row.section, row.layer, row.mode)).values()
+        if len(pair) == 2
+    ]
 
 
 def by_family(rows: list[Row]) -> dict[str, list[Row]]:

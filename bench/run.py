@@ -11,8 +11,7 @@ import torch
 from .layers import Layer, Mode
 from .machine import Machine
 from .measure import host_seconds, measure
-from .operands import make_operands
-from .passes import PASSES
+from .passes import PASSES, operands_of
 from .report import HEADER, row_line, summary_lines
 from .results import MIB, Results, Row
 
@@ -58,7 +57,7 @@ class Run:
     def _compile_ahead(self) -> None:
         def plan(job: Job, pass_name: str) -> None:
             with suppress(Exception):  # the row will meet the same failure, and report it
-                contest = PASSES[pass_name](make_operands(job.layer, job.mode, self.machine.device))
+                contest = PASSES[pass_name](operands_of(job.layer, job.mode, self.machine.device))
                 contest.explain(self.options | {"allow_tf32": job.mode.tf32, "benchmark": False})
 
         with ThreadPoolExecutor(COMPILE_THREADS) as pool:
@@ -72,7 +71,7 @@ class Run:
         for pass_name in job.passes:
             row = Row(layer.set, layer.name, layer.family, job.mode.name, pass_name, threads)
             try:
-                data = data or make_operands(layer, job.mode, self.machine.device)
+                data = data or operands_of(layer, job.mode, self.machine.device)
                 measure(row, data, self.machine, self.options, self.repeats)
                 row.failure = self._broken_promise(row, layer)
             except Exception as error:  # one row's failure must not cost the others

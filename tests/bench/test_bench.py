@@ -24,7 +24,8 @@ def run(tmp_path):
         "cpu_input": [2, 4, 9, 8],
         "weight": [32, 4, 3, 2],
     }
-    (tmp_path / "tiny.json").write_text(json.dumps([layer | {"stride": 2, "padding": 1}]))
+    norm = {"name": "small", "family": "norm", "input": None, "cpu_input": [3, 4, 5, 6]}
+    (tmp_path / "tiny.json").write_text(json.dumps([layer | {"stride": 2, "padding": 1}, norm]))
     threads = torch.get_num_threads()
 
     def run_with(*flags):
@@ -51,7 +52,9 @@ def test_every_pass_is_checked_timed_and_rendered(run, capsys):
     assert {row.pass_name for row in results.timed} == set(PASSES)
     assert all(row.peer_seconds > 0 and row.floor_seconds > 0 and row.kernel for row in results.rows)
     assert "From 1 to 2 threads" in capsys.readouterr().out
-    assert render.markdown(results, with_rows=True).count("| tiny |") == len(results.rows)
+    page = render.markdown(results, with_rows=True)
+    assert page.count("| tiny |") == sum(row.layer == "tiny" for row in results.rows)
+    assert page.count("| small |") == 3 * 2 * 2  # each direction and both, in two modes, on two thread counts
 
 
 def test_chart_is_drawn(run, tmp_path):
@@ -74,7 +77,7 @@ def test_one_wrong_element_fails_its_row_and_the_command_only(run, monkeypatch, 
     monkeypatch.setattr(
         cg, "explain", lambda call, *args, **kw: explain(conv if call is faulty else call, *args, **kw)
     )
-    status, results = run("--modes", "fp32-first")
+    status, results = run("--modes", "fp32-first", "--layers", "tiny")
     assert status == 1
     assert [row.pass_name for row in results.failed] == ["forward"]
     assert "convgrad is off by" in results.failed[0].failure
