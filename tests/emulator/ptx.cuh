@@ -36,6 +36,7 @@ template <int Words> DEVICE uint32_t shared_word(uint32_t address, int k) {
 DEVICE uint32_t after_barrier(uint32_t address) { return address; }
 
 DEVICE void join_stream() {}
+DEVICE void prefetch(const void *) {}
 
 DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads, true); }
 

@@ -164,7 +164,13 @@ DEVICE void map_batch(const cg_norm_args &args, const batch<MAP_X> &packets, con
                 values[k] = fma(packets.x[p][k] - f.centre, f.slope,
                                 BACKWARD ? fma(values[k], f.gain, f.offset) : f.offset);
         }
-        store_packet<TYPE>(args.result, packets.at[p].target, values);
+        if constexpr (STREAMS == 2 && sizeof(raw) == sizeof(uint4)) {
+            raw packed;
+            store_packet<TYPE>(&packed, 0, values);
+            __stcs((uint4 *)((stored_t<TYPE> *)args.result + packets.at[p].target), *(uint4 *)&packed);
+        } else {
+            store_packet<TYPE>(args.result, packets.at[p].target, values);
+        }
     }
 }
 
@@ -185,12 +191,19 @@ DEVICE void sweep_map(const cg_norm_args &args, const seat &self, const duty &ta
 
 /* ---- Kernels ---- */
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    norm_whole(const __grid_constant__ cg_norm_args args) {
+DEVICE duty begin(const cg_norm_args &args, int32_t block, bool concludes) {
+    const duty task = duty::of(args, take_digit(block, args.tiles));
+    if (concludes && task.owner)
+        foresee(args, task.channel);
     join_stream();
     source::begin(args.dy);
+    return task;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    norm_whole(const __grid_constant__ cg_norm_args args) {
+    const duty task = begin(args, blockIdx.x, true);
     const seat self = seat::of(args, blockIdx.x);
-    const duty task = duty::of(args, self.tile);
     sum pivot;
     const pair<double> sums = sweep_sums(args, self, task, pivot);
     sweep_map(args, self, task,
@@ -199,10 +212,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     norm_sums(const __grid_constant__ cg_norm_args args) {
-    join_stream();
-    source::begin(args.dy);
+    const duty task = begin(args, blockIdx.x, false);
     const seat self = seat::of(args, blockIdx.x);
-    const duty task = duty::of(args, self.tile);
     sum pivot;
     const pair<double> sums = sweep_sums(args, self, task, pivot);
     if (task.owner)
@@ -226,10 +237,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     norm_map(const __grid_constant__ cg_norm_args args) {
-    join_stream();
-    source::begin(args.dy);
-    const seat self = seat::of(args, gridDim.x - 1 - blockIdx.x);
-    const duty task = duty::of(args, self.tile);
+    const int32_t block = gridDim.x - 1 - blockIdx.x;
+    const duty task = begin(args, block, true);
+    const seat self = seat::of(args, block);
     sweep_map(args, self, task, [&] {
         const sum pivot = task.saved_pivot(args);
         const pair<sum> sums = task.add_partials(args);

@@ -16,24 +16,49 @@ struct factors {
     sum centre, slope, gain, offset;
 };
 
-DEVICE double value_of(const cg_vector_args &vector, int64_t channel, double absent) {
-    return vector.type ? load_any<double>(vector.data, vector.type, channel * vector.stride) : absent;
+/* Out of line, as code size is compile time. */
+static __device__ __noinline__ double value_of(const cg_vector_args &vector, int64_t channel) {
+    return load_any<double>(vector.data, vector.type, channel * vector.stride);
 }
 
-/* Out of line, as code size is compile time. */
+/* One value from each vector that is present. Those in float32 are loaded side by side, as a block waits. */
+template <int Count>
+DEVICE void read_values(const cg_vector_args *const (&vectors)[Count], int64_t channel,
+                        double (&values)[Count]) {
+    float singles[Count];
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        singles[i] =
+            vectors[i]->type == FLOAT32 ? load<FLOAT32>(vectors[i]->data, channel * vectors[i]->stride) : 0;
+#pragma unroll
+    for (int i = 0; i < Count; i++)
+        if (vectors[i]->type)
+            values[i] = vectors[i]->type == FLOAT32 ? singles[i] : value_of(*vectors[i], channel);
+}
+
+/* Starts to bring what `conclude` reads into the L2 cache. */
+DEVICE void foresee(const cg_norm_args &args, int64_t channel) {
+    const cg_vector_args *const vectors[] = {&args.weight, &args.bias,
+                                             BACKWARD ? &args.mean : &args.running_mean,
+                                             BACKWARD ? &args.invstd : &args.running_var};
+#pragma unroll
+    for (const cg_vector_args *vector : vectors)
+        if (vector->type == FLOAT32)
+            prefetch((const float *)vector->data + channel * vector->stride);
+}
+
 static __device__ __noinline__ void publish(const cg_vector_args &vector, int64_t channel, double value) {
     if (vector.type)
         store_any(vector.data, vector.type, channel * vector.stride, value);
 }
 
-DEVICE double backward_centre(const cg_norm_args &args, int64_t channel) {
-    return args.from_output ? value_of(args.bias, channel, 0) : value_of(args.mean, channel, 0);
-}
-
 /* What the sums subtract from x. */
 DEVICE sum pivot_of(const cg_norm_args &args, int64_t channel) {
-    if (BACKWARD)
-        return (sum)backward_centre(args, channel);
+    if (BACKWARD) {
+        double centre[] = {0};
+        read_values({args.from_output ? &args.bias : &args.mean}, channel, centre);
+        return (sum)centre[0];
+    }
     if (args.positions == 0)
         return 0;
     const int64_t first = channel * args.channel_stride;
@@ -51,14 +76,16 @@ DEVICE factors factors_of(double centre, double slope, double gain, double offse
 
 DEVICE factors conclude_forward(const cg_norm_args &args, int64_t channel, sum pivot, pair<double> sums,
                                 bool publishes) {
-    const double weight = value_of(args.weight, channel, 1), bias = value_of(args.bias, channel, 0);
-    if (!args.sums && !args.running_mean.type)
-        return factors_of(value_of(args.mean, channel, 0), weight * value_of(args.invstd, channel, 0), 0,
-                          bias);
+    const bool given = !args.sums && !args.running_mean.type;
+    double values[] = {1, 0, 0, 0};
+    read_values({&args.weight, &args.bias, given ? &args.mean : &args.running_mean,
+                 given ? &args.invstd : &args.running_var},
+                channel, values);
+    const double weight = values[0], bias = values[1];
+    if (given)
+        return factors_of(values[2], weight * values[3], 0, bias);
 
-    const bool reads_running = publishes || !args.sums;
-    double mean = reads_running ? value_of(args.running_mean, channel, 0) : 0;
-    double variance = reads_running ? value_of(args.running_var, channel, 0) : 0;
+    double mean = values[2], variance = values[3];
     if (args.sums) {
         const double old_mean = mean, old_variance = variance, drift = sums.first / args.count;
         mean = pivot + drift;
@@ -81,14 +108,16 @@ DEVICE factors conclude_forward(const cg_norm_args &args, int64_t channel, sum p
 
 DEVICE factors conclude_backward(const cg_norm_args &args, int64_t channel, pair<double> sums,
                                  bool publishes) {
-    const double weight = value_of(args.weight, channel, 1), invstd = value_of(args.invstd, channel, 0);
-    const double centre = backward_centre(args, channel);
+    double values[] = {1, 0, 0};
+    read_values({&args.weight, &args.invstd, args.from_output ? &args.bias : &args.mean}, channel, values);
+    const double weight = values[0], invstd = values[1], centre = values[2];
     double unit = invstd; /* xhat = (x - centre) * unit */
     if (args.from_output)
         unit = weight == 0 ? 0 : 1 / weight;
-    const double grad_bias = args.sums ? sums.first : value_of(args.grad_bias, channel, 0);
-    const double grad_weight = args.sums ? (sums.second + ((sum)centre - centre) * sums.first) * unit
-                                         : value_of(args.grad_weight, channel, 0);
+    double gradients[] = {(sums.second + ((sum)centre - centre) * sums.first) * unit, sums.first};
+    if (!args.sums)
+        read_values({&args.grad_weight, &args.grad_bias}, channel, gradients);
+    const double grad_weight = gradients[0], grad_bias = gradients[1];
     if (publishes && args.sums) {
         publish(args.grad_weight, channel, grad_weight);
         publish(args.grad_bias, channel, grad_bias);

@@ -47,6 +47,9 @@ DEVICE void barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/* Into the L2 cache, which is coherent: it may come before join_stream. */
+DEVICE void prefetch(const void *place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
 /* One store of two or four words to global memory. The compiler tends to split one written in C. */
 template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
     static_assert(COUNT == 2 || COUNT == 4, "8 or 16 bytes");

@@ -15,7 +15,8 @@ static const double LEAST_FILLING = 0.8;
 
 typedef struct tuning {
     int64_t threads, resident, loads, lanes, gather_above;
-    bool streams, never_whole;
+    int64_t streams;
+    bool never_whole;
 } tuning;
 
 static tuning tuning_of(void) {
@@ -29,7 +30,7 @@ static tuning tuning_of(void) {
                     block[2],
                     lanes[variant / 10 % 10 % 3],
                     gather[variant / 100 % 10 % 3],
-                    variant / 1000 % 10 == 0,
+                    (variant / 1000 % 10 + 1) % 3,
                     variant / 10000 != 0};
 }
 

@@ -5,7 +5,8 @@
 #include "core/norm/problem.h"
 
 typedef struct cg_norm_tiling {
-    bool across, streams;
+    bool across;
+    int64_t streams;
     int64_t read;  /* elements in a packet */
     int64_t fold;  /* columns of one channel; above 1, they are the axis CG_W */
     int64_t lanes; /* packets across a tile */
