@@ -74,22 +74,28 @@ void cg_ahead_share(cg_ahead *ahead, int64_t calls) {
     }
 }
 
-void cg_ahead_pace(cg_ahead *ahead, int64_t turns, const char *first, int64_t bytes) {
-    if (bytes > 0 && ahead->count < CG_MAX_PIECES)
-        push(ahead, first, bytes);
-    const int64_t lines = ahead->share + bytes / CG_CACHE_LINE;
-    ahead->burst = ahead->count ? cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST) : 0;
+static int64_t burst_for(int64_t lines, int64_t turns) { return cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST); }
+
+void cg_ahead_pace(cg_ahead *ahead, int64_t turns) {
+    ahead->burst = ahead->count ? burst_for(ahead->share, turns) : 0;
 }
 
-void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, cg_product *product, const char *first,
-                 int64_t bytes) {
+void cg_product_pace(const cg_simd *simd, int64_t columns, cg_product *product, int64_t bytes) {
     const int64_t blocks = cg_ceil_div(product->row_count, simd->rows[columns - 1]),
                   steps = product->run_count * product->length;
     const int64_t lines = product->ahead->share + bytes / CG_CACHE_LINE;
-
     product->turn = cg_round_up(cg_min(blocks * steps * USUAL_BURST / (lines + 1), steps) + 1, LEAST_TURN);
-    const int64_t turns = cg_ceil_div(product->run_count, cg_runs_per_turn(product)) *
-                          cg_ceil_div(product->length, product->turn);
-    cg_ahead_pace(product->ahead, blocks * turns, first, bytes);
+    product->runs_per_turn = cg_max(product->turn / cg_max(product->length, 1), 1);
+    const int64_t turns =
+        cg_ceil_div(product->run_count, product->runs_per_turn) * cg_ceil_div(product->length, product->turn);
+    product->burst = burst_for(lines, blocks * turns);
+}
+
+void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_product *product,
+                 const char *first, int64_t bytes) {
+    cg_ahead *ahead = product->ahead;
+    if (bytes > 0 && ahead->count < CG_MAX_PIECES)
+        push(ahead, first, bytes);
+    ahead->burst = ahead->count ? product->burst : 0;
     simd->multiply[lanes][columns - 1](product);
 }

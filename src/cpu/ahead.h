@@ -13,12 +13,15 @@ void cg_ahead_add(cg_ahead *ahead, const cg_view *view, const cg_box *box);
 /* Shares what has been added among this many kernel calls. */
 void cg_ahead_share(cg_ahead *ahead, int64_t calls);
 
-/* Sets the pace for a call that will ask `turns` times, and that fetches `bytes` at `first` before its share.
- */
-void cg_ahead_pace(cg_ahead *ahead, int64_t turns, const char *first, int64_t bytes);
+/* Sets the pace for a call that will ask `turns` times. */
+void cg_ahead_pace(cg_ahead *ahead, int64_t turns);
 
-/* Sets the product's turn and the pace, and calls the kernel for `columns` columns. */
-void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, cg_product *product, const char *first,
-                 int64_t bytes);
+/* Sets the turn and burst for calls of this size, each of which fetches `bytes` before its share. That takes
+ * as long as a small call does, so like calls have it done once. */
+void cg_product_pace(const cg_simd *simd, int64_t columns, cg_product *product, int64_t bytes);
+
+/* Calls the kernel for `columns` columns, and has it fetch `bytes` at `first` before its share. */
+void cg_multiply(const cg_simd *simd, cg_lanes lanes, int64_t columns, const cg_product *product,
+                 const char *first, int64_t bytes);
 
 #endif

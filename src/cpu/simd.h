@@ -55,13 +55,9 @@ typedef struct cg_product {
     int64_t a_step, b_step;
     int64_t c_step; /* one vector, unless the lanes are pixels */
     bool add;
-    cg_ahead *ahead; /* has a turn for about every `turn` steps of a block of rows */
-    int64_t turn;
+    cg_ahead *ahead; /* has a turn of `burst` lines for about every `turn` steps of a block of rows */
+    int64_t turn, runs_per_turn, burst;
 } cg_product;
-
-static inline int64_t cg_runs_per_turn(const cg_product *product) {
-    return cg_max(product->turn / cg_max(product->length, 1), 1);
-}
 
 /* Taps of one row that meet neighbouring source positions. */
 typedef struct cg_chain {

@@ -148,7 +148,6 @@ static stage stage_of(const cg_job *job, int64_t task, int64_t block) {
                cg_job_part(job, task / t->tiles * t->counts[CG_C] + block)};
     if (!cg_sample_is_chosen(job->problem, k.site.first[CG_N]))
         k.part.source.count = 0;
-
     return k;
 }
 
@@ -167,31 +166,27 @@ static int64_t list_rows(const cg_worker *worker, const stage *k, int64_t phase,
     return count;
 }
 
-/* Fetches `bytes` at `next` meanwhile. Even without taps there is one call, which stores the bias or zeros.
- */
-static void multiply_taps(const cg_pairing *p, cg_product product, int64_t columns, const char *next,
-                          int64_t bytes) {
-    const int64_t calls =
-        cg_max(cg_ceil_div(product.run_count, taps_per_call(p, cg_max(product.length, 1))), 1);
-    for (int64_t call = 0, left = product.run_count; call < calls; call++) {
-        product.run_count = left / (calls - call);
-        cg_multiply(p->simd, p->lanes, columns, &product, next + call * (bytes / calls), bytes / calls);
-        product.runs += product.run_count;
-        product.add = true;
-        left -= product.run_count;
-    }
-}
-
-/* `following` is the filters that will be used after these. */
+/* `following` is the filters that will be used after these. Even without taps each point has one call, which
+ * stores the bias or zeros. */
 static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
     const cg_pairing *p = job->pairing;
-    const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, product.length) * bytes;
+    const cg_product whole = product;
+    const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, whole.length) * bytes;
+    const int64_t calls = cg_max(cg_ceil_div(whole.run_count, taps_per_call(p, cg_max(whole.length, 1))), 1);
+    const int64_t each = whole.run_count / calls, longer = whole.run_count % calls;
     const bool fetches = p->phases == 1 && job->schedule->bytes[CG_SHARED_FILTERS] > CACHED_WEIGHT_BYTES;
-    const char *bias = product.bias;
+    const int64_t fetched = fetches ? b_bytes / calls : 0;
+    product.run_count = each;
+    cg_product_pace(p->simd, columns, &product, fetched);
     for (int64_t point = 0; point < p->points; point++) {
-        product.bias = p->points == 1 || point == BIAS_POINT ? bias : NULL;
         const char *next = fetches && point + 1 == p->points ? following : product.b + b_bytes;
-        multiply_taps(p, product, columns, next, fetches ? b_bytes : 0);
+        product.bias = p->points == 1 || point == BIAS_POINT ? whole.bias : NULL;
+        product.runs = whole.runs;
+        for (int64_t call = 0; call < calls; call++, product.runs += product.run_count) {
+            product.run_count = each + (call < longer);
+            product.add = whole.add || call > 0;
+            cg_multiply(p->simd, p->lanes, columns, &product, next + call * fetched, fetched);
+        }
         product.a += job->tiling->source_size * bytes;
         product.b += b_bytes;
         product.c += job->tiling->dense_size * bytes;
@@ -246,7 +241,7 @@ static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
     slide.cells[CG_C] = k->part.dense.groups;
     slide.chain_count *= k->part.source.count;
     const int64_t strips = k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip);
-    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count, NULL, 0);
+    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count);
     simd->slide(&slide);
 }
 

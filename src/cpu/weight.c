@@ -86,21 +86,22 @@ static int64_t list_rows(const cg_worker *worker, const cg_site *site, int64_t p
     return count * channels;
 }
 
-static void multiply_lines(const cg_pairing *p, cg_product product, int64_t columns) {
-    const int64_t calls =
-        cg_min(cg_ceil_div(product.run_count * product.length, CALL_PIXELS), product.run_count);
-    for (int64_t call = 0, left = product.run_count; call < calls; call++) {
-        product.run_count = left / (calls - call);
-        cg_multiply(p->simd, p->lanes, columns, &product, NULL, 0);
-        product.runs += product.run_count;
-        left -= product.run_count;
-    }
-}
-
 static void multiply_points(const cg_tiling *t, cg_product product, int64_t columns, int64_t channels) {
     const cg_pairing *p = &t->pairing;
+    const cg_offsets *lines = product.runs;
+    const int64_t count = product.run_count;
+    const int64_t calls = cg_min(cg_ceil_div(count * product.length, CALL_PIXELS), count);
+    if (calls == 0)
+        return;
+    const int64_t each = count / calls, longer = count % calls;
+    product.run_count = each;
+    cg_product_pace(p->simd, columns, &product, 0);
     for (int64_t point = 0; point < p->points; point++) {
-        multiply_lines(p, product, columns);
+        product.runs = lines;
+        for (int64_t call = 0; call < calls; call++, product.runs += product.run_count) {
+            product.run_count = each + (call < longer);
+            cg_multiply(p->simd, p->lanes, columns, &product, NULL, 0);
+        }
         product.a += t->source_size * p->simd->bytes;
         product.b += t->dense_size * p->simd->bytes;
         product.c += cg_point_step(p, channels) * p->simd->bytes;

@@ -79,7 +79,7 @@ INLINE void start_block(block *k, const cg_product *p, const cg_offsets *row, in
 }
 
 INLINE void multiply(const cg_product *restrict p, cg_lanes lanes, int columns) {
-    const int64_t runs_per_turn = cg_runs_per_turn(p);
+    const int64_t runs_per_turn = p->runs_per_turn;
     for (int64_t first = 0; first < p->row_count; first += ROWS_FOR(columns)) {
         const cg_offsets *row = p->rows + first;
         const int64_t count = p->row_count - first;
