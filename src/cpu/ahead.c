@@ -74,7 +74,9 @@ void cg_ahead_share(cg_ahead *ahead, int64_t calls) {
     }
 }
 
-static int64_t burst_for(int64_t lines, int64_t turns) { return cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST); }
+static int64_t burst_for(int64_t lines, int64_t turns) {
+    return cg_min(lines / cg_max(turns, 1) + 1, MOST_BURST);
+}
 
 void cg_ahead_pace(cg_ahead *ahead, int64_t turns) {
     ahead->burst = ahead->count ? burst_for(ahead->share, turns) : 0;

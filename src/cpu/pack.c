@@ -62,8 +62,8 @@ static bool borrow(const cg_job *job, const cg_operand *operand, const cg_channe
         operand->picks[CG_C].kind != CG_PICK_ALL)
         return false;
     const int64_t in_vectors = p->lanes == CG_LANES_GROUPS ? channels->groups : channels->count;
-    const bool whole =
-        p->method == CG_SLIDING ? in_vectors >= p->simd->lanes : in_vectors % p->simd->lanes == 0;
+    const bool overlaps = p->method == CG_SLIDING && job->problem->op != CG_OP_WEIGHT; /* see cg_slide */
+    const bool whole = overlaps ? in_vectors >= p->simd->lanes : in_vectors % p->simd->lanes == 0;
     if (tile->padded && (!whole || (p->lanes == CG_LANES_GROUPS && channels->count > 1)))
         return false;
     /* Pixels that all fall into a few sets of the cache would push each other out. */

@@ -67,7 +67,7 @@ static bool suits(const cg_problem *problem, cg_approach approach, bool backward
     if (approach.method == CG_WINOGRAD)
         return cg_winograd_serves(problem, backward);
     if (approach.method == CG_SLIDING)
-        return problem->op != CG_OP_WEIGHT && widest == 1;
+        return widest == 1;
     return problem->op != CG_OP_WEIGHT || approach.lanes != CG_LANES_PIXELS;
 }
 

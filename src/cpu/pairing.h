@@ -26,7 +26,7 @@ typedef struct cg_axis {
 typedef enum cg_method {
     CG_DIRECT,
     CG_WINOGRAD, /* 3x3 filters, with lanes of channels: see cpu/winograd.h */
-    CG_SLIDING   /* depthwise forward and data passes, with lanes of groups */
+    CG_SLIDING   /* depthwise layers, with lanes of groups */
 } cg_method;
 
 typedef struct cg_approach {

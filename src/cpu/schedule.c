@@ -59,7 +59,7 @@ static double tile_cycles(const cg_tiling *t, cg_box box, bool source) {
     const double size = (double)(source ? t->source_size : t->dense_size);
     if (p->method == CG_WINOGRAD)
         box = cg_winograd_pixels(p, &box, source ? CG_FROM_SOURCE : CG_FROM_DENSE);
-    const bool in_place = p->method == CG_SLIDING && memory == CG_CHANNELS_LAST;
+    const bool in_place = p->method != CG_DIRECT && memory == CG_CHANNELS_LAST;
     return (in_place ? IN_PLACE_COST : 1) *
                move_cycles(p, box.count, layout != memory, memory, whole_pixels, t->counts[CG_W] == 1) +
            (p->method == CG_WINOGRAD ? size / (double)p->simd->lanes * CYCLES_PER_TRANSFORM : 0);
@@ -144,6 +144,8 @@ static double passing_share(const cg_pairing *p, const cg_problem *problem) {
         return 0.25;
     if (cg_pairing_streams(p))
         return -0.5; /* not even the tiles are used */
+    if (p->method == CG_SLIDING && p->source_memory == CG_CHANNELS_LAST)
+        return 0.75;
     return problem->op == CG_OP_WEIGHT ? 3 : 1.5;
 }
 
@@ -211,7 +213,7 @@ static bool improve(search *q, bool in_pairs) {
     return improved;
 }
 
-/* Goes downhill from tiles of at most these sizes. With one sample and one unit, every model takes them. */
+/* Goes downhill from tiles of at most these sizes. Every model takes one sample and one unit. */
 static void descend(search q, const int64_t most[CG_CUTS], search *winner) {
     cg_schedule found;
     q.best = &found;
@@ -247,12 +249,17 @@ bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const 
                         size_t limit, cg_schedule_model *model) {
     /* Cells of the batch, source channels, depth, height and width, then panels and units. */
     static const int64_t flat[CG_CUTS] = {1, 256, 1, 16, 128, 4, 1}, deep[CG_CUTS] = {1, 64, 4, 4, 16, 1, 1};
+    /* Whole pixels of a channels-last tensor are much cheaper than nearly whole ones, which no slope shows.
+     */
+    static const int64_t wide[CG_CUTS] = {1, 64, 1, 4, 16, 4, 256};
     search q = {
         pairing, problem, model, (double)limit, cache_budget(), .best = schedule, .best_cost = INFINITY};
     for (int shares = 1; shares >= 0; shares--) {
         q.shares = shares;
         descend(q, flat, &q);
         descend(q, deep, &q);
+        if (pairing->units > 1)
+            descend(q, wide, &q);
     }
     if (isinf(q.best_cost) || schedule->tiling.source_size + schedule->tiling.dense_size > MOST_TILE_ELEMENTS)
         return false;

@@ -21,6 +21,7 @@ enum {
     CG_MAX_PIECES = 1024,
 
     CG_SHORT_STRIP = 8,
+    CG_TAIL_STRIP = 4,
     CG_POINTS = 16
 };
 
@@ -74,10 +75,13 @@ typedef struct cg_tap_row {
 /* For each cell, and each unit of its cells[CG_C] channels, a vector of c becomes the sum over the rows,
  * their chains and each chain's taps t of a[starts + t * a_steps[CG_W]] * b[starts + t * b_step]. With the
  * cell, a and c move by their steps; with the unit, by one vector, and b by `unit_step`. The last of several
- * units ends at the last channel, so it may overlap the one before. Nothing outside the ranges is read. */
+ * units ends at the last channel, so it may overlap the one before. Nothing outside the ranges is read.
+ *
+ * `correlate` is its gradient: it adds each such element of a, times the cell's c, to the tap's b. It takes
+ * whole units only. */
 typedef struct cg_slide {
-    const char *a, *b;
-    char *c;
+    const char *a;
+    char *b, *c;
     const cg_chain *chains;
     const cg_tap_row *rows;
     int64_t chain_count, row_count, b_step, unit_step;
@@ -125,8 +129,11 @@ typedef struct cg_simd {
     int64_t rows[CG_MAX_COLUMNS];
     void (*multiply[CG_LANES_KINDS][CG_MAX_COLUMNS])(const cg_product *product);
 
-    int64_t strip; /* cells that `slide` sums at a time, or CG_SHORT_STRIP at the end of a line */
+    /* Cells taken at a time. At the end of a line `slide` takes CG_SHORT_STRIP, and `correlate` CG_TAIL_STRIP
+     * and then single ones. */
+    int64_t strip;
     void (*slide)(const cg_slide *slide);
+    void (*correlate)(const cg_slide *slide);
 
     void (*from_source)(const cg_plane *plane);
     void (*from_dense)(const cg_plane *plane);

@@ -45,10 +45,9 @@ static double panel_cycles(const cg_tiling *t, bool cached) {
     const cg_pairing *p = &t->pairing;
     const double taps = cg_tiling_taps(t), channels = (double)t->sizes[CG_C];
     if (p->method == CG_SLIDING) {
-        const cg_axis *width = &p->axes[CG_W];
         const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip));
         const double cells = (double)(t->lines * cg_round_up(t->sizes[CG_W], CG_SHORT_STRIP));
-        const double chains = taps / (double)cg_ceil_div(width->taps, cg_chain_step(width));
+        const double chains = taps / (double)cg_chain_taps(&p->axes[CG_W]);
         return cells * (1 + fmax(taps / 2, chains)) + strips * chains * CYCLES_PER_CHAIN;
     }
     const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
@@ -69,8 +68,8 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_OWN_FILTERS] = own * p->simd->bytes;
     s->bytes[CG_ROWS] = rows * (int64_t)sizeof(cg_offsets);
     if (p->method == CG_SLIDING) {
-        s->bytes[CG_TAPS] = p->axes[CG_W].taps * (int64_t)sizeof(cg_chain);
-        s->bytes[CG_ROWS] = p->taps / p->axes[CG_W].taps * (int64_t)sizeof(cg_tap_row);
+        s->bytes[CG_TAPS] = cg_chains_bytes(p);
+        s->bytes[CG_ROWS] = cg_tap_rows_bytes(p);
     }
 
     const double panels = (double)(t->sizes[CG_CUT_PANELS] * t->sizes[CG_CUT_UNITS] * p->points);

@@ -8,15 +8,23 @@
 #include <math.h>
 #include <string.h>
 
+#include "cpu/chains.h"
 #include "cpu/copy.h"
 #include "cpu/filters.h"
 #include "cpu/pack.h"
 #include "cpu/parallel.h"
 #include "cpu/passes.h"
 
-enum { CALL_PIXELS = 256, PIXELS_PER_TOTAL = 1 << 16, PARTS_PER_WORKER = 4, ADDED_AT_ONCE = 2048 };
+enum {
+    CALL_PIXELS = 256,
+    PIXELS_PER_TOTAL = 1 << 16,
+    STRIPS_PER_TOTAL = 512,
+    PARTS_PER_WORKER = 4,
+    ADDED_AT_ONCE = 2048
+};
 
-static const double CYCLES_PER_TILE = 400, CYCLES_PER_WRITTEN_WEIGHT = 1, CYCLES_PER_ADDED_WEIGHT = 0.7;
+static const double CYCLES_PER_TILE = 400, CYCLES_PER_WRITTEN_WEIGHT = 1, CYCLES_PER_ADDED_WEIGHT = 0.7,
+                    CYCLES_PER_CHAIN = 10;
 
 static int64_t part_count(const cg_tiling *t) {
     return t->counts[CG_C] * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
@@ -27,8 +35,30 @@ static int64_t block_count(const cg_tiling *t) { return t->sizes[CG_CUT_UNITS] *
 static int64_t block_size(const cg_tiling *t) { return cg_filters_size(&t->pairing, t->sizes[CG_C]); }
 static int64_t part_size(const cg_tiling *t) { return block_count(t) * block_size(t); }
 
+static int64_t strip_count(const cg_tiling *t, int64_t lines, int64_t width) {
+    const int64_t strip = t->pairing.simd->strip;
+    return lines * (width / strip + width % strip / CG_TAIL_STRIP + width % CG_TAIL_STRIP);
+}
+
 static int64_t tiles_per_total(const cg_tiling *t) {
+    if (t->pairing.method == CG_SLIDING)
+        return cg_ceil_div(STRIPS_PER_TOTAL, strip_count(t, t->lines, t->sizes[CG_W]));
     return cg_ceil_div(PIXELS_PER_TOTAL, cg_max(t->cells, CALL_PIXELS));
+}
+
+/* For one phase of one tile. */
+static double summing_cycles(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const double taps = cg_tiling_taps(t), blocks = (double)(block_count(t) * p->points);
+    if (p->method == CG_SLIDING) {
+        const double chains = taps / (double)cg_chain_taps(&p->axes[CG_W]);
+        return blocks *
+               ((double)t->cells * (1 + fmax(taps / 2, chains)) +
+                (double)strip_count(t, t->lines, t->sizes[CG_W]) * (taps + chains * CYCLES_PER_CHAIN));
+    }
+    const double rows = taps * (double)t->sizes[CG_C], width = (double)t->cells / (double)t->runs;
+    const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
+    return 2 * rows + blocks * calls * cg_product_cycles(p, rows, (double)t->runs / calls, width);
 }
 
 bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
@@ -43,13 +73,12 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_TOTALS] = s->splits == 1 && tiles > tiles_per_total(t) ? part_bytes : 0;
     s->bytes[CG_SHARED_FILTERS] = s->splits == 1 ? 0 : s->tasks * part_bytes;
     s->bytes[CG_ROWS] = p->taps * t->sizes[CG_C] * (int64_t)sizeof(cg_offsets);
+    if (p->method == CG_SLIDING) {
+        s->bytes[CG_TAPS] = cg_chains_bytes(p);
+        s->bytes[CG_ROWS] = cg_tap_rows_bytes(p);
+    }
 
-    const double rows = cg_tiling_taps(t) * (double)t->sizes[CG_C],
-                 width = (double)t->cells / (double)t->runs;
-    const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
-    const double phase = CYCLES_PER_TILE + 2 * rows +
-                         (double)(block_count(t) * p->points) * calls *
-                             cg_product_cycles(p, rows, (double)t->runs / calls, width);
+    const double phase = CYCLES_PER_TILE + summing_cycles(t);
     const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
     const double weights = (double)part_size(t) * (double)parts * (double)gradients;
     s->cycles =
@@ -111,13 +140,29 @@ static void multiply_points(const cg_tiling *t, cg_product product, int64_t colu
 static void foresee(cg_worker *worker, const cg_part *q, int64_t tile) {
     const cg_tiling *t = worker->job->tiling;
     cg_ahead_clear(&worker->ahead);
-    if (tile == t->tiles)
+    if (tile == t->tiles || cg_pairing_streams(&t->pairing))
         return;
     const cg_site site = cg_tiling_site(t, tile);
     cg_foresee_source(worker, &site, &q->source);
     cg_foresee_dense(worker, &site, &q->dense);
     const int64_t calls = cg_min(cg_ceil_div(t->cells, CALL_PIXELS), t->runs);
-    cg_ahead_share(&worker->ahead, t->pairing.phases * t->pairing.points * block_count(t) * calls);
+    cg_ahead_share(&worker->ahead, t->pairing.method == CG_SLIDING
+                                       ? 1
+                                       : t->pairing.phases * t->pairing.points * block_count(t) * calls);
+}
+
+/* Sliding is only ever paired forward, where there is one phase. */
+static void correlate_tile(cg_worker *worker, const cg_part *q, const cg_site *site, const cg_tile *source,
+                           const cg_tile *dense, char *sums) {
+    const cg_tiling *t = worker->job->tiling;
+    cg_slide slide = {.unit_step = block_size(t), .ahead = &worker->ahead};
+    slide.b = sums;
+    cg_site_chains(t, site, 0, source, dense, cg_worker_region(worker, CG_TAPS),
+                   cg_worker_region(worker, CG_ROWS), &slide);
+    slide.cells[CG_C] = q->units * t->pairing.unit_groups;
+    const int64_t strips = q->units * strip_count(t, t->lines, slide.cells[CG_W]);
+    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count);
+    t->pairing.simd->correlate(&slide);
 }
 
 static void sum_tile(cg_worker *worker, const cg_part *q, int64_t tile, char *sums) {
@@ -129,6 +174,10 @@ static void sum_tile(cg_worker *worker, const cg_part *q, int64_t tile, char *su
     const cg_tile source = cg_pack_source(worker, &site, &q->source),
                   dense = cg_pack_dense(worker, &site, &q->dense);
     foresee(worker, q, tile + 1);
+    if (p->method == CG_SLIDING) {
+        correlate_tile(worker, q, &site, &source, &dense, sums);
+        return;
+    }
     const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels), lanes = p->simd->lanes;
     for (int64_t phase = 0; phase < p->phases; phase++) {
         cg_lines lines = {.starts = cg_worker_region(worker, CG_LINES)};

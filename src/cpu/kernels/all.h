@@ -3,6 +3,7 @@
 #define CG_CPU_KERNELS_ALL_H
 
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/correlate.h"
 #include "cpu/kernels/edit.h"
 #include "cpu/kernels/move.h"
 #include "cpu/kernels/multiply.h"
@@ -21,6 +22,7 @@
      .multiply = {MULTIPLIES(multiply_channels), MULTIPLIES(multiply_groups), MULTIPLIES(multiply_pixels)},  \
      .strip = LONG_STRIP,                                                                                    \
      .slide = slide,                                                                                         \
+     .correlate = correlate,                                                                                 \
      .from_source = from_source,                                                                             \
      .from_dense = from_dense,                                                                               \
      .to_dense = to_dense,                                                                                   \
