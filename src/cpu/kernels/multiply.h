@@ -79,13 +79,19 @@ INLINE void start_block(block *k, const cg_product *p, const cg_offsets *row, in
 }
 
 INLINE void multiply(const cg_product *restrict p, cg_lanes lanes, int columns) {
-    const int64_t runs_per_turn = p->runs_per_turn;
+    /* Finding the way through the turns would take as long as such a sum does. */
+    const bool one_turn = p->run_count == 1 && p->length <= p->turn;
     for (int64_t first = 0; first < p->row_count; first += ROWS_FOR(columns)) {
         const cg_offsets *row = p->rows + first;
         const int64_t count = p->row_count - first;
         block k;
         start_block(&k, p, row, count, lanes, columns);
-        sum_runs(&k, p, runs_per_turn, lanes, columns);
+        if (one_turn) {
+            fetch_ahead(p->ahead);
+            sum_steps(&k, p, p->runs[0], p->length, lanes, columns);
+        } else {
+            sum_runs(&k, p, p->runs_per_turn, lanes, columns);
+        }
         real *c = (real *)p->c;
         const int64_t c_step = lanes == CG_LANES_PIXELS ? p->c_step : LANES;
         if (p->add) {
