@@ -1,4 +1,5 @@
 target_sources(convgrad_objects PRIVATE
+    band.c
     call.c
     choose.c
     edits.c

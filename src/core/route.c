@@ -10,7 +10,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_SLICES = 1 << 16 };
+enum { MAX_SLICES = 1 << 16, MAX_BANDED_SLICES = 1 << 20 };
 
 /* Norms hold the gradients of at most half the batch, and of no more samples than fit in this. */
 #define NORM_SUMS_BYTES ((int64_t)16 << 20)
@@ -140,6 +140,24 @@ static cg_route best_staged(const cg_request *request, const cg_route *whole) {
     return best;
 }
 
+/* For norms where not even one sample's gradient fits. A band takes half of the limit, which leaves the rest
+ * to the family. The first and the last band stand for all. */
+static void add_banded(const cg_request *request, cg_route whole, cg_routes *routes) {
+    const cg_problem *problem = &request->problem;
+    if (!cg_banding_init(&whole.banding, problem, request->limit / 2) || whole.banding.bytes > request->limit)
+        return;
+    whole.limit -= whole.banding.bytes;
+    cg_request band = *request;
+    band.problem = cg_band_at(&whole.banding, problem, 0, NULL);
+    cg_route route = best_staged(&band, &whole), last = route;
+    band.problem = cg_band_at(&whole.banding, problem, whole.banding.count - 1, NULL);
+    if (!route.family || judge(&band, &last) != FITS ||
+        cg_slicing_count(&route.slicing, problem) > MAX_BANDED_SLICES / whole.banding.count)
+        return;
+    route.seconds = route.seconds * (double)(whole.banding.count - 1) + last.seconds;
+    insert(routes, &route);
+}
+
 static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
                        cg_routes *routes) {
     cg_problem problem = request->problem;
@@ -158,8 +176,11 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
     }
 
     const cg_route best = best_staged(request, &whole);
-    if (!best.family)
+    if (!best.family) {
+        if (problem.op == CG_OP_NORMS)
+            add_banded(request, whole, routes);
         return;
+    }
     whole.limit = FRUGAL_BYTES;
     const bool lazy = !cg_operand_is_plain(&problem.x) || !cg_operand_is_plain(&problem.y);
     const cg_route frugal = lazy && request->limit > FRUGAL_BYTES ? best_staged(request, &whole) : best;

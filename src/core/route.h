@@ -3,6 +3,7 @@
 #ifndef CG_CORE_ROUTE_H
 #define CG_CORE_ROUTE_H
 
+#include "core/band.h"
 #include "core/engine.h"
 #include "core/override.h"
 #include "core/stage.h"
@@ -19,9 +20,10 @@ typedef struct cg_request {
 typedef struct cg_route {
     cg_engine engine;
     const cg_family *family;
-    cg_slicing slicing;
+    cg_banding banding;
+    cg_slicing slicing; /* of the problem, or of each band */
     unsigned staging;
-    int64_t limit; /* at most the request's */
+    int64_t limit; /* at most the request's; the bands' norms come on top */
     double seconds;
 } cg_route;
 

@@ -93,17 +93,33 @@ static cg_status walk_slices(const walk *w, const cg_problem *problem) {
     return CG_OK;
 }
 
+static cg_status walk_bands(const walk *w, const cg_problem *problem) {
+    const cg_banding *banding = &w->schedule->route.banding;
+    if (banding->count == 0)
+        return walk_slices(w, problem);
+    walk rest = *w;
+    rest.workspace = w->workspace ? w->workspace + banding->bytes : NULL;
+    for (int64_t index = 0; index < banding->count; index++) {
+        const cg_problem band = cg_band_at(banding, problem, index, w->workspace);
+        CG_TRY(walk_slices(&rest, &band));
+    }
+    if (w->growing)
+        w->growing->workspace += banding->bytes;
+    return cg_bands_join(banding, problem, w->workspace, &w->queue);
+}
+
 static cg_status walk_problem(const walk *w, const cg_problem *problem) {
     if (cg_problem_is_empty(problem))
         return CG_OK;
-    CG_TRY(w->schedule->route.family ? walk_slices(w, problem) : cg_finish_void(problem, &w->queue));
+    CG_TRY(w->schedule->route.family ? walk_bands(w, problem) : cg_finish_void(problem, &w->queue));
     return cg_finish_indices(problem, &w->queue);
 }
 
 static void describe(cg_schedule *schedule, const cg_problem *problem) {
     const cg_route *route = &schedule->route;
     const char *detail = schedule->steps ? schedule->steps->prepared.detail : "";
-    const int64_t count = route->family ? cg_slicing_count(&route->slicing, problem) : 1;
+    const int64_t count =
+        route->family ? cg_slicing_count(&route->slicing, problem) * cg_max(route->banding.count, 1) : 1;
     char slices[48] = "";
     if (count > 1)
         (void)snprintf(slices, sizeof slices, ", in %" PRId64 " slices", count);

@@ -29,7 +29,8 @@ bool cg_slicing_shrink(cg_slicing *slicing, const cg_problem *problem) {
 int64_t cg_slicing_count(const cg_slicing *slicing, const cg_problem *problem) {
     int64_t count = 1;
     for (int axis = 0; axis < CG_AXES; axis++)
-        count *= cg_ceil_div(cut_shape(problem)[axis], slicing->extent[axis]);
+        if (axis != CG_C)
+            count *= cg_ceil_div(cut_shape(problem)[axis], slicing->extent[axis]);
     return count;
 }
 
@@ -79,7 +80,7 @@ void cg_slice_at(const cg_slicing *slicing, const cg_problem *problem, int64_t i
     const bool sums_batch = !problem->per_sample && problem->op != CG_OP_NORMS;
     for (int axis = CG_AXES - 1; axis >= 0; axis--) {
         const int64_t total = cut_shape(problem)[axis], extent = slicing->extent[axis];
-        if (extent == total)
+        if (axis == CG_C || extent == total)
             continue;
         const int64_t runs = cg_ceil_div(total, extent), run = index % runs;
         index /= runs;

@@ -1,7 +1,8 @@
 /* Cuts a problem into smaller ones, along the batch and then depth, height and width.
  *
  * What is cut is the result if that has pixels, else y. The other operand is narrowed to what a slice meets,
- * so slices of a weight or bias gradient add up, and all others are disjoint. Channels are never cut. */
+ * so slices of a weight or bias gradient add up, and all others are disjoint. Only core/band.h cuts channels.
+ */
 #ifndef CG_CORE_SLICE_H
 #define CG_CORE_SLICE_H
 

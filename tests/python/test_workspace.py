@@ -79,6 +79,24 @@ def test_norms_never_hold_all_samples_gradients(target):
     assert plan.workspace < all_gradients / 16
 
 
+@every_device
+@pytest.mark.parametrize(("groups", "limit"), [(1, 50_000), (2, 12_000), (5, 9_000)])
+def test_norms_of_gradients_above_the_limit_go_by_bands_of_channels(target, groups, limit):
+    generator = torch.Generator().manual_seed(groups)
+    x, dy = (torch.randn(3, channels, 6, 7, generator=generator) for channels in (40, 70))
+    shape, kept = (70, 40 // groups, 3, 3), torch.arange(70) % 3 > 0
+    each = cg.conv_weight(
+        x.double(), shape, (dy * kept.view(-1, 1, 1)).double(), padding=1, groups=groups, per_sample=True
+    )
+    arguments = x.to(target.device), shape, cg.lazy(dy.to(target.device), channels=kept.to(target.device))
+    options = {"padding": 1, "groups": groups, "workspace_limit": limit}
+    plan = cg.explain(cg.conv_weight_norms, *arguments, **options)
+    assert plan.workspace <= limit < each[0].numel() * 4
+    assert plan.kernel.startswith("cpu_") or target.device != "cpu"
+    norms = cg.conv_weight_norms(*arguments, **options)
+    torch.testing.assert_close(norms.cpu().double(), each.flatten(1).norm(dim=1), rtol=2e-3, atol=0)
+
+
 # Without PyTorch, and with no temporaries, so that the process's peak is the call's.
 CPU_PEAK = """
 import sys, numpy as np, convgrad as cg
