@@ -11,6 +11,7 @@ enum {
     USUAL_CACHE = 512 << 10,
     LARGEST_CACHE = 2 << 20,
     RESERVE_PER_THREAD = 3 << 19,
+    MOST_RESERVE = 31 << 20, /* from 32 MiB on, glibc maps fresh pages for every call */
     MOST_TILE_ELEMENTS = 1 << 28
 };
 
@@ -239,8 +240,10 @@ static void descend(search q, const int64_t most[CG_CUTS], search *winner) {
 static void reserve(cg_schedule *s, const cg_problem *problem, size_t limit) {
     const cg_pairing *p = &s->tiling.pairing;
     const int64_t weights = p->units * p->panels * p->panel_width * p->points * p->taps * p->source_bound;
-    const size_t bytes = (size_t)(problem->op == CG_OP_WEIGHT ? 0 : weights * p->simd->bytes) +
-                         (size_t)problem->threads * RESERVE_PER_THREAD;
+    size_t bytes = (size_t)(problem->op == CG_OP_WEIGHT ? 0 : weights * p->simd->bytes) +
+                   (size_t)problem->threads * RESERVE_PER_THREAD;
+    if (bytes > MOST_RESERVE && s->workspace <= MOST_RESERVE)
+        bytes = MOST_RESERVE;
     if (cg_seconds_of(s->cycles) > LEAST_RESERVING_SECONDS && s->workspace < bytes && bytes <= limit)
         s->workspace = bytes;
 }
