@@ -14,15 +14,15 @@ static const struct {
 };
 
 /* Methods of a Library. */
-enum { READABLE, WRITABLE, WRITTEN, CAPSULE, EMPTY, SCRATCH, STREAM, DEFAULTS, DTYPE_NAME, METHODS };
+enum { READABLE, WRITABLE, WRITTEN, CAPSULE, EMPTY, SCRATCH, STREAM, QUEUED, DEFAULTS, DTYPE_NAME, METHODS };
 static PyObject *methods[METHODS];
 
 static PyObject *library_of;  /* the Python function */
 static PyObject *known_types; /* array type -> (its Library, its exchange table's capsule or None) */
 
 bool cg_py_arrays_init(void) {
-    static const char *const names[METHODS] = {"readable", "writable", "written",  "capsule",   "empty",
-                                               "scratch",  "stream",   "defaults", "dtype_name"};
+    static const char *const names[METHODS] = {"readable", "writable", "written", "capsule",  "empty",
+                                               "scratch",  "stream",   "queued",  "defaults", "dtype_name"};
     for (int i = 0; i < METHODS; i++) {
         methods[i] = PyUnicode_InternFromString(names[i]);
         if (!methods[i])
@@ -76,7 +76,7 @@ static bool join_library(cg_py_arrays *arrays, const char *name, PyObject *array
         return false;
     PyObject *library = PyTuple_GetItem(entry, 0);
     if (library == Py_None)
-        return cg_py_wrong_type(name, array, "a PyTorch tensor or NumPy array that holds its own data");
+        return cg_py_wrong_type(name, array, "a PyTorch, NumPy, CuPy or JAX array that holds its own data");
     *exchange = usable_exchange(PyTuple_GetItem(entry, 1));
     if (arrays->count == 0) {
         arrays->library = library;
@@ -108,6 +108,12 @@ static bool set_rank(const char *name, int rank, cg_tensor *tensor) {
                       rank);
 }
 
+/* Some CuPy releases divide a negative stride in bytes as if it were unsigned. This leaves all others alone.
+ */
+static int64_t signed_stride(int64_t stride, cg_dtype dtype) {
+    return (int64_t)((uint64_t)stride * dtypes[dtype].bytes) / dtypes[dtype].bytes;
+}
+
 static bool from_dlpack(const char *name, PyObject *array, const cg_dl_tensor *source, cg_tensor *tensor) {
     for (cg_dtype dtype = CG_FLOAT32; dtype <= CG_BOOL; dtype++)
         if (source->code == dtypes[dtype].code && source->bits == dtypes[dtype].bytes * CHAR_BIT)
@@ -123,7 +129,8 @@ static bool from_dlpack(const char *name, PyObject *array, const cg_dl_tensor *s
     uint64_t elements = 1;
     for (int axis = source->rank - 1; axis >= 0; axis--) {
         tensor->shape[axis] = source->shape[axis];
-        tensor->strides[axis] = source->strides ? source->strides[axis] : (int64_t)elements;
+        tensor->strides[axis] =
+            source->strides ? signed_stride(source->strides[axis], tensor->dtype) : (int64_t)elements;
         elements *= (uint64_t)source->shape[axis];
     }
     if (!source->data)
@@ -163,9 +170,13 @@ static bool from_buffer(const char *name, PyObject *array, cg_tensor *tensor) {
 }
 
 /* Puts the capsule in place of the held array. Left unclaimed, it frees its tensor when it is released. */
-static bool from_capsule(cg_py_arrays *arrays, cg_py_held *held, cg_tensor *tensor) {
+static bool from_capsule_or_buffer(cg_py_arrays *arrays, cg_py_held *held, cg_tensor *tensor) {
     PyObject *array = held->owner;
     PyObject *capsule = ASK(arrays, CAPSULE, array);
+    if (capsule == Py_None) {
+        Py_DECREF(capsule);
+        return from_buffer(held->name, array, tensor);
+    }
     const cg_dl_tensor *source = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
     bool ok = source ? from_dlpack(held->name, array, source, tensor) : refuse_export(held->name);
     held->owner = capsule;
@@ -188,14 +199,26 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
     *held = (cg_py_held){name, owner, tensor};
     *tensor = (cg_tensor){0};
     if (!exchange)
-        return PyObject_CheckBuffer(owner) ? from_buffer(name, owner, tensor)
-                                           : from_capsule(arrays, held, tensor);
+        return from_capsule_or_buffer(arrays, held, tensor);
     cg_dl_tensor source;
     return exchange->describe(owner, &source) == 0 ? from_dlpack(name, owner, &source, tensor)
                                                    : refuse_export(name);
 }
 
+/* Also after a failure, which may have left some passes queued. The call's own outcome is settled by now. */
+static void tell_queued(const cg_py_arrays *arrays) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *answer = ASK(arrays, QUEUED, arrays->first);
+    if (!answer)
+        PyErr_WriteUnraisable(arrays->library);
+    Py_XDECREF(answer);
+    PyErr_Restore(type, value, traceback);
+}
+
 void cg_py_release(cg_py_arrays *arrays) {
+    if (arrays->count > 0 && !arrays->exchange && arrays->held[0].tensor->device.kind == CG_DEVICE_CUDA)
+        tell_queued(arrays);
     PyMem_Free(arrays->heap);
     if (arrays->count > 0)
         Py_DECREF(arrays->first);

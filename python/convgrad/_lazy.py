@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, Generic, TypeVar, cast
 
 from convgrad import _choices, _core
-from convgrad._libraries import Array, library_of
+from convgrad._libraries import Array, Library, is_traced, library_of
 
 ArrayT = TypeVar("ArrayT")
 
@@ -40,26 +40,32 @@ def _accept_window(window: object) -> tuple[slice, ...] | None:
 class Lazy(_core.LazyBase, Generic[ArrayT]):
     """What `lazy` returns."""
 
-    __slots__ = ("_batched", "_channels", "_library", "_samples", "_scale", "_shift", "_tensor", "_window")
+    __slots__ = ("_batched", "_channels", "_given", "_library", "_samples", "_tensor", "_window")
 
     def __init__(
         self, tensor: ArrayT, scale: Any, shift: Any, channels: Any, samples: Any, window: Any
     ) -> None:
         if isinstance(tensor, Lazy):
             raise TypeError("tensor is lazy already; give all edits to one lazy(), or materialize() it first")
+        self._tensor: Array = tensor
+        self._window = _accept_window(window)
+        self._given: tuple[Any, ...] = (tensor, scale, shift, channels, samples, self._window)
+        spatial = len(self._window) if self._window else 1
+        self._batched = getattr(tensor, "ndim", 0) != 1 + spatial  # where no weight tells
+        self._library: Library | None = None
+        if not is_traced(tensor):
+            self._accept()
+
+    def _accept(self) -> Library:
+        """Checks the arrays. That has to wait while a compiler or torch.func traces them."""
+        tensor, scale, shift, channels, samples, _ = self._given
         library = library_of(tensor)
         if library is None:
             raise TypeError(
-                f"tensor has type {type(tensor).__name__}, but should be a PyTorch tensor or NumPy array"
+                f"tensor has type {type(tensor).__name__}, but should be a PyTorch, NumPy, CuPy or JAX array"
             )
-        self._library = library
-        self._tensor: Array = tensor
-        self._scale, self._shift = scale, shift
         self._channels = _choices.accept("channels", channels)
         self._samples = _choices.accept("samples", samples)
-        self._window = _accept_window(window)
-        spatial = len(self._window) if self._window else 1
-        self._batched = len(self.shape) != 1 + spatial  # where no weight tells
         self._check_choices()
         factors = _factor("scale", scale, 1.0), _factor("shift", shift, 0.0)
         try:
@@ -67,6 +73,8 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
         except (TypeError, ValueError) as error:
             message = str(error).replace("grad_output's ", "").replace("grad_output", "tensor")
             raise type(error)(message) from None
+        self._library = library
+        return library
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,8 +90,10 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
 
     def __repr__(self) -> str:
         names = ("scale", "shift", "channels", "samples", "window")
-        edits = "".join(f", {name}" for name in names if getattr(self, f"_{name}") is not None)
-        return f"<lazy {self._library} array of shape {tuple(self.shape)}{edits}>"
+        edits = "".join(
+            f", {name}" for name, edit in zip(names, self._given[1:], strict=True) if edit is not None
+        )
+        return f"<lazy {self._library or 'traced'} array of shape {tuple(self.shape)}{edits}>"
 
     def _check_choices(self) -> None:
         """What fits only another reading of the first axis is left to the call, which tells."""
@@ -121,12 +131,13 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
 
     def _edits(self, batched: bool, compact: bool) -> tuple[Any, ...]:
         """For the extension: scale, shift, channels, samples and the window's slices, as in a cg_edits."""
+        library = self._library or self._accept()
         channels, samples, *window = self._resolve(batched)
         return (
-            _factor("scale", self._scale, 1.0),
-            _factor("shift", self._shift, 0.0),
-            _choices.place(channels, self._library, self._tensor, as_indices=compact),
-            _choices.place(samples, self._library, self._tensor, as_indices=False),
+            _factor("scale", self._given[1], 1.0),
+            _factor("shift", self._given[2], 0.0),
+            _choices.place(channels, library, self._tensor, as_indices=compact),
+            _choices.place(samples, library, self._tensor, as_indices=False),
             *window,
         )
 

@@ -14,6 +14,9 @@ SMALL_SCRATCH = 2**18  # bytes; making an array for so little would be a good pa
 _ADAPTERS = (
     ("torch", "Tensor", "convgrad._torch"),
     ("numpy", "ndarray", "convgrad._numpy"),
+    ("cupy", "ndarray", "convgrad._cupy"),
+    ("jax", "Array", "convgrad._jax"),
+    ("convgrad._blank", "Blank", "convgrad._blank"),
 )
 
 
@@ -41,8 +44,8 @@ class Library(ABC):
         """Called after a write to the caller's array."""
 
     def capsule(self, array: Array) -> object:
-        """A "dltensor" capsule, for a type with neither DLPack's exchange table nor the buffer protocol."""
-        return array.__dlpack__()
+        """For a type without the exchange table: a "dltensor" capsule, or None for the buffer protocol."""
+        return None
 
     def on_host(self, array: Array) -> bool:
         return True
@@ -50,6 +53,9 @@ class Library(ABC):
     def stream(self, like: Array) -> int:
         """The handle of the GPU's current stream, for a type without DLPack's exchange table."""
         return 0
+
+    def queued(self, like: Array) -> None:  # noqa: B027 (most libraries order their work by the stream)
+        """For such a type too: called when a call has queued its work, while its arrays are still held."""
 
     def defaults(self, like: Array) -> tuple[bool, bool, bool, int]:
         """allow_tf32, deterministic, benchmark, and the number of CPU threads (0 leaves it to OpenMP)."""
@@ -91,3 +97,16 @@ def library_of_type(array_type: type) -> Library | None:
 def library_of(value: object) -> Library | None:
     value_type: Any = type(value)
     return library_of_type(value_type)
+
+
+def is_traced(value: object) -> bool:
+    """Whether it is a PyTorch tensor that only stands for one, as under torch.compile or torch.func."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return False
+    return bool(
+        torch.compiler.is_compiling()
+        or library_of(value) is None
+        or value.is_meta
+        or not torch._C._has_storage(value)
+    )

@@ -14,6 +14,16 @@ def _is_plain(array: Array) -> bool:
     return array.flags.aligned and array.dtype.isnative
 
 
+def numpy_name(dtype: Any, library: Library) -> str:
+    """For every library that uses NumPy's types."""
+    try:
+        return str(np.dtype(dtype).type.__name__)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dtype should be a NumPy type, such as numpy.float32, for {library} arrays"
+        ) from None
+
+
 class NumPy(Library):
     name = "NumPy"
 
@@ -31,10 +41,7 @@ class NumPy(Library):
         return out
 
     def dtype_name(self, dtype: Any) -> str:
-        try:
-            return str(np.dtype(dtype).type.__name__)
-        except (TypeError, ValueError):
-            raise TypeError("dtype should be a NumPy type, such as numpy.float32, for NumPy arrays") from None
+        return numpy_name(dtype, self)
 
     def empty(self, like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
         if 0 in shape:
