@@ -10,7 +10,7 @@ from torch.utils import dlpack
 from convgrad._libraries import Library
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     # Reading the older flag raises once the newer settings tell convolutions and RNNs apart.
     settings = getattr(cudnn, "conv", None)
     return bool(settings.fp32_precision == "tf32" if settings else cudnn.allow_tf32)
@@ -49,7 +49,7 @@ class PyTorch(Library):
         if like.is_cpu:  # as in PyTorch, the cuDNN flags leave the CPU alone
             return False, torch.are_deterministic_algorithms_enabled(), False, torch.get_num_threads()
         deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        return _allows_tf32(), deterministic, cudnn.benchmark, 0
+        return allows_tf32(), deterministic, cudnn.benchmark, 0
 
     def dtype_name(self, dtype: Any) -> str:
         if not isinstance(dtype, torch.dtype | str):

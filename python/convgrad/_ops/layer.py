@@ -1,0 +1,144 @@
+"""A convolution's geometry and flags, from any of PyTorch's spellings to one."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Axes = int | Sequence[int]
+Padding = int | Sequence[int | tuple[int, int]] | str
+
+
+class Layer(NamedTuple):
+    """The sequences have an entry for each spatial axis. A flag that is None follows PyTorch's setting."""
+
+    stride: Sequence[int]
+    before: Sequence[int]
+    after: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    transposed: bool
+    output_padding: Sequence[int]
+    benchmark: bool | None = None
+    deterministic: bool | None = None
+    allow_tf32: bool | None = None
+
+    def with_flags(self, benchmark: bool, deterministic: bool, allow_tf32: bool | None) -> "Layer":
+        tf32 = None if allow_tf32 is None else bool(allow_tf32)
+        return self._replace(benchmark=bool(benchmark), deterministic=bool(deterministic), allow_tf32=tf32)
+
+    def keywords(self) -> dict[str, Any]:
+        """For the C calls."""
+        even = self.before == self.after
+        return {
+            "stride": self.stride,
+            "padding": self.before if even else tuple(zip(self.before, self.after, strict=True)),
+            "dilation": self.dilation,
+            "groups": self.groups,
+            "transposed": self.transposed,
+            "output_padding": self.output_padding,
+            "benchmark": self.benchmark,
+            "deterministic": self.deterministic,
+            "allow_tf32": self.allow_tf32,
+        }
+
+    def output_size(self, input_size: Sequence[int], weight_size: Sequence[int]) -> tuple[int, ...]:
+        size = [input_size[0], weight_size[1] * self.groups if self.transposed else weight_size[0]]
+        for axis, stride in enumerate(self.stride):
+            reach = self.dilation[axis] * (weight_size[axis + 2] - 1) - self.before[axis] - self.after[axis]
+            last = input_size[axis + 2] - 1
+            if self.transposed:
+                extent = last * stride + reach + self.output_padding[axis] + 1
+            else:
+                extent = (last - reach) // stride + 1
+            size.append(extent if extent > 0 else 0)  # C explains what is wrong with such a call
+        return tuple(size)
+
+
+SCHEMA = (
+    "SymInt[] stride, SymInt[] padding_before, SymInt[] padding_after, SymInt[] dilation, SymInt groups, "
+    "bool transposed, SymInt[] output_padding, bool? benchmark, bool? deterministic, bool? allow_tf32"
+)
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} holds a {type(value).__name__}, but should hold only ints")
+        value = operator.index(value)
+    if value < least:
+        raise ValueError(f"{name} holds {value}, but should be at least {least}")
+    return value  # type: ignore[no-any-return]
+
+
+def _entries(name: str, value: Any, spatial: int) -> list[Any]:
+    entries = list(value) if isinstance(value, (tuple, list)) else [value]
+    if len(entries) not in (1, spatial):
+        raise ValueError(
+            f"{name} has {len(entries)} entries, but should have 1, or one for each spatial axis of this "
+            f"{spatial}D convolution"
+        )
+    return entries * (spatial // len(entries))
+
+
+def _axes(name: str, value: Axes, spatial: int, least: int) -> tuple[int, ...]:
+    return tuple([_integer(name, entry, least) for entry in _entries(name, value, spatial)])
+
+
+def _pairs(padding: Padding, taps: Sequence[int], dilation: Sequence[int]) -> list[Any]:
+    if not isinstance(padding, str):
+        entries = _entries("padding", padding, len(taps))
+        pairs = [entry if isinstance(entry, (tuple, list)) else (entry, entry) for entry in entries]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError(
+                f"padding is {padding}, but each entry should be an int or a (before, after) pair"
+            )
+        return pairs
+    if padding not in ("same", "valid"):
+        raise ValueError(f"padding is {padding!r}, but as a string it should be 'same' or 'valid'")
+    totals = [step * (taps[axis] - 1) if padding == "same" else 0 for axis, step in enumerate(dilation)]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _read(
+    weight_size: Sequence[int],
+    stride: Axes,
+    padding: Padding,
+    dilation: Axes,
+    groups: int,
+    transposed: bool = False,
+    output_padding: Axes = 0,
+) -> Layer:
+    spatial = len(weight_size) - 2
+    if not 1 <= spatial <= 3:
+        raise ValueError(f"weight has shape {tuple(weight_size)}, but should have 3, 4 or 5 axes")
+    strides, dilations = _axes("stride", stride, spatial, 1), _axes("dilation", dilation, spatial, 1)
+    if isinstance(padding, str) and padding == "same" and (transposed or max(strides) > 1):
+        raise ValueError(
+            "padding is 'same', which needs a stride of 1 and a convolution that is not transposed"
+        )
+    pairs = _pairs(padding, weight_size[2:], dilations)
+    return Layer(
+        strides,
+        tuple([_integer("padding", pair[0], 0) for pair in pairs]),
+        tuple([_integer("padding", pair[1], 0) for pair in pairs]),
+        dilations,
+        _integer("groups", groups, 1),
+        bool(transposed),
+        _axes("output_padding", output_padding if transposed else 0, spatial, 0),
+    )
+
+
+_read_cached = functools.lru_cache(maxsize=1024, typed=True)(_read)
+
+
+def layer_of(weight_size: Sequence[int], *geometry: Any) -> Layer:
+    """`geometry` is stride, padding, dilation, groups and, optionally, transposed and output_padding."""
+    if not torch.compiler.is_compiling():
+        try:
+            return _read_cached(weight_size, *geometry)
+        except TypeError:  # lists and symbolic sizes have no hash
+            pass
+    return _read(weight_size, *geometry)

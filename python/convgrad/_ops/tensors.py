@@ -1,0 +1,101 @@
+"""What the operations need to know about a tensor, and about the mode that PyTorch is in."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+
+LIBRARY = torch.library.Library("convgrad", "DEF")  # type: ignore[no-untyped-call]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CHANNELS_LAST = {3: (0, 2, 1), 4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether C may work on their memory behind the back of PyTorch's dispatcher."""
+    if (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_meta
+            or tensor._is_zerotensor()
+            or not _C._has_storage(tensor)
+        ):
+            return False
+    return True
+
+
+def in_transform() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def need_graph(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def check_tensor(name: str, value: object, optional: bool = False) -> None:
+    if not isinstance(value, Tensor) and not (optional and value is None):
+        raise TypeError(f"{name} has type {type(value).__name__}, but should be a PyTorch tensor")
+
+
+def shape_of(name: str, value: Tensor) -> torch.Size:
+    check_tensor(name, value)
+    return value.shape
+
+
+def check_mask(mask: Sequence[bool], length: int) -> None:
+    if not isinstance(mask, (tuple, list)) or len(mask) != length:
+        raise ValueError(f"output_mask should be a tuple or list of {length} booleans")
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As in PyTorch, the strides of axes of size 1 count: they carry the layout through a single channel."""
+    strides = tensor.stride()
+    return len(strides) > 2 and bool(0 < strides[1] < strides[2])
+
+
+class Outline(NamedTuple):
+    """A result that has yet to be made."""
+
+    size: Sequence[int]
+    dtype: torch.dtype
+    channels_last: bool
+
+    def strides(self) -> list[int]:
+        rank = len(self.size)
+        strides, step = [0] * rank, 1
+        for axis in reversed(_CHANNELS_LAST[rank] if self.channels_last else range(rank)):
+            strides[axis], step = step, step * self.size[axis]
+        return strides
+
+    def empty(self, like: Tensor) -> Tensor:
+        if not self.channels_last:
+            return like.new_empty(self.size, dtype=self.dtype)
+        order = _CHANNELS_LAST[len(self.size)]
+        return torch.empty_permuted(self.size, order, dtype=self.dtype, device=like.device)
+
+
+def outline_of(tensor: Tensor) -> Outline:
+    return Outline(tensor.shape, tensor.dtype, is_channels_last(tensor))
+
+
+def define(name: str, schema: str, run: Any, fake: Any) -> Any:
+    """A new operator. This costs less a call than `torch.library.custom_op`."""
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    operator = getattr(torch.ops.convgrad, name).default
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    return operator

@@ -1,0 +1,20 @@
+"""PyTorch's convolution and batch-norm modules, computed by convgrad."""
+
+from convgrad._ops.rules import Rule
+from convgrad.nn import functional
+from convgrad.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from convgrad.nn._convert import convert
+from convgrad.nn._queue import WeightGradientQueue
+
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Rule",
+    "WeightGradientQueue",
+    "convert",
+    "functional",
+]

@@ -1,0 +1,140 @@
+"""The convolution modules: PyTorch's own, with another forward pass."""
+
+from typing import Any, Unpack
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from convgrad._ops.layer import Axes
+from convgrad._ops.rules import Rule, rules_of
+from convgrad.nn._queue import WeightGradientQueue, check_queue
+from convgrad.nn.functional import Backward, _convolution
+
+
+def checked_backward(
+    input_rule: Rule | None = None,
+    weight_rule: Rule | None = None,
+    bias_rule: Rule | None = None,
+    queue: WeightGradientQueue | None = None,
+) -> Backward:
+    rules_of(input_rule, weight_rule, bias_rule)
+    check_queue(queue)
+    return {"input_rule": input_rule, "weight_rule": weight_rule, "bias_rule": bias_rule, "queue": queue}
+
+
+def padded(module: _ConvNd, input: Tensor) -> tuple[Tensor, Any]:
+    """The input after the module's padding mode, and the padding with zeros that is left to do."""
+    if module.padding_mode == "zeros":
+        return input, module.padding
+    return nn.functional.pad(input, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
+
+
+class Convolution(_ConvNd):
+    """What the six share. The rules are plain attributes even if they are modules, and so add no state."""
+
+    input_rule: Rule | None
+    weight_rule: Rule | None
+    bias_rule: Rule | None
+    queue: WeightGradientQueue | None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Backward.__optional_keys__:
+            checked_backward(**{name: value})
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _convolve(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Axes
+    ) -> Tensor:
+        geometry = (self.stride, padding, self.dilation, self.groups, self.transposed, output_padding)
+        steering = (self.input_rule, self.weight_rule, self.bias_rule, self.queue)
+        return _convolution(len(self.kernel_size), input, weight, bias, geometry, *steering)
+
+
+class Conv(Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Axes,
+        stride: Axes = 1,
+        padding: Axes | str = 0,
+        dilation: Axes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        **backward: Unpack[Backward],
+    ) -> None:
+        sizes: Any = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        super().__init__(*sizes, bias, padding_mode, device, dtype)  # type: ignore[call-arg]
+        vars(self).update(checked_backward(**backward))
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        input, padding = padded(self, input)
+        return self._convolve(input, weight, bias, padding, 0)
+
+
+class ConvTranspose(Convolution, _ConvTransposeNd):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Axes,
+        stride: Axes = 1,
+        padding: Axes = 0,
+        output_padding: Axes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Axes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        **backward: Unpack[Backward],
+    ) -> None:
+        sizes: Any = (in_channels, out_channels, kernel_size, stride, padding, output_padding, groups)
+        super().__init__(*sizes, bias, dilation, padding_mode, device, dtype)  # type: ignore[call-arg]
+        vars(self).update(checked_backward(**backward))
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode is {self.padding_mode!r}, but should be 'zeros' when transposed")
+        geometry: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
+        output_padding = tuple(self._output_padding(input, output_size, *geometry))
+        return self._convolve(input, self.weight, self.bias, self.padding, output_padding)
+
+
+class Conv1d(Conv, nn.Conv1d):
+    """`torch.nn.Conv1d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+class Conv2d(Conv, nn.Conv2d):
+    """`torch.nn.Conv2d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+class Conv3d(Conv, nn.Conv3d):
+    """`torch.nn.Conv3d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+class ConvTranspose1d(ConvTranspose, nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+class ConvTranspose2d(ConvTranspose, nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+class ConvTranspose3d(ConvTranspose, nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+
+CONVOLUTIONS: dict[type, type[nn.Module]] = {
+    nn.Conv1d: Conv1d,
+    nn.Conv2d: Conv2d,
+    nn.Conv3d: Conv3d,
+    nn.ConvTranspose1d: ConvTranspose1d,
+    nn.ConvTranspose2d: ConvTranspose2d,
+    nn.ConvTranspose3d: ConvTranspose3d,
+}

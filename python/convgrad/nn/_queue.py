@@ -1,0 +1,110 @@
+"""Weight gradients that are put off until the caller asks for them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convgrad._ops import conv, passes
+from convgrad._ops.layer import Layer
+from convgrad._ops.passes import WEIGHT
+from convgrad._ops.rules import Rules, edited
+from convgrad._ops.tensors import are_plain, check_tensor, in_transform, need_graph, outline_of
+
+
+class _Job(NamedTuple):
+    weight: Tensor
+    layer: Layer
+    rules: Rules | None
+    input: Tensor
+    grad_output: Tensor
+    versions: tuple[int, int]
+
+    def check(self) -> None:
+        if self.versions != (self.input._version, self.grad_output._version):
+            raise RuntimeError(
+                "the input or grad_output of a queued weight gradient has been modified in place since the "
+                f"backward pass; the weight has shape {tuple(self.weight.shape)}"
+            )
+
+    def gradient(self) -> Tensor:
+        operands = (self.input, None, edited(self.rules, WEIGHT, self.grad_output), None)
+        function = passes.run if are_plain(self.input, self.grad_output) else passes.dispatch
+        return function(WEIGHT, operands, self.layer, outline_of(self.weight))
+
+
+class _Enqueue(torch.autograd.Function):
+    """Hands on a convolution's output, and queues a job when its gradient comes back.
+
+    The weight is no input of this node, so its hooks stay silent until the job runs. `anchor` makes the
+    output require a gradient in its stead.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, input: Tensor, anchor: Tensor, job: tuple[Any, ...]) -> Tensor:
+        ctx.mark_dirty(output)  # otherwise it would count as a view, which an in-place ReLU may not write
+        ctx.save_for_backward(input)
+        ctx.job = job
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queue, weight, layer, rules = ctx.job
+        input, grad_output = ctx.saved_tensors[0], grad.detach()
+        queue._jobs.append(_Job(weight, layer, rules, input, grad_output, (input._version, grad._version)))
+        return grad, None, None, None
+
+
+class WeightGradientQueue:
+    """Given to a convolution as `queue=`, it takes the weight gradient out of the backward pass.
+
+    The queue holds each layer's input and grad_output until `run`. A copy or a pickle of it is empty.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: list[_Job] = []
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def take(self) -> "WeightGradientQueue":
+        """Moves all that is waiting to a new queue, such as one for each microbatch."""
+        taken = WeightGradientQueue()
+        taken._jobs, self._jobs = self._jobs, []
+        return taken
+
+    def run(self) -> None:
+        """Computes the waiting gradients and hands them to autograd, which adds them to `.grad`."""
+        for job in self._jobs:
+            job.check()
+        with torch.no_grad():
+            gradients = [job.gradient() for job in self._jobs]
+        weights = [job.weight for job in self._jobs]
+        self._jobs = []
+        if weights:
+            torch.autograd.backward(weights, gradients)
+
+    def _conv(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, rules: Rules | None
+    ) -> Tensor:
+        if not need_graph(weight):
+            return conv.conv(input, weight, bias, layer, rules)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._conv)(input, weight, bias, layer, rules)  # type: ignore[no-any-return,no-untyped-call]
+        if in_transform():
+            raise ValueError("queue is given, but torch.func and forward-mode gradients cannot be put off")
+        check_tensor("input", input)
+        if not conv.has_batch("input", input.shape, layer):
+            return self._conv(input.unsqueeze(0), weight, bias, layer, rules).squeeze(0)
+        input = conv.rounded(input, conv.autocast_dtype(input))
+        output = conv.conv(input, weight.detach(), bias, layer, rules)
+        anchor = output.new_empty(0).requires_grad_()
+        return _Enqueue.apply(output, input.detach(), anchor, (self, weight, layer, rules))  # type: ignore[no-any-return]
+
+
+def check_queue(queue: object) -> None:
+    if queue is not None and not isinstance(queue, WeightGradientQueue):
+        raise TypeError(f"queue has type {type(queue).__name__}, but should be a WeightGradientQueue")

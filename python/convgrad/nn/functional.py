@@ -1,0 +1,126 @@
+"""`torch.nn.functional`'s convolutions and batch norm. The convolutions also take rules and a queue."""
+
+from typing import Any, TypedDict, Unpack
+
+from torch import Tensor
+
+from convgrad._ops import conv
+from convgrad._ops.layer import Axes, Padding, layer_of
+from convgrad._ops.rules import Rule, rules_of
+from convgrad._ops.tensors import shape_of
+from convgrad.nn._queue import WeightGradientQueue, check_queue
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
+
+class Backward(TypedDict, total=False):
+    """The keywords that steer a convolution's backward pass."""
+
+    input_rule: Rule | None
+    weight_rule: Rule | None
+    bias_rule: Rule | None
+    queue: WeightGradientQueue | None
+
+
+def _convolution(
+    spatial: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: tuple[Any, ...],
+    input_rule: Rule | None = None,
+    weight_rule: Rule | None = None,
+    bias_rule: Rule | None = None,
+    queue: WeightGradientQueue | None = None,
+) -> Tensor:
+    size = shape_of("weight", weight)
+    conv.check_rank("weight", size, spatial)
+    layer, rules = layer_of(size, *geometry), rules_of(input_rule, weight_rule, bias_rule)
+    if queue is None:
+        return conv.conv(input, weight, bias, layer, rules)
+    check_queue(queue)
+    return queue._conv(input, weight, bias, layer, rules)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    dilation: Axes = 1,
+    groups: int = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    return _convolution(1, input, weight, bias, (stride, padding, dilation, groups), **backward)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    dilation: Axes = 1,
+    groups: int = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    return _convolution(2, input, weight, bias, (stride, padding, dilation, groups), **backward)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    dilation: Axes = 1,
+    groups: int = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    return _convolution(3, input, weight, bias, (stride, padding, dilation, groups), **backward)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    output_padding: Axes = 0,
+    groups: int = 1,
+    dilation: Axes = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    geometry = (stride, padding, dilation, groups, True, output_padding)
+    return _convolution(1, input, weight, bias, geometry, **backward)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    output_padding: Axes = 0,
+    groups: int = 1,
+    dilation: Axes = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    geometry = (stride, padding, dilation, groups, True, output_padding)
+    return _convolution(2, input, weight, bias, geometry, **backward)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Axes = 1,
+    padding: Padding = 0,
+    output_padding: Axes = 0,
+    groups: int = 1,
+    dilation: Axes = 1,
+    **backward: Unpack[Backward],
+) -> Tensor:
+    geometry = (stride, padding, dilation, groups, True, output_padding)
+    return _convolution(3, input, weight, bias, geometry, **backward)

@@ -1,0 +1,73 @@
+"""The PyTorch layer on a GPU. The tests share one layer, so as to share its kernels."""
+
+import pytest
+import torch
+from torch import nn
+from torch.backends import cudnn
+
+import convgrad as cg
+from convgrad.nn import WeightGradientQueue
+from support.modules import assert_near, loss_of, step, twins
+
+pytestmark = pytest.mark.gpu
+
+TF32 = 3e-3
+
+
+def layer_twins(**backward):
+    """PyTorch's is on the CPU, in float64."""
+    torch.manual_seed(0)
+    theirs, ours = twins(nn.Conv2d(32, 32, 3, padding=1), **backward)
+    return theirs.double(), ours.cuda(), torch.randn(4, 32, 16, 16, device="cuda")
+
+
+def expected_step(theirs, x):
+    return [each.cuda() for each in step(theirs, x.double().cpu())]
+
+
+def test_gradients_follow_the_tf32_and_determinism_settings():
+    theirs, ours, x = layer_twins()
+    assert_near(step(ours, x), expected_step(theirs, x), TF32)
+    with cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
+        first, second = step(ours, x), step(ours, x)
+    assert_near(first, expected_step(theirs, x), 2e-5)
+    assert all(map(torch.equal, first, second))
+
+
+def test_autocast_in_channels_last_with_kernels_compiled_ahead():
+    theirs, ours, x = layer_twins()
+    ours, x = ours.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+    with torch.autocast("cuda", torch.bfloat16):
+        output, results = ours(x), step(ours, x)
+    assert_near(results, expected_step(theirs, x), 0.03)
+    assert [each.dtype for each in results] == [torch.bfloat16] + [torch.float32] * 3
+    assert [each.stride() for each in results[:3]] == [x.stride(), x.stride(), ours.weight.stride()]
+    (planned,) = output.grad_fn.planned
+    real = cg.explain(cg.conv_weight, x.bfloat16(), ours.weight.shape, output, padding=1, out=results[2])
+    assert planned.result() == real
+
+
+def test_a_whole_step_replays_in_a_cuda_graph():
+    theirs, ours, x = layer_twins()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(ours, x)
+    with torch.cuda.graph(graph, stream=stream):
+        results = step(ours, x)
+    x.normal_()
+    graph.replay()
+    assert_near(results, expected_step(theirs, x), TF32)
+
+
+def test_a_pruning_rule_in_eager_mode_compiled_and_queued():
+    channels = torch.tensor([1, 5, 9, 30], device="cuda")
+    theirs, ours, x = layer_twins(weight_rule=lambda dy: cg.lazy(dy, channels=channels))
+    expected = expected_step(theirs, x)
+    expected[2] = torch.zeros_like(expected[2]).index_copy(0, channels, expected[2][channels])
+    assert_near(step(ours, x), expected, TF32)
+    assert_near(step(torch.compile(ours, fullgraph=True, backend="aot_eager"), x), expected, TF32)
+    ours.queue = WeightGradientQueue()
+    loss_of(ours(x)).backward()
+    ours.queue.run()
+    assert_near([ours.weight.grad], expected[2:3], TF32)
