@@ -1,0 +1,97 @@
+"""The samplers, inside Opacus, against Opacus without them."""
+
+import copy
+import importlib
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from convgrad.nn import convert
+from support.modules import LAYERS, layer_twins, loss_of
+
+opacus = pytest.importorskip("opacus")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TABLES = [
+    opacus.GradSampleModule.GRAD_SAMPLERS,
+    opacus.grad_sample.GradSampleModuleFastGradientClipping.NORM_SAMPLERS,
+]
+
+
+@pytest.fixture
+def register():
+    """A function that registers the samplers for this test alone."""
+    before = [dict(table) for table in TABLES]
+    yield lambda: importlib.reload(importlib.import_module("convgrad.opacus"))
+    for table, entries in zip(TABLES, before, strict=True):
+        table.clear()
+        table.update(entries)
+
+
+def samples_of(module, x, **options):
+    loss_of(opacus.GradSampleModule(module, **options)(x)).backward()
+    return [each.grad_sample for each in module.parameters()]
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if "batch" not in name])
+def test_per_sample_gradients_and_norms(name, register):
+    theirs, ours, x = layer_twins(name)
+    # Opacus's own sampler pads with zeros in every mode, so there it is asked for its general method.
+    expected = samples_of(copy.deepcopy(theirs), x, force_functorch=theirs.padding_mode != "zeros")
+    samplers = register()
+    for module in (theirs, ours):
+        assert [table[type(module)] for table in TABLES] == [samplers.grad_sampler, samplers.norm_sampler]
+        assert_close(samples_of(copy.deepcopy(module), x), expected)
+        ghost = opacus.grad_sample.GradSampleModuleFastGradientClipping(module)
+        loss_of(ghost(x)).backward()
+        assert_close(
+            ghost.get_norm_sample(), torch.cat([each.flatten(1) for each in expected], 1).norm(dim=1)
+        )
+
+
+def train_privately(model, mode):
+    torch.manual_seed(1)
+    data = torch.utils.data.TensorDataset(torch.randn(24, 2, 6, 6, dtype=torch.float64), torch.arange(24) % 3)
+    criterion = nn.CrossEntropyLoss()
+    private, optimizer, *criteria, loader = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.5),
+        criterion=criterion,
+        data_loader=torch.utils.data.DataLoader(data, batch_size=8),
+        noise_multiplier=0.1,
+        max_grad_norm=0.5,
+        grad_sample_mode=mode,
+    )
+    for x, labels in loader:
+        optimizer.zero_grad()
+        (*criteria, criterion)[0](private(x), labels).backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+def test_private_training_ends_at_the_same_weights(mode, register):
+    layers = [nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3, groups=2), nn.Flatten(), nn.Linear(16, 3)]
+    model = nn.Sequential(*layers).double()
+    expected = train_privately(copy.deepcopy(model), mode)
+    assert not torch.equal(expected[0], model[0].weight)
+    register()
+    assert_close(train_privately(convert(model), mode), expected)
+
+
+def test_an_empty_batch_and_a_frozen_weight(register):
+    samplers = register()
+    _, ours, x = layer_twins("empty-batch")
+    assert [len(each) for each in samples_of(ours, x)] == [0, 0]
+    ours.weight.requires_grad_(False)
+    for sampler in (samplers.grad_sampler, samplers.norm_sampler):
+        assert [each.ndim for each in sampler(ours, [x], x.new_ones(0, 3, 3, 4))] == [1]
+
+
+def test_rules_are_refused(register):
+    register()
+    _, ours, x = layer_twins("2d", weight_rule=torch.sign)
+    with pytest.raises(ValueError, match="weight_rule is set"):
+        samples_of(ours, x)
