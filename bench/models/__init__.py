@@ -1,0 +1,1 @@
+"""Whole models, converted, beside unconverted PyTorch."""

@@ -1,0 +1,125 @@
+"""Times the forward and backward pass of converted models beside unconverted PyTorch with cudnn.benchmark.
+
+Both are first checked against PyTorch in strict float32. Times are wall times. `first-step` is what
+compiling and loading kernels adds to the first step, and `tiny` the cost of a call with next to no work.
+"""
+
+import argparse
+import json
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import convgrad as cg
+
+from ..__main__ import _positive
+from ..layers import MODES
+from ..measure import WrongResultError
+from . import first_step, steps, tiny
+from .networks import MODELS, Workload
+
+PARTS = ("steps", "tiny", "first-step")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    add(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        help="default: all; on a CPU, which compiles nothing, the first two",
+    )
+    add(
+        "--models",
+        nargs="+",
+        choices=MODELS,
+        default=MODELS,
+        help="first-step takes the first model and mode",
+    )
+    add(
+        "--modes",
+        nargs="+",
+        choices=MODES,
+        metavar="MODE",
+        help="16-bit ones use autocast; default: tf32-first bf16-last, or fp32-first fp32-last on a CPU",
+    )
+    add("--batch", type=_positive, help="default: 128, or 2 for unet3d")
+    add("--size", type=_positive, help="of the images; default: 224, or 128 for unet3d")
+    add("--repeats", type=_positive, default=5, help="timed steps, of which the median counts (default: 5)")
+    add("--benchmark", action="store_true", help="let convgrad time its candidates too")
+    add("--profile", action="store_true", help="add each kernel's time to the JSON file")
+    add("--json", type=Path, metavar="FILE", help="write the results here, anew after each row")
+    return parser
+
+
+def _jobs(args: argparse.Namespace, device: str) -> Iterator[tuple[str, str, partial[dict[str, Any]]]]:
+    """The part, a label, and the measurement."""
+    modes = args.modes or (["tf32-first", "bf16-last"] if device == "cuda" else ["fp32-first", "fp32-last"])
+    works = [Workload(model, mode, device, args.batch, args.size) for model in args.models for mode in modes]
+    parts = args.parts or (PARTS if device == "cuda" else PARTS[:2])
+    if "tiny" in parts:
+        for each in dict.fromkeys([device, "cpu"]):
+            yield "tiny", f"tiny call, {each}", partial(tiny.measure, each)
+    for work in works if "steps" in parts else []:
+        measure = partial(steps.measure, work, args.repeats, args.benchmark, args.profile)
+        yield "steps", f"{work.model} {work.mode}", measure
+    if "first-step" in parts:
+        yield "first-step", f"{works[0].model} {works[0].mode}", partial(first_step.measure, works[0])
+
+
+def _describe(part: str, row: dict[str, Any]) -> str:
+    if part == "tiny":
+        return ", ".join(f"{name} {seconds * 1e6:.1f} us" for name, seconds in row["seconds"].items())
+    if part == "first-step":
+        return (
+            f"the first step adds {row['empty_cache_seconds']:.2f} s with an empty cache, and "
+            f"{row['full_cache_seconds']:.2f} s with a full one ({row['kernels']} kernels)"
+        )
+    sides = [
+        f"{side} {row[side]['seconds'] * 1e3:.1f} ms (host {row[side]['host_seconds'] * 1e3:.1f}, errors "
+        f"{row[side]['output_error']:.0e} {row[side]['gradient_error']:.0e})"
+        for side in ("convgrad", "pytorch")
+    ]
+    return f"{row['speedup']:.2f}x  {', '.join(sides)}"
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    setup = {
+        "command": shlex.join(["python", "-m", "bench.models", *argv]),
+        "device": torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads",
+        "versions": f"convgrad {cg.__version__}, PyTorch {torch.__version__}",
+    }
+    print(f"{setup['device']}; {setup['versions']}")
+    results: dict[str, Any] = {"setup": setup, "failed": []} | {part: [] for part in PARTS}
+    for part, label, measure in _jobs(args, device):
+        start = time.perf_counter()
+        try:
+            results[part].append(measure())
+            text = _describe(part, results[part][-1])
+        except (WrongResultError, ImportError, RuntimeError, ValueError) as error:
+            text = f"FAILED: {error}"
+            results["failed"].append(f"{label}: {error}")
+        print(f"{label:25}{text}  [{time.perf_counter() - start:.0f} s]", flush=True)
+        torch.cuda.empty_cache()
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1))
+    return 1 if results["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

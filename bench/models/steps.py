@@ -1,0 +1,117 @@
+"""Checks and times one model in one mode."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import convgrad.nn
+from convgrad._ops import ahead, passes
+from convgrad._ops.layer import layer_of
+from convgrad._ops.tensors import Outline, outline_of
+
+from ..layers import MODES
+from ..machine import torch_flags, wall_seconds
+from ..measure import WrongResultError
+from .networks import Workload
+
+# A deep network with random weights magnifies rounding, so convgrad's error is judged by PyTorch's own.
+ERROR_FACTOR = 3
+ERROR_FLOOR = 2e-3
+
+
+def flags(work: Workload, autotune: bool) -> AbstractContextManager[None]:
+    return torch_flags(tf32=MODES[work.mode].tf32, autotune=autotune)
+
+
+def results_of(model: nn.Module, step: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """The output, and all gradients as one vector."""
+    torch.manual_seed(0)  # for dropout
+    output = step().float()
+    return output, torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+
+def _errors(results: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> list[float]:
+    return [float((one - other).norm() / other.norm()) for one, other in zip(results, expected, strict=True)]
+
+
+def _compile_side_by_side(work: Workload, model: nn.Module, x: Tensor) -> None:
+    """Saves the benchmark's own time: PyTorch's forward pass shows every layer's shapes."""
+    planned = []
+
+    def plan(module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        geometry = (module.stride, module.padding, module.dilation, module.groups, module.transposed)
+        layer = layer_of(module.weight.shape, *geometry, module.output_padding)
+        tensors = (inputs[0], module.weight, output, module.bias)
+        wide: list[Outline | None] = [None if each is None else outline_of(each) for each in tensors]
+        for slot in (passes.OUTPUT, passes.WEIGHT, passes.INPUT)[: 3 - (inputs[0] is x)]:
+            outlines = [each and each._replace(dtype=output.dtype) for each in wide]
+            outlines[slot] = wide[slot]
+            planned.append(ahead.plan(slot, tuple(outlines), layer, x.get_device(), MODES[work.mode].tf32))
+
+    convolutions = [each for each in model.modules() if isinstance(each, nn.modules.conv._ConvNd)]
+    hooks = [each.register_forward_hook(plan) for each in convolutions]
+    with torch.no_grad(), work.autocast():
+        model(x)
+    for hook in hooks:
+        hook.remove()
+    futures.wait(planned)
+
+
+def _times(work: Workload, model: nn.Module, x: Tensor, repeats: int) -> dict[str, float]:
+    """Medians. Each step starts on an idle device; `host` is the time until its last call has returned."""
+    walls, hosts = [], []
+    for _ in range(1 + repeats):
+        work.wait()
+        start = time.perf_counter()
+        hosts.append(wall_seconds(lambda: work.step(model, x)))
+        work.wait()
+        walls.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(walls[1:]), "host_seconds": statistics.median(hosts[1:])}
+
+
+def _kernels(work: Workload, model: nn.Module, x: Tensor) -> dict[str, float]:
+    """The seconds of one step in each GPU kernel, or in each operator on a CPU, longest first."""
+    on_gpu = work.device == "cuda"
+    activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        work.step(model, x)
+        work.wait()
+    field = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    times = [(event.key, getattr(event, field) / 1e6) for event in profile.key_averages()]
+    return dict(sorted((entry for entry in times if entry[1] > 0), key=lambda entry: -entry[1]))
+
+
+def measure(work: Workload, repeats: int, benchmark: bool, profile: bool) -> dict[str, Any]:
+    """Raises WrongResultError before any time is taken."""
+    peer, x = work.build()
+    ours = convgrad.nn.convert(copy.deepcopy(peer))
+    strict = Workload(work.model, "fp32-first", work.device)
+    with flags(strict, autotune=False):
+        expected = results_of(peer, lambda: strict.step(peer, x))
+    with flags(work, autotune=True):
+        if work.device == "cuda":
+            _compile_side_by_side(work, peer, x)
+        peer_errors = _errors(results_of(peer, lambda: work.step(peer, x)), expected)
+    with flags(work, autotune=benchmark):
+        errors = _errors(results_of(ours, lambda: work.step(ours, x)), expected)
+    for name, error, peer_error in zip(("output", "gradient"), errors, peer_errors, strict=True):
+        if not error <= ERROR_FACTOR * peer_error + ERROR_FLOOR:
+            raise WrongResultError(f"the {name} is off by {error:.1e}, and PyTorch's by {peer_error:.1e}")
+
+    row: dict[str, Any] = {"model": work.model, "mode": work.mode, "input": work.shape}
+    for side, model, autotune, off in [
+        ("pytorch", peer, True, peer_errors),
+        ("convgrad", ours, benchmark, errors),
+    ]:
+        with flags(work, autotune):
+            row[side] = _times(work, model, x, repeats) | {"output_error": off[0], "gradient_error": off[1]}
+            if profile:
+                row[side]["kernels"] = _kernels(work, model, x)
+    return row | {"speedup": row["pytorch"]["seconds"] / row["convgrad"]["seconds"]}
