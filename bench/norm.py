@@ -64,7 +64,10 @@ def bn_forward(data: NormOperands) -> Contest:
 
 
 def bn_backward(data: NormOperands) -> Contest:
-    _, mean, invstd, reserve, route = data.forward()
+    """Both get statistics that do not depend on the layout, as PyTorch's saved ones do."""
+    reserve, route = data.forward()[3:]
+    var, mean = torch.var_mean(data.in_float32().x, [0, *range(2, data.x.ndim)], correction=0)
+    invstd = (var + EPS).rsqrt()
 
     def plain() -> Outcome:
         gradients: Outcome = torch.ops.aten._batch_norm_impl_index_backward.default(

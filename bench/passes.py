@@ -56,7 +56,10 @@ def keep25(data: Operands) -> Contest:
         dy = data.dy.movedim(1, innermost).index_select(innermost, data.kept).movedim(innermost, 1)
         return torch.zeros_like(data.w).index_copy_(0, data.kept, data.grad_weight(dy, fewer_filters))
 
-    recipes = {"mask": lambda: data.grad_weight(data.dy, data.w).mul_(mask), "slice": slice_and_scatter}
+    recipes: dict[str, Call] = {
+        "mask": lambda: data.grad_weight(data.dy, data.w).mul_(mask),
+        "slice": slice_and_scatter,
+    }
     return _weight_contest(
         data, lambda: cg.lazy(data.dy, channels=data.kept), recipes, len(data.kept) / len(data.w)
     )

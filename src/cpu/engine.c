@@ -126,4 +126,4 @@ FAMILY(cpu_thin, CG_LANES_PIXELS, CG_DIRECT);
 static const cg_family *const families[] = {&cpu_dense, &cpu_winograd,       &cpu_grouped, &cpu_depthwise,
                                             &cpu_thin,  &cg_cpu_bias_family, NULL};
 
-const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL, families};
+const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL, families, &cg_cpu_norm};

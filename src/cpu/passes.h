@@ -2,6 +2,7 @@
 #ifndef CG_CPU_PASSES_H
 #define CG_CPU_PASSES_H
 
+#include "core/norm/problem.h"
 #include "cpu/job.h"
 
 /* CG_OP_FORWARD and CG_OP_DATA. */
@@ -17,5 +18,7 @@ cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepare
 
 /* CG_OP_BIAS. */
 extern const cg_family cg_cpu_bias_family;
+
+extern const cg_norm_kernels cg_cpu_norm;
 
 #endif

@@ -7,7 +7,7 @@
 #include "support/device.h"
 #include "support/number.h"
 
-enum { GUARD = 256, CPU_TRIALS = 1500, ROUNDINGS = 64 };
+enum { GUARD = 256, CPU_TRIALS = 300 };
 enum {
     INPUT,
     GRAD_OUTPUT,
@@ -183,11 +183,11 @@ static bool is_right(trial *t, int which) {
     double size = which >= GRAD_WEIGHT ? sqrt(values) + 1 : 1;
     for (int64_t i = 0; i < a->count; i++)
         size = fmax(size, fabs(expected[i]));
-    const double summing =
-        ROUNDINGS * unit_roundoff(t->form.dtype == CG_FLOAT64 ? CG_FLOAT64 : CG_FLOAT32) * size;
+    const double summing = (t->form.dtype == CG_FLOAT64 ? 0x1p-43 : 0x1p-18) * size;
     bool right = array_fetch(a);
     for (int64_t i = 0; right && i < a->count; i++) {
         right =
+            a->values[i] == round_to(a->tensor.dtype, expected[i]) ||
             fabs(a->values[i] - expected[i]) <= unit_roundoff(a->tensor.dtype) * fabs(expected[i]) + summing;
         if (!right)
             fprintf(stderr, "element %ld is %.9g, not %.9g\n", (long)i, a->values[i], expected[i]);

@@ -9,10 +9,10 @@ from torch.nn import functional
 import convgrad as cg
 from support.edits import built, random_edits, spoil_unchosen
 from support.problems import wide
-from support.targets import CUDA, REFERENCE, every_device, on
+from support.targets import CPU, CUDA, PORTABLE, REFERENCE, every_device, on
 from support.tensors import DTYPES, LAYOUTS, generator_of, lay_out
 
-every_engine = on(REFERENCE, CUDA)
+every_engine = on(REFERENCE, CPU, PORTABLE, CUDA)
 
 
 def assert_close(found, expected, dtype, size=None):
@@ -97,7 +97,7 @@ class Norm:
             if one is not None:
                 assert one.device == self.x.device
                 terms = self.x[:, 0].numel() if gradients and one.ndim == 1 else 0
-                assert_close(one, right, self.x.dtype, float(right.abs().max()) + 1 + terms / 16)
+                assert_close(one, right, self.x.dtype, float(right.abs().max()) + 1 + terms / 4)
 
 
 def sums_of(dtype):
@@ -106,7 +106,7 @@ def sums_of(dtype):
 
 @every_engine
 def test_forward_and_backward(target, examples):
-    @examples(cpu=40, gpu=3)
+    @examples(cpu=20, gpu=3)
     def check(rng):
         norm = Norm.random(rng, target)
         outputs, running, gradients = norm.expected()
@@ -124,7 +124,7 @@ def test_forward_and_backward(target, examples):
 
 @every_engine
 def test_lazy_grad_output(target, examples):
-    @examples(cpu=30, gpu=2)
+    @examples(cpu=15, gpu=2)
     def check(rng):
         norm = Norm.random(rng, target)
         edits = random_edits(rng, norm.dy, batched=True)

@@ -110,6 +110,8 @@ typedef struct cg_norm_kernels {
 
     /* The workspace holds garbage and is aligned to CG_WORKSPACE_ALIGNMENT. */
     cg_status (*run)(const cg_norm_problem *problem, size_t limit, void *workspace);
+
+    bool stages; /* whether it is slow on a dy that runs along another axis than the lead */
 } cg_norm_kernels;
 
 #endif

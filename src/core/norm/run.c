@@ -35,7 +35,7 @@ static void stage_grad_output(call *self) {
     cg_norm_problem *problem = &self->problem;
     const cg_view *lead = cg_norm_lead(problem), *result = &problem->result;
     const cg_layout layout = cg_view_layout(lead, CG_CHANNELS_FIRST);
-    if (self->engine->id == CG_ENGINE_REFERENCE || cg_view_count(lead) == 0)
+    if (!self->engine->norm->stages || cg_view_count(lead) == 0)
         return;
     bool astray = false;
     for (int axis = 0; axis < CG_AXES; axis++)

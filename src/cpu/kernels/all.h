@@ -7,6 +7,7 @@
 #include "cpu/kernels/edit.h"
 #include "cpu/kernels/move.h"
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/norm.h"
 #include "cpu/kernels/regroup.h"
 #include "cpu/kernels/slide.h"
 #include "cpu/kernels/sum.h"
@@ -33,6 +34,8 @@
      .clear = clear_strip,                                                                                   \
      .edit = edit_strip,                                                                                     \
      .regroup = regroup,                                                                                     \
+     .norm_sums = norm_sums,                                                                                 \
+     .norm_map = norm_map,                                                                                   \
      .add = add_vectors,                                                                                     \
      .total = total_strip}
 

@@ -179,4 +179,4 @@ static size_t workspace_of(const cg_norm_problem *problem, size_t limit) {
     return cg_norm_tiling_of(problem, limit).workspace;
 }
 
-const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run};
+const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true};
