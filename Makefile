@@ -4,6 +4,7 @@
 #   make build      the library, the Python package (in build/python) and the C tests
 #   make test       all tests; test-c and test-python run one half
 #   make sanitize   the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-arm   the C tests for AArch64, under qemu; needs gcc-aarch64-linux-gnu and qemu-user
 #   make bench      the benchmark; pass its options in ARGS
 #   make lint       formatters, clang-tidy, ruff and mypy
 #   make format     reformat the sources
@@ -29,7 +30,7 @@ FORMATTED = $(shell find include src python tests examples bench \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: build package configure run test test-c test-python sanitize bench lint format clean
+.PHONY: build package configure run test test-c test-python test-arm sanitize bench lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -61,6 +62,14 @@ sanitize:
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
+
+# qemu keeps a record for each page of the terabytes that test_extremes reserves, and would run out of memory.
+test-arm:
+	@$(call configure) -B $(BUILD)/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		"-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64;-L;/usr/aarch64-linux-gnu"
+	@$(call compile,$(BUILD)/arm) --target tests/c/all
+	$(ctest) --test-dir $(BUILD)/arm --label-regex '^c$$' --exclude-regex 'avx|cuda|extremes'
 
 lint: build
 	@$(call with,lint) clang-format --dry-run --Werror $(FORMATTED)
