@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from opacus.grad_sample import register_grad_sampler, register_norm_sampler
+from opacus.validators import ModuleValidator
 from torch import Tensor
 
 from convgrad import _core
 from convgrad._ops.layer import layer_of
+from convgrad.nn._batch_norm import BATCH_NORMS
 from convgrad.nn._conv import CONVOLUTIONS, Convolution, padded
 
 __all__ = ["grad_sampler", "norm_sampler"]
@@ -74,3 +76,8 @@ def norm_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -
 _LAYERS = [*CONVOLUTIONS, *CONVOLUTIONS.values()]
 register_grad_sampler(_LAYERS)(grad_sampler)
 register_norm_sampler(_LAYERS)(norm_sampler)
+
+# Opacus knows batch norm, which mixes samples, by its exact type.
+for _theirs, _ours in BATCH_NORMS.items():
+    ModuleValidator.VALIDATORS[_ours] = ModuleValidator.VALIDATORS[_theirs]
+    ModuleValidator.FIXERS[_ours] = ModuleValidator.FIXERS[_theirs]

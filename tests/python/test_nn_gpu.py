@@ -71,3 +71,20 @@ def test_a_pruning_rule_in_eager_mode_compiled_and_queued():
     loss_of(ours(x)).backward()
     ours.queue.run()
     assert_near([ours.weight.grad], expected[2:3], TF32)
+
+
+def test_batch_norm_in_eager_mode_captured_and_compiled():
+    theirs, ours = twins(nn.BatchNorm2d(32).cuda())
+    x = torch.randn(4, 32, 16, 16, device="cuda")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        assert_near(step(ours, x), step(theirs, x), 1e-4)
+    with torch.cuda.graph(graph, stream=stream):
+        results = step(ours, x)
+    x.normal_()
+    graph.replay()
+    assert_near(results, step(theirs, x), 1e-4)
+    del results, graph
+    assert_near(step(torch.compile(ours, fullgraph=True, backend="aot_eager"), x), step(theirs, x), 1e-4)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

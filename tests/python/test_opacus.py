@@ -95,3 +95,11 @@ def test_rules_are_refused(register):
     _, ours, x = layer_twins("2d", weight_rule=torch.sign)
     with pytest.raises(ValueError, match="weight_rule is set"):
         samples_of(ours, x)
+
+
+def test_opacus_still_knows_a_converted_batch_norm(register):
+    register()
+    validator = opacus.validators.ModuleValidator
+    model = convert(nn.Sequential(nn.BatchNorm2d(4, track_running_stats=False)))
+    assert not validator.is_valid(model)
+    assert type(validator.fix(model)[0]) is nn.GroupNorm

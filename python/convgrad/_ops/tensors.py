@@ -64,7 +64,7 @@ def check_mask(mask: Sequence[bool], length: int) -> None:
 def is_channels_last(tensor: Tensor) -> bool:
     """As in PyTorch, the strides of axes of size 1 count: they carry the layout through a single channel."""
     strides = tensor.stride()
-    return len(strides) > 2 and bool(0 < strides[1] < strides[2])
+    return len(strides) in _CHANNELS_LAST and bool(0 < strides[1] < strides[2])
 
 
 class Outline(NamedTuple):

@@ -10,8 +10,18 @@ from convgrad.compat._aten_conv import (
     cudnn_convolution_transpose_backward_input,
     cudnn_convolution_transpose_backward_weight,
 )
+from convgrad.compat._aten_norm import (
+    _batch_norm_impl_index,
+    _batch_norm_impl_index_backward,
+    batch_norm_backward,
+    native_batch_norm,
+    native_batch_norm_backward,
+)
 
 __all__ = [
+    "_batch_norm_impl_index",
+    "_batch_norm_impl_index_backward",
+    "batch_norm_backward",
     "convolution",
     "convolution_backward",
     "cudnn_convolution_backward",
@@ -20,4 +30,6 @@ __all__ = [
     "cudnn_convolution_transpose_backward",
     "cudnn_convolution_transpose_backward_input",
     "cudnn_convolution_transpose_backward_weight",
+    "native_batch_norm",
+    "native_batch_norm_backward",
 ]

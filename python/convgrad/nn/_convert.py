@@ -1,18 +1,17 @@
 """Switches an existing model over."""
 
 import warnings
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from convgrad.nn import _conv
+from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
 from convgrad.nn.functional import Backward
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-_REPLACEMENTS = _conv.CONVOLUTIONS
+_REPLACEMENTS = _conv.CONVOLUTIONS | BATCH_NORMS
 
 
 def _switch_class(module: nn.Module) -> None:

@@ -4,13 +4,21 @@ from typing import Any, TypedDict, Unpack
 
 from torch import Tensor
 
-from convgrad._ops import conv
+from convgrad._ops import conv, norm
 from convgrad._ops.layer import Axes, Padding, layer_of
 from convgrad._ops.rules import Rule, rules_of
 from convgrad._ops.tensors import shape_of
 from convgrad.nn._queue import WeightGradientQueue, check_queue
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+__all__ = [
+    "batch_norm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+]
 
 
 class Backward(TypedDict, total=False):
@@ -124,3 +132,16 @@ def conv_transpose3d(
 ) -> Tensor:
     geometry = (stride, padding, dilation, groups, True, output_padding)
     return _convolution(3, input, weight, bias, geometry, **backward)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    return norm.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)[0]

@@ -1,0 +1,80 @@
+"""Batch norm in training over all processes of a group: one collective each way, and no wait on the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.autograd.function import once_differentiable
+
+from convgrad._ops import norm_stages as stages
+from convgrad._ops.norm import track
+from convgrad._ops.norm_stages import Vector
+
+
+def _joint_statistics(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Mean, biased variance and count. Variances are taken about the joint mean, so no offset harms them."""
+    channels = input.shape[1]
+    if input.numel() == 0:
+        own = input.new_zeros(2 * channels + 1, dtype=stages.sum_dtype(input))
+    else:
+        mean, variance = stages.statistics(input)
+        own = torch.cat([mean, variance, mean.new_full((1,), input.numel() // channels)])
+    rows = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(rows, own, group=group)
+    table = torch.stack(rows)
+    means, variances, counts = table[:, :channels], table[:, channels:-1], table[:, -1:]
+    count = counts.sum()
+    shares = counts / count.clamp(min=1)
+    mean = (means * shares).sum(0)
+    return mean, ((variances + (means - mean).square()) * shares).sum(0), count
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Vector,
+        bias: Vector,
+        mean: Tensor,
+        invstd: Tensor,
+        count: Tensor,
+        group: Any,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, mean, invstd, count)
+        ctx.group = group
+        return stages.apply(input, mean, invstd, weight, bias, True)  # type: ignore[no-any-return]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        """The parameters get this process's sums, which DDP or FSDP then average."""
+        *operands, count = ctx.saved_tensors
+        sums = stages.backward_sums(grad_output, *operands)
+        grad_input = None
+        if ctx.needs_input_grad[0]:
+            joint = torch.stack(sums)
+            distributed.all_reduce(joint, group=ctx.group)
+            terms = joint / count.clamp(min=1)
+            grad_input = stages.backward_apply(grad_output, *operands, terms[0], terms[1])
+        grad_weight = sums[0] if ctx.needs_input_grad[1] else None
+        return grad_input, grad_weight, sums[1] if ctx.needs_input_grad[2] else None, None, None, None, None
+
+
+def sync_batch_norm(
+    input: Tensor,
+    running_mean: Vector,
+    running_var: Vector,
+    weight: Vector,
+    bias: Vector,
+    momentum: Any,
+    eps: float,
+    group: Any,
+) -> Tensor:
+    mean, variance, count = _joint_statistics(input.detach(), group)
+    output: Tensor = _Normalize.apply(input, weight, bias, mean, (variance + eps).rsqrt(), count, group)
+    if running_mean is not None:
+        momentum = (count > 1).to(count.dtype) * momentum  # fewer values have no variance to track
+        track(running_mean, mean, momentum)
+        track(running_var, variance * (count / (count - 1).clamp(min=1)), momentum)
+    return output

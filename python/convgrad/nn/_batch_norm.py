@@ -1,0 +1,98 @@
+"""The batch-norm modules: PyTorch's own, with another forward pass."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from convgrad._ops import norm, sync_norm
+from convgrad._ops.tensors import check_tensor
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class BatchNorm(_BatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        check_tensor("input", input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        if not self.training:
+            running = self.running_mean, self.running_var
+            training = running[0] is None and running[1] is None
+            return norm.batch_norm(input, *running, self.weight, self.bias, training, 0.0, self.eps)[0]
+        if not self.track_running_stats:
+            return self._train(input, None, None, 0.0)
+        batches = self.num_batches_tracked
+        momentum: Any = self.momentum
+        if momentum is None:  # the plain average of all batches
+            count: Any = batches if torch.compiler.is_compiling() or batches is None else float(batches)
+            momentum = 0.0 if count is None else 1 / (count + 1)
+        output = self._train(input, self.running_mean, self.running_var, momentum)
+        if batches is not None:
+            batches.add_(1)
+        return output
+
+    def _train(self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: Any) -> Tensor:
+        return norm.batch_norm(input, mean, var, self.weight, self.bias, True, momentum, self.eps)[0]
+
+
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`."""
+
+
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`."""
+
+
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`."""
+
+
+class SyncBatchNorm(BatchNorm):
+    """`torch.nn.SyncBatchNorm`, on CPUs too. It is no subclass of that, which DDP would refuse on a CPU."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **keywords)
+        self.process_group = process_group
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if not 2 <= input.ndim <= 5:
+            raise ValueError(f"input has shape {tuple(input.shape)}, but should have 2 to 5 axes")
+
+    def _train(self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: Any) -> Tensor:
+        group = self.process_group
+        if not (
+            distributed.is_available()
+            and distributed.is_initialized()
+            and distributed.get_world_size(group) > 1
+        ):
+            return super()._train(input, mean, var, momentum)
+        return sync_norm.sync_batch_norm(input, mean, var, self.weight, self.bias, momentum, self.eps, group)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: ModuleT, process_group: Any = None) -> ModuleT:
+        """Makes every batch norm of PyTorch's or convgrad's a synchronised one, in place."""
+        for each in module.modules():
+            if type(each) in BATCH_NORMS or type(each) in BATCH_NORMS.values():
+                each.__class__ = cls
+                each.process_group = process_group
+        return module
+
+
+BATCH_NORMS: dict[type, type[nn.Module]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}

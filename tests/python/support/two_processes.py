@@ -1,0 +1,64 @@
+"""One of two gloo processes, which saves its results: python -m support.two_processes RANK FOLDER."""
+
+import sys
+from datetime import timedelta
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from convgrad.nn import SyncBatchNorm, WeightGradientQueue, convert
+
+SIZES = {"ddp": (4, 2), "empty-rank": (6, 0), "queue": (3, 3), "compiled": (3, 3), "fsdp": (3, 3)}
+
+
+def problem():
+    """PyTorch's model, the whole batch, and its targets."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.ConvTranspose2d(4, 2, 2, 2)]
+    x, targets = torch.randn(6, 2, 5, 6).double() + 3, torch.randn(6, 2, 6, 8).double()
+    return nn.Sequential(*layers).double(), x, targets
+
+
+def train(model, call, x, targets, scale, after_backward=lambda: None):
+    """Two steps. Returns the last output, and the state."""
+    for _ in range(2):
+        output = call(x)
+        ((output - targets).square().sum() * scale).backward()
+        after_backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 1e-3 * parameter.grad
+        model.zero_grad()
+    whole = {
+        key: each.full_tensor() if hasattr(each, "full_tensor") else each
+        for key, each in model.state_dict().items()
+    }
+    return output.detach(), whole
+
+
+def run(scenario, rank):
+    model, *data = problem()
+    queue = WeightGradientQueue()
+    convert(SyncBatchNorm.convert_sync_batchnorm(model), queue=queue if scenario == "queue" else None)
+    if scenario == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = distributed.init_device_mesh("cpu", (2,))
+        fully_shard(model[0], mesh=mesh)
+        call = fully_shard(model, mesh=mesh)
+    elif scenario == "compiled":
+        call = DistributedDataParallel(torch.compile(model, fullgraph=True, backend="aot_eager"))
+    else:
+        call = DistributedDataParallel(model)
+    own = [each.split(SIZES[scenario])[rank] for each in data]
+    return train(
+        model, call, *own, scale=2, after_backward=queue.run
+    )  # the processes' gradients are averaged
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), sys.argv[2]
+    distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
+    torch.save({scenario: run(scenario, rank) for scenario in SIZES}, f"{folder}/{rank}.pt")
+    distributed.destroy_process_group()

@@ -1,0 +1,34 @@
+"""DDP, FSDP and SyncBatchNorm in two gloo processes on loopback, against unconverted PyTorch in one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+from support import two_processes
+
+
+def test_two_processes_train_as_one(tmp_path):
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment = os.environ | {
+        "PYTHONPATH": paths,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    commands = [[sys.executable, "-m", two_processes.__name__, str(rank), tmp_path] for rank in range(2)]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+    model, x, targets = two_processes.problem()
+    output, state = two_processes.train(model, model, x, targets, scale=1)
+    for rank in range(2):
+        expected = {name: (output.split(sizes)[rank], state) for name, sizes in two_processes.SIZES.items()}
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
