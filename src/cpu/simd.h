@@ -126,6 +126,7 @@ enum { CG_CENTRE, CG_SLOPE, CG_GAIN, CG_OFFSET, CG_FACTORS, CG_SHEET_CHANNELS = 
 typedef struct cg_sheet {
     char *data[CG_SHEET_TENSORS]; /* dy is NULL if there is none */
     int64_t line_steps[CG_SHEET_TENSORS];
+    int64_t ahead[CG_SHEET_TENSORS]; /* from an element to one that is needed soon */
     int64_t lines, length;
     cg_dtype dtype;
     bool across;

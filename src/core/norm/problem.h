@@ -60,13 +60,17 @@ static inline bool cg_norm_has(const cg_norm_problem *problem, cg_norm_vector ve
 static inline double cg_norm_load(const cg_norm_problem *problem, cg_norm_vector vector, int64_t channel,
                                   double absent) {
     const cg_vector *values = &problem->vectors[vector];
+    if (values->dtype == CG_FLOAT32)
+        return ((const float *)values->data)[channel * values->stride];
     return values->dtype ? cg_scalar_load(values->data, values->dtype, channel * values->stride) : absent;
 }
 
 static inline void cg_norm_store(const cg_norm_problem *problem, cg_norm_vector vector, int64_t channel,
                                  double value) {
     const cg_vector *values = &problem->vectors[vector];
-    if (values->dtype)
+    if (values->dtype == CG_FLOAT32)
+        ((float *)values->data)[channel * values->stride] = (float)value;
+    else if (values->dtype)
         cg_scalar_store(values->data, values->dtype, channel * values->stride, value);
 }
 

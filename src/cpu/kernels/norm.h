@@ -23,7 +23,11 @@ INLINE const real *factors_of(const cg_sheet *s, int factor) {
 
 INLINE vec sheet_load(const cg_sheet *s, sheet_form form, int tensor, int64_t line, int64_t i,
                       int64_t lanes) {
-    return load_as(s->data[tensor], form.dtype, line * s->line_steps[tensor] + i, lanes);
+    const int64_t offset = line * s->line_steps[tensor] + i;
+    const int64_t ahead = (offset + s->ahead[tensor]) * (is_half(form.dtype) ? 2 : REAL_BYTES);
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the tensor */
+    __builtin_prefetch((const void *)((uintptr_t)s->data[tensor] + (uintptr_t)ahead));
+    return load_as(s->data[tensor], form.dtype, offset, lanes);
 }
 
 /* `centre` is zero beyond `lanes`. */
@@ -37,7 +41,7 @@ INLINE vec_pair add_terms(const cg_sheet *s, sheet_form form, int64_t line, int6
 INLINE void sum_along(const cg_sheet *s, sheet_form form, double (*totals)[2]) {
     const int64_t rest = s->length % LANES, whole = s->length - rest;
     index_vec in_rest;
-    UNROLL for (int i = 0; i < LANES; i++) in_rest[i] = -(i < rest);
+    UNROLL for (int i = 0; i < LANES; i++) in_rest[i] = -(whole ? i >= LANES - rest : i < rest);
     for (int64_t line = 0; line < s->lines; line++) {
         const vec centre = vec_splat(factors_of(s, CG_CENTRE)[line]);
         vec_pair even = {0}, odd = {0};
@@ -48,8 +52,14 @@ INLINE void sum_along(const cg_sheet *s, sheet_form form, double (*totals)[2]) {
         }
         if (i < whole)
             even = add_terms(s, form, line, i, LANES, centre, even);
-        if (rest)
-            odd = add_terms(s, form, line, whole, rest, (vec)((index_vec)centre & in_rest), odd);
+        if (rest &&
+            whole) { /* a whole vector that ends with the line, less the lanes that were added before */
+            const vec_pair last = add_terms(s, form, line, s->length - LANES, LANES, centre, (vec_pair){0});
+            odd.plain += (vec)((index_vec)last.plain & in_rest);
+            odd.products += (vec)((index_vec)last.products & in_rest);
+        } else if (rest) {
+            odd = add_terms(s, form, line, 0, rest, (vec)((index_vec)centre & in_rest), odd);
+        }
         const vec plain = even.plain + odd.plain, products = even.products + odd.products;
         real first = 0, second = 0;
         UNROLL for (int k = 0; k < LANES; k++) first += plain[k], second += products[k];
@@ -86,33 +96,37 @@ INLINE void sum_across(const cg_sheet *s, sheet_form form, double (*totals)[2]) 
     }
 }
 
-INLINE void map_vector(const cg_sheet *s, sheet_form form, int64_t line, int64_t i, int64_t lanes,
-                       const vec factors[CG_FACTORS]) {
+INLINE vec mapped(const cg_sheet *s, sheet_form form, const vec *shared, int64_t line, int64_t i,
+                  int64_t lanes) {
+    vec factors[CG_FACTORS];
+    UNROLL for (int f = 0; f < CG_FACTORS; f++) factors[f] =
+        shared ? shared[f] : vec_load_first(factors_of(s, f) + i, lanes);
     vec value = factors[CG_OFFSET];
     if (form.backward)
         value = vec_fma(sheet_load(s, form, CG_SHEET_DY, line, i, lanes), factors[CG_GAIN], value);
-    value = vec_fma(sheet_load(s, form, CG_SHEET_X, line, i, lanes) - factors[CG_CENTRE], factors[CG_SLOPE],
-                    value);
-    store_as(s->data[CG_SHEET_RESULT], form.dtype, line * s->line_steps[CG_SHEET_RESULT] + i, value, lanes,
-             false);
+    return vec_fma(sheet_load(s, form, CG_SHEET_X, line, i, lanes) - factors[CG_CENTRE], factors[CG_SLOPE],
+                   value);
 }
 
+/* A line ends with a whole vector that may overlap the one before. That is read first, as the result may be
+ * an operand. */
 INLINE void map_lines(const cg_sheet *s, sheet_form form, bool across) {
-    const int64_t rest = s->length % LANES, whole = s->length - rest;
+    char *result = s->data[CG_SHEET_RESULT];
     for (int64_t line = 0; line < s->lines; line++) {
-        vec factors[CG_FACTORS];
-        UNROLL for (int f = 0; f < CG_FACTORS; f++) factors[f] =
+        vec splats[CG_FACTORS];
+        UNROLL for (int f = 0; f < CG_FACTORS; f++) splats[f] =
             vec_splat(across ? 0 : factors_of(s, f)[line]);
-        for (int64_t i = 0; i < whole; i += LANES) {
-            UNROLL for (int f = 0; f < CG_FACTORS; f++) if (across) factors[f] =
-                vec_load(factors_of(s, f) + i);
-            map_vector(s, form, line, i, LANES, factors);
-        }
-        if (!rest)
+        const vec *shared = across ? NULL : splats;
+        const int64_t start = line * s->line_steps[CG_SHEET_RESULT], end = s->length - LANES;
+        if (end < 0) {
+            store_as(result, form.dtype, start, mapped(s, form, shared, line, 0, s->length), s->length,
+                     false);
             continue;
-        UNROLL for (int f = 0; f < CG_FACTORS; f++) if (across) factors[f] =
-            vec_load_first(factors_of(s, f) + whole, rest);
-        map_vector(s, form, line, whole, rest, factors);
+        }
+        const vec last = mapped(s, form, shared, line, end, LANES);
+        for (int64_t i = 0; i < end; i += LANES)
+            store_as(result, form.dtype, start + i, mapped(s, form, shared, line, i, LANES), LANES, false);
+        store_as(result, form.dtype, start + end, last, LANES, false);
     }
 }
 

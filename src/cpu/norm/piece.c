@@ -1,45 +1,73 @@
 #include "cpu/norm/piece.h"
 
-#include <stdalign.h>
-
 #include "cpu/tile.h"
 
 /* The last two bound the terms of a sum in reals. */
 enum { TILE_ELEMENTS = 4096, LONGEST_ROW = TILE_ELEMENTS, MOST_LINES_ACROSS = 256 };
 
+enum { SHORT_LINE = 64, LEAST_JOINED_LINES = 8 }; /* fewer would not pay for spreading the factors */
+
+static bool all_step(const cg_norm_problem *problem, int axis, int64_t stride) {
+    const cg_view *views[] = {&problem->x, &problem->dy.view, &problem->result};
+    for (size_t i = 0; i < CG_COUNT_OF(views); i++)
+        if (views[i]->dtype != CG_ABSENT && views[i]->strides[axis] != stride)
+            return false;
+    return true;
+}
+
+static void join_lines(cg_pieces *self) {
+    const cg_norm_problem *problem = self->problem;
+    const int64_t channels = problem->shape[CG_C], row = problem->shape[CG_W];
+    if (self->across && all_step(problem, CG_W, channels)) {
+        while (channels * self->repeats < SHORT_LINE && row % (2 * self->repeats) == 0 &&
+               row / self->repeats >= LEAST_JOINED_LINES)
+            self->repeats *= 2;
+    } else if (!self->across && row > 1 && row < SHORT_LINE && all_step(problem, CG_C, row) &&
+               problem->shape[CG_H] >= LEAST_JOINED_LINES * row / CG_MAX_LANES) {
+        self->across = true;
+        self->fold = row;
+        self->along = CG_H;
+    }
+}
+
 cg_pieces cg_pieces_of(const cg_norm_problem *problem) {
     const int64_t *shape = problem->shape;
-    cg_pieces self = {problem, cg_simd_for(problem->dtype), cg_norm_runs_across(problem),
-                      cg_operand_is_plain(&problem->dy)};
-    const cg_view *views[] = {&problem->x, &problem->dy.view, &problem->result};
-    const int inner = self.across ? CG_C : CG_W;
-    for (size_t i = 0; i < CG_COUNT_OF(views); i++)
-        self.in_place = self.in_place && (views[i]->dtype == CG_ABSENT || views[i]->strides[inner] == 1);
+    cg_pieces self = {
+        problem,      cg_simd_for(problem->dtype), cg_norm_runs_across(problem), .fold = 1, .repeats = 1,
+        .along = CG_W};
+    self.in_place = cg_operand_is_plain(&problem->dy) && all_step(problem, self.across ? CG_C : CG_W, 1);
+    if (self.in_place)
+        join_lines(&self);
 
-    if (self.across) {
-        const int64_t even = cg_ceil_div(shape[CG_C], cg_ceil_div(shape[CG_C], CG_SHEET_CHANNELS));
+    if (self.across) { /* in even blocks of whole vectors */
+        const int64_t most = CG_SHEET_CHANNELS / self.fold / CG_MAX_LANES * CG_MAX_LANES;
+        const int64_t even = cg_ceil_div(shape[CG_C], cg_ceil_div(shape[CG_C], most));
         self.channels = cg_min(cg_round_up(even, CG_MAX_LANES), shape[CG_C]);
-        self.stretch =
-            self.in_place ? MOST_LINES_ACROSS : cg_min(TILE_ELEMENTS / self.channels, MOST_LINES_ACROSS);
+        self.stretch = self.in_place ? MOST_LINES_ACROSS * self.repeats
+                                     : cg_min(TILE_ELEMENTS / self.channels, MOST_LINES_ACROSS);
     } else {
         self.stretch = cg_clamp(shape[CG_W], 1, LONGEST_ROW);
         self.channels = cg_min(cg_min(TILE_ELEMENTS / self.stretch, CG_SHEET_CHANNELS), shape[CG_C]);
     }
     self.blocks = cg_ceil_div(shape[CG_C], self.channels);
-    self.stretches = cg_ceil_div(shape[CG_W], self.stretch);
-    self.count = self.stretches * shape[CG_H] * shape[CG_D] * shape[CG_N];
+    self.stretches = cg_ceil_div(shape[self.along], self.stretch);
+    self.count = cg_norm_values(problem) == 0
+                     ? 0
+                     : cg_norm_values(problem) / self.fold / shape[self.along] * self.stretches;
     return self;
 }
 
 static cg_box box_of(const cg_pieces *self, int64_t block, int64_t piece) {
     const int64_t *shape = self->problem->shape;
-    const int64_t row = piece / self->stretches, plane = row / shape[CG_H];
-    cg_box box = {.start = {plane / shape[CG_D], block * self->channels, plane % shape[CG_D],
-                            row % shape[CG_H], piece % self->stretches * self->stretch},
-                  .count = {1, 1, 1, 1, 1},
-                  .step = {1, 1, 1, 1, 1}};
+    cg_box box = {.count = {1, 1, 1, 1, 1}, .step = {1, 1, 1, 1, 1}};
+    box.start[CG_C] = block * self->channels;
     box.count[CG_C] = cg_min(self->channels, shape[CG_C] - box.start[CG_C]);
-    box.count[CG_W] = cg_min(self->stretch, shape[CG_W] - box.start[CG_W]);
+    box.start[self->along] = piece % self->stretches * self->stretch;
+    box.count[self->along] = cg_min(self->stretch, shape[self->along] - box.start[self->along]);
+    piece /= self->stretches;
+    for (int axis = self->along - 1; axis > CG_C; piece /= shape[axis--])
+        box.start[axis] = piece % shape[axis];
+    box.start[CG_N] = piece;
     return box;
 }
 
@@ -78,6 +106,15 @@ static void sweep_sheet(const cg_pieces *self, cg_sheet sheet, double (*totals)[
         self->simd->norm_map(&sheet);
 }
 
+/* Rows of separate pieces lie too far apart for the processor to foresee. */
+static int64_t distance_ahead(const cg_pieces *self, const cg_view *view, int64_t line_step, int64_t length,
+                              bool rising) {
+    enum { ELEMENTS = 1024, LEAST_LINES = 4 };
+    if (self->across)
+        return line_step * cg_max(ELEMENTS / length, LEAST_LINES);
+    return self->stretches > 1 ? ELEMENTS : (rising ? 1 : -1) * view->strides[CG_H];
+}
+
 /* `views` are NULL where the sweep has no use for them. */
 static void sweep_in_place(const cg_pieces *self, const cg_view *const *views, const cg_box *box,
                            cg_sheet sheet, double (*totals)[2]) {
@@ -86,7 +123,8 @@ static void sweep_in_place(const cg_pieces *self, const cg_view *const *views, c
         if (!views[i])
             continue;
         sheet.data[i] = views[i]->data + cg_view_offset(views[i], box->start) * cg_dtype_bytes(sheet.dtype);
-        sheet.line_steps[i] = views[i]->strides[self->across ? CG_W : CG_C];
+        sheet.line_steps[i] = views[i]->strides[self->across ? self->along : CG_C] * self->repeats;
+        sheet.ahead[i] = distance_ahead(self, views[i], sheet.line_steps[i], sheet.length, totals != NULL);
     }
     sweep_sheet(self, sheet, totals);
 }
@@ -117,19 +155,50 @@ static void sweep_through_tiles(const cg_pieces *self, const cg_view *const *vie
         cg_tile_write(self->simd, views[CG_SHEET_RESULT], box, &tile, false);
 }
 
-void cg_pieces_sweep(const cg_pieces *pieces, int64_t block, cg_range range, const void *factors,
-                     double (*totals)[2]) {
-    const cg_norm_problem *problem = pieces->problem;
+/* The map runs backwards, so that it starts with what the sums left in the caches. */
+static void sweep_range(const cg_pieces *self, int64_t block, cg_range range, const cg_factors *factors,
+                        double (*totals)[2]) {
+    const cg_norm_problem *problem = self->problem;
     const bool reads_x = totals ? problem->x.dtype != CG_ABSENT : cg_norm_maps_x(problem);
     const cg_view *const views[CG_SHEET_TENSORS] = {reads_x ? &problem->x : NULL,
                                                     problem->backward ? &problem->dy.view : NULL,
                                                     totals ? NULL : &problem->result};
-    for (int64_t piece = range.first; piece < range.end; piece++) {
-        const cg_box box = box_of(pieces, block, piece);
-        const cg_sheet sheet = {.lines = box.count[pieces->across ? CG_W : CG_C],
-                                .length = box.count[pieces->across ? CG_C : CG_W],
-                                .across = pieces->across,
-                                .factors = factors};
-        (pieces->in_place ? sweep_in_place : sweep_through_tiles)(pieces, views, &box, sheet, totals);
+    for (int64_t i = 0; i < range.end - range.first; i++) {
+        const cg_box box = box_of(self, block, totals ? range.first + i : range.end - 1 - i);
+        const int64_t columns = box.count[CG_C] * self->fold * self->repeats,
+                      stretch = box.count[self->along];
+        const cg_sheet sheet = {.lines = self->across ? stretch / self->repeats : columns,
+                                .length = self->across ? columns : stretch,
+                                .across = self->across,
+                                .factors = (const char *)factors};
+        (self->in_place ? sweep_in_place : sweep_through_tiles)(self, views, &box, sheet, totals);
     }
+}
+
+/* Gives each element of a joined line its channel's factors, and each channel its elements' sums. */
+static void sweep_joined(const cg_pieces *self, int64_t block, cg_range range, const cg_factors *factors,
+                         double (*totals)[2]) {
+    const int64_t channels = cg_min(self->channels, self->problem->shape[CG_C] - block * self->channels);
+    const int64_t copies = self->fold * self->repeats, copy_step = self->fold > 1 ? 1 : channels;
+    cg_factors spread;
+    double sums[CG_SHEET_CHANNELS][2];
+    for (int factor = 0; factor < (totals ? CG_CENTRE + 1 : CG_FACTORS); factor++)
+        for (int64_t c = 0; c < channels; c++) {
+            const double value = cg_factor_get(self, factors, factor, c);
+            for (int64_t k = 0; k < copies; k++)
+                cg_factor_set(self, &spread, factor, c * self->fold + k * copy_step, value);
+        }
+    if (totals)
+        memset(sums, 0, (size_t)(channels * copies) * sizeof sums[0]);
+    sweep_range(self, block, range, &spread, totals ? sums : NULL);
+    for (int64_t k = 0; totals && k < copies; k++)
+        for (int64_t c = 0; c < channels; c++) {
+            totals[c][0] += sums[c * self->fold + k * copy_step][0];
+            totals[c][1] += sums[c * self->fold + k * copy_step][1];
+        }
+}
+
+void cg_pieces_sweep(const cg_pieces *pieces, int64_t block, cg_range range, const cg_factors *factors,
+                     double (*totals)[2]) {
+    (pieces->fold * pieces->repeats > 1 ? sweep_joined : sweep_range)(pieces, block, range, factors, totals);
 }

@@ -1,7 +1,6 @@
 /* The CPU engine's batch norm. A block's pieces form splits, each summed by itself and then added in order,
  * so the bits depend on neither the threads nor the workspace. With blocks enough, a task does both sweeps of
  * one while it is in cache. Else a task is a split, and the sums and factors meet in the workspace. */
-#include <stdalign.h>
 #include <stdio.h>
 
 #include "cpu/norm/channel.h"
@@ -15,18 +14,13 @@ static const double SECONDS_PER_BYTE = 1e-10;
 
 typedef double pair[2];
 
-/* As a cg_sheet has them, with room for doubles. */
-typedef struct block_factors {
-    alignas(CG_CACHE_LINE) double room[CG_FACTORS * CG_SHEET_CHANNELS];
-} block_factors;
-
 typedef struct norm_job {
     cg_pieces pieces;
     int64_t pivot_offsets[CG_PIVOT_SAMPLES];
     int64_t splits;
     int workers;
     size_t workspace; /* 0 if a task is a block */
-    block_factors *factors;
+    cg_factors *factors;
     pair *partials; /* [split][channel] */
 } norm_job;
 
@@ -41,7 +35,7 @@ static norm_job job_for(const cg_norm_problem *problem, size_t limit) {
 
     const double bytes = (double)(values * channels * cg_dtype_bytes(problem->dtype));
     job.workers = cg_parallel_workers(problem->queue.threads, bytes * SECONDS_PER_BYTE);
-    const size_t needed = (size_t)pieces->blocks * sizeof(block_factors) +
+    const size_t needed = (size_t)pieces->blocks * sizeof(cg_factors) +
                           (size_t)(problem->sums * job.splits * channels) * sizeof(pair);
     const bool balanced =
         pieces->blocks % job.workers == 0 || pieces->blocks >= (int64_t)BLOCKS_PER_WORKER * job.workers;
@@ -58,26 +52,22 @@ static cg_range pieces_of(const norm_job *job, int64_t split) {
     return (cg_range){job->pieces.count * split / job->splits, job->pieces.count * (split + 1) / job->splits};
 }
 
-static void set_factor(const norm_job *job, block_factors *factors, int factor, int64_t c, double value) {
-    cg_scalar_store(factors->room, job->pieces.simd->dtype, (int64_t)factor * CG_SHEET_CHANNELS + c, value);
-}
-
-static void find_pivots(const norm_job *job, int64_t block, block_factors *factors) {
+static void find_pivots(const norm_job *job, int64_t block, cg_factors *factors) {
     const cg_range own = channels_of(job, block);
     for (int64_t c = own.first; job->pieces.problem->sums && c < own.end; c++)
-        set_factor(job, factors, CG_CENTRE, c - own.first,
-                   cg_channel_pivot(job->pieces.problem, job->pivot_offsets, c));
+        cg_factor_set(&job->pieces, factors, CG_CENTRE, c - own.first,
+                      cg_channel_pivot(job->pieces.problem, job->pivot_offsets, c));
 }
 
-static void sum_split(const norm_job *job, int64_t block, int64_t split, const block_factors *factors,
+static void sum_split(const norm_job *job, int64_t block, int64_t split, const cg_factors *factors,
                       pair *sums) {
     const cg_range own = channels_of(job, block);
     memset(sums, 0, (size_t)(own.end - own.first) * sizeof(pair));
-    cg_pieces_sweep(&job->pieces, block, pieces_of(job, split), factors->room, sums);
+    cg_pieces_sweep(&job->pieces, block, pieces_of(job, split), factors, sums);
 }
 
 /* Adds the block's splits, from the workspace or as it sweeps them, and turns its pivots into factors. */
-static void conclude(const norm_job *job, int64_t block, block_factors *factors) {
+static void conclude(const norm_job *job, int64_t block, cg_factors *factors) {
     const cg_norm_problem *problem = job->pieces.problem;
     const cg_range own = channels_of(job, block);
     const int64_t count = own.end - own.first;
@@ -93,22 +83,22 @@ static void conclude(const norm_job *job, int64_t block, block_factors *factors)
         }
     }
     for (int64_t c = 0; c < count; c++) {
-        const double pivot = problem->sums ? cg_scalar_load(factors->room, job->pieces.simd->dtype, c) : 0;
+        const double pivot = problem->sums ? cg_factor_get(&job->pieces, factors, CG_CENTRE, c) : 0;
         double concluded[CG_FACTORS];
         cg_channel_conclude(problem, own.first + c, pivot, totals[c], concluded);
         for (int factor = 0; factor < CG_FACTORS; factor++)
-            set_factor(job, factors, factor, c, concluded[factor]);
+            cg_factor_set(&job->pieces, factors, factor, c, concluded[factor]);
     }
 }
 
 static void whole_block(const void *context, int64_t block, int worker) {
     (void)worker;
     const norm_job *job = context;
-    block_factors factors;
+    cg_factors factors;
     find_pivots(job, block, &factors);
     conclude(job, block, &factors);
     if (cg_norm_maps(job->pieces.problem))
-        cg_pieces_sweep(&job->pieces, block, (cg_range){0, job->pieces.count}, factors.room, NULL);
+        cg_pieces_sweep(&job->pieces, block, (cg_range){0, job->pieces.count}, &factors, NULL);
 }
 
 static void sum_task(const void *context, int64_t index, int worker) {
@@ -126,7 +116,7 @@ static void map_task(const void *context, int64_t index, int worker) {
     (void)worker;
     const norm_job *job = context;
     const int64_t block = index / job->splits;
-    cg_pieces_sweep(&job->pieces, block, pieces_of(job, index % job->splits), job->factors[block].room, NULL);
+    cg_pieces_sweep(&job->pieces, block, pieces_of(job, index % job->splits), &job->factors[block], NULL);
 }
 
 static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspace) {
