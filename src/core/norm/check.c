@@ -201,12 +201,26 @@ static bool is_in_place(const checker *self, const cg_tensor *written, const cg_
     return same;
 }
 
+/* No byte of the tensor is further than this from `data`. */
+static int64_t reach_of(const cg_tensor *tensor) {
+    int64_t elements = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        elements += tensor->shape[axis] > 1 ? (tensor->shape[axis] - 1) * cg_abs(tensor->strides[axis]) : 0;
+    return elements * cg_dtype_bytes(tensor->dtype);
+}
+
+/* There are dozens of pairs, so those that lie far apart are spared the exact test. */
 static cg_status check_overlaps(const checker *self) {
+    int64_t reaches[CG_COUNT_OF(self->used)];
+    for (int i = 0; i < self->count; i++)
+        reaches[i] = reach_of(self->used[i].tensor);
     for (int i = 0; i < self->count; i++) {
         const argument *a = &self->used[i];
         for (int j = 0; a->written && j < self->count; j++) {
             const argument *b = &self->used[j];
-            if ((!b->written || j < i) && !is_in_place(self, a->tensor, b->tensor) &&
+            const int64_t distance = (int64_t)((uintptr_t)a->tensor->data - (uintptr_t)b->tensor->data);
+            const bool near = distance < reaches[i] + reaches[j] && distance > -reaches[i] - reaches[j];
+            if (near && (!b->written || j < i) && !is_in_place(self, a->tensor, b->tensor) &&
                 cg_tensors_overlap(a->tensor, b->tensor))
                 return CG_FAIL(
                     CG_INVALID_VALUE, "%s overlaps %s in memory, but must have memory of its own%s", a->name,

@@ -6,6 +6,7 @@
 
 enum {
     SHORT_ROW_PACKETS = 16, /* a shorter row shares its tile with its neighbours */
+    NARROW_PACKET_BYTES = 4, /* a thread has twice as many of such in flight */
     LEAST_SPLIT_BATCHES = 2,
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
 };
@@ -106,7 +107,8 @@ cg_norm_tiling cg_norm_tiling_of(const cg_norm_problem *problem, size_t limit) {
     self.threads = tuned.threads;
     self.resident = tuned.resident;
     self.streams = tuned.streams;
-    self.packets = tuned.loads / (problem->backward ? 2 : 1);
+    const bool narrow = self.read * cg_dtype_bytes(problem->dtype) <= NARROW_PACKET_BYTES;
+    self.packets = tuned.loads * (narrow ? 2 : 1) / (problem->backward ? 2 : 1);
     self.members = self.threads / self.lanes;
     self.tiles = cg_ceil_div(channels, self.tile_channels);
     self.positions = cg_norm_values(problem) / (self.across ? self.fold : self.read);
