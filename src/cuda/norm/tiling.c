@@ -5,7 +5,7 @@
 #include "cuda/kernels/norm_args.h"
 
 enum {
-    SHORT_ROW_PACKETS = 16, /* a shorter row shares its tile with its neighbours */
+    SHORT_ROW_PACKETS = 16,  /* a shorter row shares its tile with its neighbours */
     NARROW_PACKET_BYTES = 4, /* a thread has twice as many of such in flight */
     LEAST_SPLIT_BATCHES = 2,
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
@@ -32,7 +32,7 @@ static tuning tuning_of(void) {
                     lanes[variant / 10 % 10 % 3],
                     gather[variant / 100 % 10 % 3],
                     (variant / 1000 % 10 + 1) % 3,
-                    variant / 10000 != 0};
+                    variant / 10000 == 1};
 }
 
 /* Whether every tensor has aligned packets of `count` along `inner`. With `folded`, rows of CG_W must follow
@@ -91,7 +91,8 @@ static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tilin
     const int64_t room = multiprocessors * self->resident;
     const int64_t most = cg_max(self->batches / LEAST_SPLIT_BATCHES, 1);
     const int64_t tile_bytes = cg_norm_values(problem) * self->tile_channels * cg_dtype_bytes(problem->dtype);
-    if (problem->sums && tile_bytes <= CACHED_TILE_BYTES && self->tiles >= multiprocessors && !never_whole)
+    if (problem->sums && tile_bytes <= CACHED_TILE_BYTES &&
+        self->tiles * (cg_current_overrides().variant >= 20000 ? 4 : 1) >= multiprocessors && !never_whole)
         return 1;
     int64_t splits = cg_clamp(room / self->tiles, 1 + never_whole, most);
     while (splits < most &&
