@@ -74,12 +74,17 @@ class Network:
         return torch.nn.functional.cross_entropy(scores, labels)
 
 
-def train(device: str, epochs: int) -> None:
+def load(device: str) -> tuple[Tensor, Tensor]:
+    """Images and labels in a fixed random order. The first TEST_IMAGES are for testing."""
     torch.manual_seed(0)
     digits = load_digits()
     order = torch.randperm(len(digits.target))
     images = (torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16).to(device)
-    labels = torch.tensor(digits.target, dtype=torch.int64)[order].to(device)
+    return images, torch.tensor(digits.target, dtype=torch.int64)[order].to(device)
+
+
+def train(device: str, epochs: int) -> None:
+    images, labels = load(device)
     network = Network(device)
     print(f"Training on {len(images) - TEST_IMAGES} handwritten digits, testing on {TEST_IMAGES} ({device})")
     for epoch in range(epochs):

@@ -93,6 +93,19 @@ def examples(request, target, allocator):
 
 
 @pytest.fixture
+def opacus_tables():
+    """Opacus's gradient and norm samplers. What importing convgrad.opacus does to them is undone."""
+    wrapper = pytest.importorskip("opacus").grad_sample.GradSampleModuleFastGradientClipping
+    tables = [wrapper.GRAD_SAMPLERS, wrapper.NORM_SAMPLERS]
+    before = [dict(table) for table in tables]
+    yield tables
+    sys.modules.pop("convgrad.opacus", None)
+    for table, entries in zip(tables, before, strict=True):
+        table.clear()
+        table.update(entries)
+
+
+@pytest.fixture
 def python():
     """Runs a program in a new interpreter, and returns what it prints."""
 

@@ -1,9 +1,12 @@
-"""The example program, and the code in the manual."""
+"""The example programs, and the code in the manual."""
 
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.targets import every_device
 
@@ -20,7 +23,9 @@ def run_page(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/editing.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/python.md", "docs/editing.md", "docs/pytorch.md", "docs/migrating.md"]
+)
 def test_code_in_the_manual(page):
     run_page(page)
 
@@ -39,3 +44,51 @@ def test_digits(target, python):
     scratch = dict(re.findall(r"(convgrad|PyTorch) +[\d.]+ ms +([\d.]+) MiB", output))
     assert scratch.keys() == {"convgrad", "PyTorch"}
     assert float(scratch["convgrad"]) <= 32
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs one in this process, and returns the numbers that a pattern finds in what it prints."""
+
+    def run(name, pattern, *args):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *args])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return [
+            [float(each) for each in found.groups()]
+            for found in re.finditer(pattern, capsys.readouterr().out)
+        ]
+
+    return run
+
+
+def test_pruning(example, tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = ["--device", "cpu", "--width", "16", "--epochs", "3", "--plot", str(tmp_path / "plot.png")]
+    rows = example("pruning.py", r"kept +([\d.]+)% +test accuracy +([\d.]+)%", *flags)
+    assert [share for share, _ in rows] == [100, 50, 25, 12.5, 6.2]
+    assert rows[0][1] > 90
+    assert 50 < rows[-1][1] < rows[0][1]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_edits(example):
+    (input_error,), (weight_error,) = example("two_edits.py", r"by (\S+)")
+    assert max(input_error, weight_error) < (3e-3 if torch.cuda.is_available() else 1e-5)
+
+
+def test_reversible(example):
+    flags = ["--device", "cpu", "--size", "16", "--blocks", "3", "16"]
+    few, many = example("reversible.py", r"peak (\S+) MiB, with autograd (\S+) MiB; .* by (\S+)", *flags)
+    assert many[0] < 1.2 * few[0]
+    assert many[0] < many[1] / 2
+    assert max(few[2], many[2]) < 1e-3
+
+
+def test_private(example, opacus_tables):
+    rows = example(
+        "private.py", r"test accuracy +([\d.]+)% +epsilon (\S+)", "--device", "cpu", "--epochs", "4"
+    )
+    assert len(rows) == 4
+    assert rows[-1][0] > 75
+    assert 0 < rows[0][1] < rows[-1][1] < 3

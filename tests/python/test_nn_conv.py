@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import convgrad.nn
-from convgrad._ops import passes
+from convgrad._blank import Blank
+from convgrad._ops import ahead, autograd, passes
 from convgrad.nn import convert, functional
 from support.modules import LAYERS, assert_near, layer_twins, loss_of, saved_shapes, step, twins
 
@@ -77,6 +79,41 @@ def test_a_gradient_penalty_takes_only_the_passes_it_needs(passes_run):
     theirs, ours, x = layer_twins("2d")
     assert_close(penalty(ours, x), penalty(theirs, x))
     assert sorted(passes_run) == [passes.INPUT] + [passes.WEIGHT] * 2 + [passes.OUTPUT] * 2
+
+
+def test_gradients_of_chosen_tensors_that_are_no_leaves(passes_run):
+    theirs, ours, x = layer_twins("2d")
+    x = x * 2
+    assert_close(*(torch.autograd.grad(loss_of(model(x)), x) for model in (ours, theirs)))
+    assert passes_run == [passes.OUTPUT, passes.INPUT]
+
+
+@pytest.mark.parametrize("name", ["1d", "2d", "transposed-3d"])
+def test_what_would_be_compiled_ahead_is_what_the_backward_pass_calls(name, monkeypatch):
+    def layout(array):
+        if isinstance(array, Blank):
+            held = array.description
+            return held.shape[: held.rank], held.strides[: held.rank], held.type[1]
+        return (
+            (list(array.shape), list(array.stride()), 8 * array.itemsize) if torch.is_tensor(array) else array
+        )
+
+    def note(calls, function, *arguments, out, **keywords):
+        calls[function] = [*map(layout, [*arguments, out]), keywords["stride"], keywords["transposed"]]
+
+    _, ours, x = layer_twins(name)
+    ours, x = ours.float(), x.float().movedim(1, -1).contiguous().movedim(-1, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = ours(x)
+    node, guessed, called = output.grad_fn, {}, {}
+    monkeypatch.setattr(ahead, "explain", partial(note, guessed))
+    for planned in autograd._plan_backward(node.call, node.saved_tensors, node.outlines, 0):
+        planned.result()
+    ahead.plan.cache_clear()
+    monkeypatch.setattr(passes, "FUNCTIONS", [partial(note, called, each) for each in passes.FUNCTIONS])
+    output.backward(output.detach())
+    assert len(called) == 2
+    assert guessed == called
 
 
 def test_only_what_the_gradients_use_is_saved():

@@ -12,22 +12,11 @@ from convgrad.nn import convert
 from support.modules import LAYERS, layer_twins, loss_of
 
 opacus = pytest.importorskip("opacus")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-TABLES = [
-    opacus.GradSampleModule.GRAD_SAMPLERS,
-    opacus.grad_sample.GradSampleModuleFastGradientClipping.NORM_SAMPLERS,
-]
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("opacus_tables")]
 
 
-@pytest.fixture
 def register():
-    """A function that registers the samplers for this test alone."""
-    before = [dict(table) for table in TABLES]
-    yield lambda: importlib.reload(importlib.import_module("convgrad.opacus"))
-    for table, entries in zip(TABLES, before, strict=True):
-        table.clear()
-        table.update(entries)
+    return importlib.import_module("convgrad.opacus")
 
 
 def samples_of(module, x, **options):
@@ -36,13 +25,16 @@ def samples_of(module, x, **options):
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if "batch" not in name])
-def test_per_sample_gradients_and_norms(name, register):
+def test_per_sample_gradients_and_norms(name, opacus_tables):
     theirs, ours, x = layer_twins(name)
     # Opacus's own sampler pads with zeros in every mode, so there it is asked for its general method.
     expected = samples_of(copy.deepcopy(theirs), x, force_functorch=theirs.padding_mode != "zeros")
     samplers = register()
     for module in (theirs, ours):
-        assert [table[type(module)] for table in TABLES] == [samplers.grad_sampler, samplers.norm_sampler]
+        assert [table[type(module)] for table in opacus_tables] == [
+            samplers.grad_sampler,
+            samplers.norm_sampler,
+        ]
         assert_close(samples_of(copy.deepcopy(module), x), expected)
         ghost = opacus.grad_sample.GradSampleModuleFastGradientClipping(module)
         loss_of(ghost(x)).backward()
@@ -72,7 +64,7 @@ def train_privately(model, mode):
 
 
 @pytest.mark.parametrize("mode", ["hooks", "ghost"])
-def test_private_training_ends_at_the_same_weights(mode, register):
+def test_private_training_ends_at_the_same_weights(mode):
     layers = [nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3, groups=2), nn.Flatten(), nn.Linear(16, 3)]
     model = nn.Sequential(*layers).double()
     expected = train_privately(copy.deepcopy(model), mode)
@@ -81,7 +73,7 @@ def test_private_training_ends_at_the_same_weights(mode, register):
     assert_close(train_privately(convert(model), mode), expected)
 
 
-def test_an_empty_batch_and_a_frozen_weight(register):
+def test_an_empty_batch_and_a_frozen_weight():
     samplers = register()
     _, ours, x = layer_twins("empty-batch")
     assert [len(each) for each in samples_of(ours, x)] == [0, 0]
@@ -90,14 +82,14 @@ def test_an_empty_batch_and_a_frozen_weight(register):
         assert [each.ndim for each in sampler(ours, [x], x.new_ones(0, 3, 3, 4))] == [1]
 
 
-def test_rules_are_refused(register):
+def test_rules_are_refused():
     register()
     _, ours, x = layer_twins("2d", weight_rule=torch.sign)
     with pytest.raises(ValueError, match="weight_rule is set"):
         samples_of(ours, x)
 
 
-def test_opacus_still_knows_a_converted_batch_norm(register):
+def test_opacus_still_knows_a_converted_batch_norm():
     register()
     validator = opacus.validators.ModuleValidator
     model = convert(nn.Sequential(nn.BatchNorm2d(4, track_running_stats=False)))
