@@ -3,7 +3,11 @@
 #include "core/integer.h"
 
 /* More lines at once than a core can have in flight would stall it. */
-enum { LEAST_TURN = 16, USUAL_BURST = 12, MOST_BURST = 16, CACHED_BYTES = 256 << 10, SPARE_PIECES = 8 };
+enum { LEAST_TURN = 16, USUAL_BURST = 12, MOST_BURST = 16, SPARE_PIECES = 8 };
+
+/* Tensors up to these sizes are left to the hardware. A channels-last one is read in few streams, which it
+ * fetches well enough from the last level of cache. */
+enum { CACHED_BYTES = 256 << 10, CACHED_PIXELS_BYTES = 4 << 20 };
 
 void cg_ahead_clear(cg_ahead *ahead) { ahead->count = ahead->lines = ahead->share = ahead->burst = 0; }
 
@@ -44,9 +48,10 @@ static bool find_lattice(const cg_view *view, cg_box box, lattice *l) {
 
 void cg_ahead_add(cg_ahead *ahead, const cg_view *view, const cg_box *box) {
     lattice l;
+    const bool channels_last = view->strides[CG_C] == 1;
     /* Between the listed channels of a channels-first tensor lie whole planes that nobody wants. */
-    if (cg_view_bytes(view) <= CACHED_BYTES || (box->channels && view->strides[CG_C] != 1) ||
-        !find_lattice(view, *box, &l))
+    if (cg_view_bytes(view) <= (channels_last ? CACHED_PIXELS_BYTES : CACHED_BYTES) ||
+        (box->channels && !channels_last) || !find_lattice(view, *box, &l))
         return;
     int64_t bytes = cg_dtype_bytes(view->dtype);
     int axis = 0;

@@ -251,8 +251,11 @@ static void foresee(cg_worker *worker, const stage *k, const stage *next) {
     cg_ahead_clear(&worker->ahead);
     if (cg_pairing_streams(p))
         return;
-    const stage *written = k->dense.data == cg_worker_region(worker, CG_DENSE_TILE) ? k : next;
-    if (next->part.block == 0)
+    const bool in_place = k->dense.data != cg_worker_region(worker, CG_DENSE_TILE);
+    const stage *written = in_place ? next : k;
+    /* Whole pixels are stored in order and between the sums, so the stores can wait for their lines. */
+    const bool whole_pixels = t->counts[CG_CUT_PANELS] == 1 && t->counts[CG_CUT_UNITS] == 1;
+    if (next->part.block == 0 && !(in_place && whole_pixels))
         cg_foresee_dense(worker, &written->site, &written->part.dense);
     cg_foresee_source(worker, &next->site, &next->part.source);
     const int64_t per_panel = cg_ceil_div(p->taps, p->phases * taps_per_call(p, t->sizes[CG_C]));
