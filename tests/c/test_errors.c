@@ -197,7 +197,7 @@ static void test_materialize(void) {
     FAILS(cg_materialize(tensor, NULL, true, tensor, NULL), "out overlaps tensor");
     FAILS(cg_materialize(tensor, NULL, true, &other, NULL), "out has shape [2, 3, 7, 9]");
     other = *tensor;
-    other.rank = 2;
+    other.rank = 1;
     FAILS(cg_materialize(&other, NULL, true, &conv->result, NULL), "1 to 3 spatial axes");
     CHECK(buffer_is_intact(&subject->result.storage, 0, subject->result.storage.bytes));
     call_destroy(subject);
