@@ -11,12 +11,13 @@ enum {
     USUAL_CACHE = 512 << 10,
     LARGEST_CACHE = 2 << 20,
     RESERVE_PER_THREAD = 3 << 19,
-    MOST_RESERVE = 31 << 20, /* from 32 MiB on, glibc maps fresh pages for every call */
+    MOST_RESERVE = 31 << 20, /* if that can do: from 32 MiB on, glibc maps fresh pages for every call */
     MOST_TILE_ELEMENTS = 1 << 28
 };
 
 static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
-static const double CACHE_SHARE = 0.7; /* of the second level, for a worker's tiles */
+static const double CACHE_SHARE = 0.7;     /* of the second level, for a worker's tiles */
+static const double UNRESERVED_COST = 1.2; /* what more scratch than the reserve has to gain */
 
 /* Packing. */
 static const double CYCLES_PER_BOX = 250, CYCLES_PER_PIECE = 60, CYCLES_PER_LINE = 4, CYCLES_PER_BYTE = 0.15;
@@ -118,7 +119,7 @@ typedef struct search {
     const cg_pairing *pairing;
     const cg_problem *problem;
     cg_schedule_model *model;
-    double limit, budget;
+    double limit, budget, reserve;
     int workers;
     bool shares;
     int64_t parts[CG_CUTS];
@@ -167,7 +168,7 @@ static double assess(const search *q, cg_schedule *s) {
     const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
     const double hot =
         (double)s->offsets[CG_TOTALS] - shared + tiles * passing_share(&s->tiling.pairing, q->problem);
-    return s->seconds * fmax(1, hot / q->budget) *
+    return s->seconds * fmax(1, hot / q->budget) * (workspace > q->reserve ? UNRESERVED_COST : 1) *
            (workspace > q->limit ? pow(4 + own / fmax(q->limit - shared, CG_STACK_BYTES), 2) : 1);
 }
 
@@ -237,15 +238,11 @@ static void descend(search q, const int64_t most[CG_CUTS], search *winner) {
 
 /* Tiles come out a little larger or smaller as the batch changes. A fixed reserve keeps the workspace the
  * same for every batch, and what is not touched costs nothing. */
-static void reserve(cg_schedule *s, const cg_problem *problem, size_t limit) {
-    const cg_pairing *p = &s->tiling.pairing;
+static size_t reserve_bytes(const cg_pairing *p, const cg_problem *problem) {
     const int64_t weights = p->units * p->panels * p->panel_width * p->points * p->taps * p->source_bound;
-    size_t bytes = (size_t)(problem->op == CG_OP_WEIGHT ? 0 : weights * p->simd->bytes) +
-                   (size_t)problem->threads * RESERVE_PER_THREAD;
-    if (bytes > MOST_RESERVE && s->workspace <= MOST_RESERVE)
-        bytes = MOST_RESERVE;
-    if (cg_seconds_of(s->cycles) > LEAST_RESERVING_SECONDS && s->workspace < bytes && bytes <= limit)
-        s->workspace = bytes;
+    const int64_t shared = problem->op == CG_OP_WEIGHT ? 0 : weights * p->simd->bytes;
+    const int64_t own = (int64_t)problem->threads * RESERVE_PER_THREAD;
+    return (size_t)(shared + own / 2 <= MOST_RESERVE ? cg_min(shared + own, MOST_RESERVE) : shared + own);
 }
 
 bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const cg_problem *problem,
@@ -255,8 +252,15 @@ bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const 
     /* Whole pixels of a channels-last tensor are much cheaper than nearly whole ones, which no slope shows.
      */
     static const int64_t wide[CG_CUTS] = {1, 64, 1, 4, 16, 4, 256};
-    search q = {
-        pairing, problem, model, (double)limit, cache_budget(), .best = schedule, .best_cost = INFINITY};
+    const size_t reserved = reserve_bytes(pairing, problem);
+    search q = {pairing,
+                problem,
+                model,
+                (double)limit,
+                cache_budget(),
+                (double)reserved,
+                .best = schedule,
+                .best_cost = INFINITY};
     for (int shares = 1; shares >= 0; shares--) {
         q.shares = shares;
         descend(q, flat, &q);
@@ -266,6 +270,8 @@ bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const 
     }
     if (isinf(q.best_cost) || schedule->tiling.source_size + schedule->tiling.dense_size > MOST_TILE_ELEMENTS)
         return false;
-    reserve(schedule, problem, limit);
+    if (cg_seconds_of(schedule->cycles) > LEAST_RESERVING_SECONDS && schedule->workspace < reserved &&
+        reserved <= limit)
+        schedule->workspace = reserved;
     return true;
 }
