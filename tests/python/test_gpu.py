@@ -106,7 +106,7 @@ def test_a_new_choice_causes_no_compile(target, rng, compiles, name):
         for size in (1, 4, 8, 19, 32):
             p.run(dy=cg.lazy(p.dy, channels=device_choice(kind, rng.sample(range(32), size))))
     assert count() == 0
-    problem_of(rng, target, layer=Layer((1, 3, 99), (5, 3, 13), dilation=len(name))).explain()
+    problem_of(rng, target, layer=Layer((1, 3, 199), (5, 3, 13), dilation=len(name))).explain()
     assert count() > 0, "a new geometry should compile, or the count above shows nothing"
 
 
@@ -147,11 +147,13 @@ def test_two_threads_on_two_streams(target, rng):
             dy.copy_(problem.dy)
             results = [problem.run(dy=dy) for _ in range(20)]
             torch.cuda.current_stream().synchronize()
-        return torch.stack(results).cpu()
+        return results
 
     with ThreadPoolExecutor(2) as pool:
         for problem, results in zip(problems, pool.map(work, problems), strict=True):
-            assert (results == problem.expected().value).all()
+            expected = problem.expected()
+            for result in results:
+                problem.check(result, expected)
 
 
 @on(GPU_PLANNER, CUDNN)

@@ -258,7 +258,12 @@ tile_array cg_tile_array(const cg_view *view) {
 
 tile_source cg_tile_source(const cg_operand *operand) {
     const int64_t *shape = operand->view.shape;
+    int64_t elements = 1;
+    for (int axis = 0; axis < CG_AXES; axis++)
+        elements += (shape[axis] - 1) * cg_max(operand->view.strides[axis], 0);
     return (tile_source){.array = cg_tile_array(&operand->view),
+                         .end = (const char *)operand->view.data +
+                                elements * cg_dtype_bytes(operand->view.dtype),
                          .scale = {cg_tile_array(&operand->scale.array), (float)operand->scale.number},
                          .shift = {cg_tile_array(&operand->shift.array), (float)operand->shift.number},
                          .channels = (int32_t)shape[CG_C],

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_SPLIT_LANES = 8 };
+enum { MOST_SPLIT_LANES = 16 };
 
 /* Below this, not even the smallest tile's partial fits. */
 enum { LEAST_WORKSPACE = 4096 };
@@ -167,12 +167,14 @@ static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_probl
 /* Many partials a weight: read them in their own order, by several threads. Few: write in the result's order.
  */
 static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem, dense_weight_args *args) {
-    const int64_t weights = result_count(problem), splits = t->splits;
+    const int64_t filter_weights = cg_view_count(&problem->w) / problem->w.shape[0], splits = t->splits;
+    const int64_t runs =
+        result_count(problem) / filter_weights * cg_ceil_div(filter_weights, DENSE_WEIGHT_SUM_RUN);
     args->split_lanes = 1;
     while (args->split_lanes < MOST_SPLIT_LANES && args->split_lanes * 8 <= splits)
         args->split_lanes *= 2;
     args->taps_fastest = splits < 8 && has_taps_fastest(problem);
-    return (cg_launch){(uint32_t)cg_ceil_div(weights * args->split_lanes, DENSE_WEIGHT_SUM_THREADS),
+    return (cg_launch){(uint32_t)cg_ceil_div(runs * args->split_lanes, DENSE_WEIGHT_SUM_THREADS),
                        DENSE_WEIGHT_SUM_THREADS, .early = true};
 }
 

@@ -183,6 +183,8 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
         return false;
 
     const double partial = (double)(cg_round_up(t->matrix_rows, 8) * t->matrix_columns) * sizeof(float);
+    if (partial * (weight_tiles / (double)(problem->per_sample ? samples : 1)) > INT32_MAX * 4.0)
+        return false; /* places within one result's partials are 32-bit */
     const double tile = tile_cycles(t, problem, gpu), cards = gpu->multiprocessors;
     const double bytes =
         cg_problem_bytes(problem) * (double)samples / (double)y->shape[CG_N] * (t->gathers ? 0.6 : 1.05);

@@ -4,7 +4,7 @@
 
 #include "tile_args.h"
 
-enum { DENSE_WEIGHT_SUM_THREADS = 256 };
+enum { DENSE_WEIGHT_SUM_THREADS = 256, DENSE_WEIGHT_SUM_RUN = 4 };
 
 /* The tensor cores round each addition towards zero, by 2^-24 of the sum or so. Moving the sums to memory
  * after this many products keeps that bias near 1e-4 however many pixels there are. */

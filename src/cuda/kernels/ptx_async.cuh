@@ -4,13 +4,13 @@
 
 #include "ptx.cuh"
 
-/* Starts a copy of 4, 8 or 16 aligned bytes. Unless `inside`, it writes zeros and reads nothing. */
+/* Starts a copy of 4, 8 or 16 aligned bytes. Unless `inside`, it writes zeros and reads nothing.
+ * The widest brings its whole line into the L2 cache, as neighbouring boxes will want the rest. */
 template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
     if constexpr (BYTES == 16)
-        asm volatile(
-            "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::
-                "r"(to),
-            "l"(from), "r"((uint32_t)inside));
+        asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], "
+                     "[%1], 16, skip;}" ::"r"(to),
+                     "l"(from), "r"((uint32_t)inside));
     else
         asm volatile(
             "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip;}" ::

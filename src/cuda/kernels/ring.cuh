@@ -52,10 +52,9 @@ struct ring {
 
     METHOD void hand_over() { pass(full()); }
 
+    /* Every thread arrives itself: one lane after __syncwarp would do, but racecheck cannot follow that. */
     METHOD void pass(uint32_t barrier) {
-        __syncwarp();
-        if (threadIdx.x % WARP == 0)
-            phase_arrive(barrier);
+        phase_arrive(barrier);
         advance();
     }
 };
@@ -64,8 +63,8 @@ struct ring {
 DEVICE bool ring_start() {
     if (threadIdx.x < STAGES) {
         const ring at = {(int)threadIdx.x};
-        phase_init(at.full(), PRODUCER_THREADS / WARP);
-        phase_init(at.free(), CONSUMER_THREADS / WARP);
+        phase_init(at.full(), PRODUCER_THREADS);
+        phase_init(at.free(), CONSUMER_THREADS);
     }
     __syncthreads();
     return __shfl_sync(ALL_LANES, threadIdx.x, 0) >=

@@ -206,32 +206,45 @@ template <class Box, int THREADS> struct box_loader {
         store_packed<TYPE, Box::VECTOR>(place, values);
     }
 
-    METHOD void edit_item(char *box, const item &it) const {
+    struct terms {
         float scale[Box::VECTOR], shift[Box::VECTOR];
-        if (Box::SCALE != TILE_TERM_PER_PIXEL)
-            read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, 0, 0, 1, scale);
-        if (Box::SHIFT != TILE_TERM_PER_PIXEL)
-            read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, 0, 0, 0, shift);
+    };
+
+    /* Those that hold for all of an item. */
+    METHOD terms terms_of(const item &it) const {
+        terms own = {};
+        if (it.exists && Box::SCALE != TILE_TERM_PER_PIXEL)
+            read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, 0, 0, 1, own.scale);
+        if (it.exists && Box::SHIFT != TILE_TERM_PER_PIXEL)
+            read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, 0, 0, 0, own.shift);
+        return own;
+    }
+
+    METHOD void edit_item(char *box, const item &it, terms own) const {
         for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
             if (!inside)
                 return;
             if (Box::SCALE == TILE_TERM_PER_PIXEL)
-                read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, planes, rows, 1, scale);
+                read_term<Box::SCALE, Box::SCALE_TYPE>(source.scale, it, planes, rows, 1, own.scale);
             if (Box::SHIFT == TILE_TERM_PER_PIXEL)
-                read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, planes, rows, 0, shift);
-            apply(box + offset, scale, shift);
+                read_term<Box::SHIFT, Box::SHIFT_TYPE>(source.shift, it, planes, rows, 0, own.shift);
+            apply(box + offset, own.scale, own.shift);
         });
     }
 
-    /* Applies scale and shift, once the thread's copies have landed. The zeros around the tensor stay. */
+    /* Applies scale and shift, once the thread's copies have landed. The zeros around the tensor stay.
+     * Along the channels a thread's items share their terms; else each is read while the item before is
+     * edited. */
     METHOD void edit(char *box, int thread) const {
         if constexpr (EDITED)
             for_positions(thread, [&](int along) {
+                terms next = terms_of(item_at(thread, along, 0));
 #pragma unroll 1
                 for (int turn = 0; turn < TURNS; turn++) {
-                    const item it = item_at(thread, along, turn);
-                    if (it.inside)
-                        edit_item(box, it);
+                    const terms own = next;
+                    if (!Box::ALONG_CHANNELS && TURNS > 1)
+                        next = terms_of(item_at(thread, along, turn + 1));
+                    edit_item(box, item_at(thread, along, turn), own);
                 }
             });
     }

@@ -8,6 +8,13 @@
 
 #include "tile_load.cuh"
 
+/* A short asynchronous copy counts as one of 16 bytes, which must not leave the tensor. */
+DEVICE void copy_last_elements(char *to, const char *from, int count) {
+#pragma unroll 1
+    for (int e = 0; e < 8; e++)
+        ((uint16_t *)to)[e] = e < count ? ((const uint16_t *)from)[e] : 0;
+}
+
 template <class Box, int THREADS> struct box_realigner : box_loader<Box, THREADS> {
     typedef box_loader<Box, THREADS> base;
     typedef packet<uint32_t, 4> vector;
@@ -61,9 +68,11 @@ template <class Box, int THREADS> struct box_realigner : box_loader<Box, THREADS
             const int elements = at.has_row && start > -Box::VECTOR
                                      ? greater(lesser(this->source.columns - start, +Box::VECTOR), 0)
                                      : 0;
-            if (at.wanted)
-                copy_async_start(shared_address(box) + at.offset, at.from - at.misalignment(),
-                                 elements * ELEMENT_BYTES);
+            const char *from = at.from - at.misalignment();
+            if (at.wanted && elements > 0 && from + sizeof(vector) > this->source.end)
+                copy_last_elements(box + at.offset, from, elements);
+            else if (at.wanted)
+                copy_async_start(shared_address(box) + at.offset, from, elements * ELEMENT_BYTES);
         });
     }
 
