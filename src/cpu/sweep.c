@@ -138,6 +138,7 @@ typedef struct stage {
     cg_part part;
     cg_tile source, dense;
     packed weights;
+    bool adds; /* to the sums of an earlier block or column */
 } stage;
 
 /* Tasks are numbered as [units][panels][tile]. */
@@ -147,6 +148,7 @@ static stage stage_of(const cg_job *job, int64_t task, int64_t block) {
                cg_job_part(job, task / t->tiles * t->counts[CG_C] + block)};
     if (!cg_sample_is_chosen(job->problem, k.site.first[CG_N]))
         k.part.source.count = 0;
+    k.adds = block > 0;
     return k;
 }
 
@@ -165,15 +167,16 @@ static int64_t list_rows(const cg_worker *worker, const stage *k, int64_t phase,
     return count;
 }
 
-/* `following` is the filters that will be used after these. Even without taps each point has one call, which
- * stores the bias or zeros. */
+/* `following` is the filters that will be used after these, or NULL to fetch none. Even without taps each
+ * point has one call, which stores the bias or zeros. */
 static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
     const cg_pairing *p = job->pairing;
     const cg_product whole = product;
     const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, whole.length) * bytes;
     const int64_t calls = cg_max(cg_ceil_div(whole.run_count, taps_per_call(p, cg_max(whole.length, 1))), 1);
     const int64_t each = whole.run_count / calls, longer = whole.run_count % calls;
-    const bool fetches = p->phases == 1 && job->schedule->bytes[CG_SHARED_FILTERS] > CACHED_WEIGHT_BYTES;
+    const bool fetches =
+        following && p->phases == 1 && job->schedule->bytes[CG_SHARED_FILTERS] > CACHED_WEIGHT_BYTES;
     const int64_t fetched = fetches ? b_bytes / calls : 0;
     product.run_count = each;
     cg_product_pace(p->simd, columns, &product, fetched);
@@ -208,7 +211,7 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
                           .a_step = p->unit_groups * k->source.strides[CG_C],
                           .b_step = p->panel_width,
                           .c_step = p->unit_groups * p->column_channels * k->dense.strides[CG_C],
-                          .add = q->block > 0,
+                          .add = k->adds,
                           .ahead = &worker->ahead};
     const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels);
     packed weights = k->weights;
@@ -223,8 +226,23 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
             weights.filters += weights.panel_bytes;
             weights.bias += weights.panel_bytes;
             multiply_points(job, product, cg_min(columns - column, p->panel_columns),
-                            last ? following : weights.filters);
+                            last || !following ? following : weights.filters);
         }
+    }
+}
+
+/* A first round without taps starts every sum, as no column need meet every cell. */
+static void multiply_columns(cg_worker *worker, const stage *k) {
+    const cg_tiling *t = worker->job->tiling;
+    stage narrow = *k;
+    narrow.site.columns = (cg_range){0, 0};
+    if (!k->adds)
+        multiply_phase(worker, &narrow, 0, NULL);
+    for (int64_t column = 0; column < t->pairing.axes[CG_W].taps; column++) {
+        narrow = *k;
+        narrow.adds = true;
+        if (cg_site_keep_column(t, column, &narrow.site, &narrow.source, &narrow.dense))
+            multiply_phase(worker, &narrow, 0, NULL);
     }
 }
 
@@ -276,6 +294,8 @@ static void run_stage(cg_worker *worker, stage *k, const stage *next) {
     for (int64_t phase = 0; phase < p->phases; phase++) {
         if (p->method == CG_SLIDING)
             slide_phase(worker, k, phase);
+        else if (cg_site_goes_by_columns(job->tiling, &k->site))
+            multiply_columns(worker, k);
         else
             multiply_phase(worker, k, phase, following.filters);
     }

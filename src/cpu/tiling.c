@@ -2,6 +2,9 @@
 
 #include "cpu/winograd.h"
 
+/* Going by columns must skip one product in this many, and leave this many terms to a sum. */
+enum { LEAST_SKIPPED = 12, LEAST_COLUMN_TERMS = 64 };
+
 int64_t cg_cut_extent(const cg_pairing *p, int cut) {
     switch (cut) {
     case CG_C:
@@ -121,7 +124,7 @@ double cg_tiling_taps(const cg_tiling *t) {
 }
 
 cg_site cg_tiling_site(const cg_tiling *t, int64_t tile) {
-    cg_site site = {0};
+    cg_site site = {.columns = {0, t->pairing.axes[CG_W].taps}};
     for (int i = CG_W; i >= CG_N; i--)
         if (i != CG_C) {
             site.first[i] = tile % t->counts[i] * t->sizes[i];
@@ -158,6 +161,36 @@ cg_box cg_site_source_box(const cg_tiling *t, const cg_site *site, const int64_t
     return box;
 }
 
+static cg_range column_cells(const cg_tiling *t, const cg_site *site, int64_t column) {
+    const cg_range met = cg_axis_cells_met(&t->pairing.axes[CG_W], column);
+    const int64_t first = cg_clamp(met.first - site->first[CG_W], 0, site->cells[CG_W]);
+    return (cg_range){first, cg_clamp(met.end - site->first[CG_W], first, site->cells[CG_W])};
+}
+
+bool cg_site_goes_by_columns(const cg_tiling *t, const cg_site *site) {
+    const cg_pairing *p = &t->pairing;
+    const cg_axis *width = &p->axes[CG_W];
+    if (cg_abs(width->tap_step) == 1 || p->lanes != CG_LANES_CHANNELS || p->phases > 1 ||
+        p->taps / width->taps * t->sizes[CG_C] < LEAST_COLUMN_TERMS)
+        return false;
+    int64_t skipped = 0; /* a column that meets nothing is left out in any case */
+    for (int64_t column = 0; column < width->taps; column++) {
+        const cg_range cells = column_cells(t, site, column);
+        skipped += cells.first < cells.end ? site->cells[CG_W] - (cells.end - cells.first) : 0;
+    }
+    return skipped * LEAST_SKIPPED >= width->taps * site->cells[CG_W];
+}
+
+bool cg_site_keep_column(const cg_tiling *t, int64_t column, cg_site *site, cg_tile *source, cg_tile *dense) {
+    const cg_range cells = column_cells(t, site, column);
+    site->columns = (cg_range){column, column + 1};
+    site->first[CG_W] += cells.first;
+    site->cells[CG_W] = cells.end - cells.first;
+    *source = cg_tile_moved(t->pairing.simd, *source, CG_W, cells.first * t->spans[CG_W].cell_step);
+    *dense = cg_tile_moved(t->pairing.simd, *dense, CG_W, cells.first);
+    return cells.first < cells.end;
+}
+
 static void split_phase(const cg_pairing *p, int64_t phase, int64_t phases[CG_AXES]) {
     phases[CG_N] = 0;
     for (int i = CG_W; i >= CG_D; i--) {
@@ -179,7 +212,8 @@ static int64_t tap_position(const cg_tiling *t, const cg_site *site, int index, 
     const cg_axis *axis = &t->pairing.axes[index];
     const int64_t first = site->first[index] * axis->advance + cg_axis_shift(axis, tap);
     if (cg_axis_phase(axis, tap) != phase || first >= axis->source_extent ||
-        first + (site->cells[index] - 1) * axis->advance < 0)
+        first + (site->cells[index] - 1) * axis->advance < 0 ||
+        (index == CG_W && (tap < site->columns.first || tap >= site->columns.end)))
         return -1;
     return cg_tap_position(t, index, tap);
 }

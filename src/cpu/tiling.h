@@ -31,6 +31,7 @@ typedef struct cg_tiling {
 /* The cells of one tile. */
 typedef struct cg_site {
     int64_t first[CG_AXES], cells[CG_AXES];
+    cg_range columns; /* the taps along the width that are to meet them */
 } cg_site;
 
 /* The cells of one phase of a site, with their steps in the source and the dense tile. */
@@ -61,6 +62,15 @@ cg_site cg_tiling_site(const cg_tiling *tiling, int64_t tile);
 /* The site's dense positions, and the source positions of one choice of segments. Channels are left unset. */
 cg_box cg_site_dense_box(const cg_tiling *tiling, const cg_site *site);
 cg_box cg_site_source_box(const cg_tiling *tiling, const cg_site *site, const int64_t segments[CG_AXES]);
+
+/* Whether so many of the site's cells meet padding along the width, as with wide dilation, that it pays to
+ * take one column of taps at a time. */
+bool cg_site_goes_by_columns(const cg_tiling *tiling, const cg_site *site);
+
+/* Narrows a site to one column of taps and the cells at which that meets the source, and moves its tiles to
+ * the first of them. False if there is none. */
+bool cg_site_keep_column(const cg_tiling *tiling, int64_t column, cg_site *site, cg_tile *source,
+                         cg_tile *dense);
 
 /* The position in the source tile at which a tap meets a site's first cell. */
 int64_t cg_tap_position(const cg_tiling *tiling, int axis, int64_t tap);

@@ -151,13 +151,18 @@ static void foresee(cg_worker *worker, const cg_part *q, int64_t tile) {
                                        : t->pairing.phases * t->pairing.points * block_count(t) * calls);
 }
 
+/* One tile of one task. */
+typedef struct stage {
+    cg_site site;
+    cg_tile source, dense;
+} stage;
+
 /* Sliding is only ever paired forward, where there is one phase. */
-static void correlate_tile(cg_worker *worker, const cg_part *q, const cg_site *site, const cg_tile *source,
-                           const cg_tile *dense, char *sums) {
+static void correlate_tile(cg_worker *worker, const cg_part *q, const stage *k, char *sums) {
     const cg_tiling *t = worker->job->tiling;
     cg_slide slide = {.unit_step = block_size(t), .ahead = &worker->ahead};
     slide.b = sums;
-    cg_site_chains(t, site, 0, source, dense, cg_worker_region(worker, CG_TAPS),
+    cg_site_chains(t, &k->site, 0, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
                    cg_worker_region(worker, CG_ROWS), &slide);
     slide.cells[CG_C] = q->units * t->pairing.unit_groups;
     const int64_t strips = q->units * strip_count(t, t->lines, slide.cells[CG_W]);
@@ -165,44 +170,55 @@ static void correlate_tile(cg_worker *worker, const cg_part *q, const cg_site *s
     t->pairing.simd->correlate(&slide);
 }
 
+static void multiply_phase(cg_worker *worker, const cg_part *q, const stage *k, int64_t phase, char *sums) {
+    const cg_tiling *t = worker->job->tiling;
+    const cg_pairing *p = &t->pairing;
+    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels), lanes = p->simd->lanes;
+    cg_lines lines = {.starts = cg_worker_region(worker, CG_LINES)};
+    cg_site_lines(t, &k->site, phase, &k->source, &k->dense, &lines);
+    cg_product product = {.rows = cg_worker_region(worker, CG_ROWS),
+                          .row_count = list_rows(worker, &k->site, phase, &k->source, q->source.count),
+                          .runs = lines.starts,
+                          .run_count = lines.count,
+                          .length = lines.length,
+                          .a_step = lines.step.a,
+                          .b_step = lines.step.other,
+                          .c_step = lanes,
+                          .add = true,
+                          .ahead = &worker->ahead};
+    for (int64_t unit = 0; unit < q->units; unit++) {
+        product.a = cg_tile_moved(p->simd, k->source, CG_C, unit * p->unit_groups * q->source.count).data;
+        for (int64_t column = 0, block = unit * t->sizes[CG_CUT_PANELS]; column < columns;
+             column += p->panel_columns, block++) {
+            product.b = cg_tile_moved(p->simd, k->dense, CG_C,
+                                      unit * p->unit_groups * q->dense.count + column * lanes)
+                            .data;
+            product.c = sums + block * block_size(t) * p->simd->bytes;
+            multiply_points(t, product, cg_min(columns - column, p->panel_columns), q->source.count);
+        }
+    }
+}
+
 static void sum_tile(cg_worker *worker, const cg_part *q, int64_t tile, char *sums) {
     const cg_tiling *t = worker->job->tiling;
     const cg_pairing *p = &t->pairing;
-    const cg_site site = cg_tiling_site(t, tile);
-    if (!cg_sample_is_chosen(worker->job->problem, site.first[CG_N]))
+    stage k = {cg_tiling_site(t, tile)};
+    if (!cg_sample_is_chosen(worker->job->problem, k.site.first[CG_N]))
         return;
-    const cg_tile source = cg_pack_source(worker, &site, &q->source),
-                  dense = cg_pack_dense(worker, &site, &q->dense);
+    k.source = cg_pack_source(worker, &k.site, &q->source);
+    k.dense = cg_pack_dense(worker, &k.site, &q->dense);
     foresee(worker, q, tile + 1);
     if (p->method == CG_SLIDING) {
-        correlate_tile(worker, q, &site, &source, &dense, sums);
-        return;
-    }
-    const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels), lanes = p->simd->lanes;
-    for (int64_t phase = 0; phase < p->phases; phase++) {
-        cg_lines lines = {.starts = cg_worker_region(worker, CG_LINES)};
-        cg_site_lines(t, &site, phase, &source, &dense, &lines);
-        cg_product product = {.rows = cg_worker_region(worker, CG_ROWS),
-                              .row_count = list_rows(worker, &site, phase, &source, q->source.count),
-                              .runs = lines.starts,
-                              .run_count = lines.count,
-                              .length = lines.length,
-                              .a_step = lines.step.a,
-                              .b_step = lines.step.other,
-                              .c_step = lanes,
-                              .add = true,
-                              .ahead = &worker->ahead};
-        for (int64_t unit = 0; unit < q->units; unit++) {
-            product.a = cg_tile_moved(p->simd, source, CG_C, unit * p->unit_groups * q->source.count).data;
-            for (int64_t column = 0, block = unit * t->sizes[CG_CUT_PANELS]; column < columns;
-                 column += p->panel_columns, block++) {
-                product.b = cg_tile_moved(p->simd, dense, CG_C,
-                                          unit * p->unit_groups * q->dense.count + column * lanes)
-                                .data;
-                product.c = sums + block * block_size(t) * p->simd->bytes;
-                multiply_points(t, product, cg_min(columns - column, p->panel_columns), q->source.count);
-            }
+        correlate_tile(worker, q, &k, sums);
+    } else if (cg_site_goes_by_columns(t, &k.site)) {
+        for (int64_t column = 0; column < p->axes[CG_W].taps; column++) {
+            stage narrow = k;
+            if (cg_site_keep_column(t, column, &narrow.site, &narrow.source, &narrow.dense))
+                multiply_phase(worker, q, &narrow, 0, sums);
         }
+    } else {
+        for (int64_t phase = 0; phase < p->phases; phase++)
+            multiply_phase(worker, q, &k, phase, sums);
     }
 }
 
