@@ -235,11 +235,12 @@ static void expect_refusal(cg_status status, const char *message) {
 
 /* Those that Python cannot make. */
 static void check_wrong_calls(void) {
-    static float x[1 << 16];
+    enum { VALUES = 1 << 16 };
+    static float x[VALUES];
     float mean = 0, variance = 0;
     cg_norm norm = CG_NORM_INIT;
     norm.pass = CG_NORM_STATISTICS;
-    norm.input = cg_dense_tensor(NULL, CG_FLOAT32, 2, (int64_t[]){COUNT_OF(x), 1});
+    norm.input = cg_dense_tensor(NULL, CG_FLOAT32, 2, (int64_t[]){VALUES, 1});
     norm.mean = cg_dense_tensor(&mean, CG_FLOAT32, 1, (int64_t[]){1});
     expect_refusal(cg_norm_run(NULL, NULL), "norm is NULL");
     expect_refusal(cg_norm_run(&(cg_norm){0}, NULL), "CG_NORM_INIT");
@@ -248,7 +249,7 @@ static void check_wrong_calls(void) {
     norm.variance = cg_dense_tensor(&variance, CG_FLOAT32, 1, (int64_t[]){1});
     expect_refusal(cg_norm_run(&norm, NULL), "input has elements, but its data is NULL");
     norm.input.data = x;
-    x[0] = (float)COUNT_OF(x);
+    x[0] = VALUES;
     CHECK_OK(cg_norm_run(&norm, NULL));
     CHECK(mean == 1 && variance == x[0] - 1);
     norm.pass =

@@ -24,7 +24,8 @@ def run_page(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/python.md", "docs/editing.md", "docs/pytorch.md", "docs/migrating.md"]
+    "page",
+    ["docs/python.md", "docs/batch-norm.md", "docs/editing.md", "docs/pytorch.md", "docs/migrating.md"],
 )
 def test_code_in_the_manual(page):
     run_page(page)
