@@ -36,11 +36,11 @@ typedef struct form {
 
 /* One for each path through the CUDA kernels, as each costs a compile. */
 static const form forms[] = {
-    {CG_FLOAT32, 3, {5, 2, 2000}, {0}, .plain_passes = true},
+    {CG_FLOAT32, 3, {9, 2, 8000}, {0}, .plain_passes = true},
     {CG_BFLOAT16, 4, {3, 7, 16, 16}, {0}, .backward = true, .plain_passes = true},
-    {CG_BFLOAT16, 4, {90, 8, 7, 7}, {0}, .plain_passes = true},
-    {CG_FLOAT16, 4, {70, 4, 14, 14}, {0}, .backward = true, .plain_passes = true},
-    {CG_FLOAT32, 2, {900, 44}, {0}, .backward = true, .plain_passes = true},
+    {CG_BFLOAT16, 4, {330, 8, 7, 7}, {0}, .plain_passes = true},
+    {CG_FLOAT32, 4, {20, 8, 7, 7}, {0}, .backward = true, .plain_passes = true},
+    {CG_FLOAT16, 2, {4400, 63}, {0}, .backward = true, .plain_passes = true},
     {CG_FLOAT64, 5, {3, 5, 4, 6, 7}, {LAYOUT_LAST | LAYOUT_SLICED, 0, LAYOUT_FLIPPED}, .plain_passes = true},
     {CG_FLOAT32, 4, {4, 8, 5, 8}, {LAYOUT_LAST, LAYOUT_LAST, LAYOUT_LAST}, true, true, true},
 };
@@ -195,7 +195,8 @@ static bool is_right(trial *t, int which) {
     return right;
 }
 
-static void run_trial(const form *given, uint64_t seed, cg_engine engine) {
+/* Returns the plan that ran. */
+static cg_norm_plan run_trial(const form *given, uint64_t seed, cg_engine engine) {
     trial t = {{seed}};
     t.form = given ? *given : draw_form(&t.r);
     draw_options(&t);
@@ -226,6 +227,7 @@ static void run_trial(const form *given, uint64_t seed, cg_engine engine) {
         array_destroy(&t.scale);
         array_destroy(&t.samples);
     }
+    return plan;
 }
 
 static void expect_refusal(cg_status status, const char *message) {
@@ -258,13 +260,21 @@ static void check_wrong_calls(void) {
 }
 
 int main(int argc, char **argv) {
-    enum { SEEDS_PER_FORM = 12 };
+    enum { SEEDS_PER_FORM = 8 };
     device_choose(argc, argv);
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;
     const cg_engine engine = on_gpu ? CG_ENGINE_CUDA : CG_ENGINE_CPU;
     check_wrong_calls();
-    for (uint64_t seed = 0; seed < COUNT_OF(forms) * SEEDS_PER_FORM; seed++)
-        run_trial(&forms[seed / SEEDS_PER_FORM], seed, engine);
+    static const char *const paths[] = {"rows", "columns", "folded", "1 launch", "2 launches", "3 launches"};
+    bool taken[COUNT_OF(paths)] = {0};
+    for (uint64_t seed = 0; seed < COUNT_OF(forms) * SEEDS_PER_FORM; seed++) {
+        const cg_norm_plan plan = run_trial(&forms[seed / SEEDS_PER_FORM], seed, engine);
+        for (size_t i = 0; i < COUNT_OF(paths); i++)
+            taken[i] = taken[i] || strstr(plan.kernel, paths[i]);
+    }
+    for (size_t i = 0; on_gpu && i < COUNT_OF(paths); i++)
+        if (!taken[i])
+            DIE("no form reaches \"%s\"", paths[i]);
 
     static const char *const isas[] = {"portable", "avx2", "avx512"};
     const char *more = getenv("NORM_TRIALS");

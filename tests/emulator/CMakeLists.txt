@@ -61,7 +61,7 @@ add_emulated_test(copy 90 pass=materialize count=100 seed=5)
 add_test(NAME emulated.plans COMMAND test_plans cuda)
 emulate(emulated.plans)
 add_test(NAME emulated.norm COMMAND test_norm cuda)
-emulate(emulated.norm)
+emulate(emulated.norm CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 
 # ---- The runtime, and the emulator itself ----
 

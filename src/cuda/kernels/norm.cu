@@ -11,8 +11,7 @@
  * backwards, so that it starts with what the sums left in the caches.
  *
  * Other constants: TYPE, SCALE, SHIFT, PICKS and NARROW of the reader; BACKWARD; whether the sweeps read x,
- * SUMS_X and MAP_X; elements in a packet, READ; packets in a batch, PACKETS; axes of positions, AXES; THREADS
- * in a block; and blocks on a multiprocessor, RESIDENT. */
+ * SUMS_X and MAP_X; elements in a packet, READ; packets in a batch, PACKETS; and axes of positions, AXES. */
 #include "norm_batch.cuh"
 #include "norm_channel.cuh"
 
@@ -105,7 +104,7 @@ DEVICE void add_batch(const cg_norm_args &args, const batch<SUMS_X> &packets, co
 /* From the threads' sums to those of each channel, at its owner. The whole block calls it. */
 DEVICE pair<sum> add_threads(const cg_norm_args &args, const seat &self, const duty &task,
                              sum (&sums)[2 * OWN]) {
-    add_across<THREADS>(self.lane, sums);
+    add_across<CG_NORM_THREADS>(self.lane, sums);
     if (!ACROSS)
         return {sums[0], sums[1]};
     __shared__ pair<sum> columns[ACROSS ? CG_NORM_MOST_LANES * OWN : 1];
@@ -143,7 +142,7 @@ DEVICE pair<double> sweep_sums(const cg_norm_args &args, const seat &self, const
             totals[task.slot] = {totals[task.slot].first + added.first,
                                  totals[task.slot].second + added.second};
     } while (number < batches);
-    return totals[task.owner ? task.slot : 0];
+    return task.owner ? totals[task.slot] : pair<double>{};
 }
 
 /* ---- The map ---- */
@@ -164,13 +163,7 @@ DEVICE void map_batch(const cg_norm_args &args, const batch<MAP_X> &packets, con
                 values[k] = fma(packets.x[p][k] - f.centre, f.slope,
                                 BACKWARD ? fma(values[k], f.gain, f.offset) : f.offset);
         }
-        if constexpr (STREAMS == 2 && sizeof(raw) == sizeof(uint4)) {
-            raw packed;
-            store_packet<TYPE>(&packed, 0, values);
-            __stcs((uint4 *)((stored_t<TYPE> *)args.result + packets.at[p].target), *(uint4 *)&packed);
-        } else {
-            store_packet<TYPE>(args.result, packets.at[p].target, values);
-        }
+        store_packet<TYPE>(args.result, packets.at[p].target, values);
     }
 }
 
@@ -200,7 +193,7 @@ DEVICE duty begin(const cg_norm_args &args, int32_t block, bool concludes) {
     return task;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, CG_NORM_RESIDENT)
     norm_whole(const __grid_constant__ cg_norm_args args) {
     const duty task = begin(args, blockIdx.x, true);
     const seat self = seat::of(args, blockIdx.x);
@@ -210,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
               [&] { return task.owner ? conclude(args, task.channel, pivot, sums, true) : factors{}; });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, CG_NORM_RESIDENT)
     norm_sums(const __grid_constant__ cg_norm_args args) {
     const duty task = begin(args, blockIdx.x, false);
     const seat self = seat::of(args, blockIdx.x);
@@ -224,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 }
 
 /* Its tiles are a channel for each warp. Without a map to follow, it concludes. */
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, CG_NORM_RESIDENT)
     norm_gather(const __grid_constant__ cg_norm_args args) {
     join_stream();
     const duty task = duty::of(args, blockIdx.x);
@@ -235,7 +228,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         conclude(args, task.channel, task.saved_pivot(args), {sums.first, sums.second}, true);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, CG_NORM_RESIDENT)
     norm_map(const __grid_constant__ cg_norm_args args) {
     const int32_t block = gridDim.x - 1 - blockIdx.x;
     const duty task = begin(args, block, true);

@@ -25,7 +25,8 @@ struct seat {
         int32_t member = ACROSS ? threadIdx.x : 0;
         const int lanes = ACROSS ? (int)args.lanes.value : 1,
                   lane = ACROSS ? take_digit(member, args.lanes) : 0;
-        self.lane = {lane, ACROSS ? member : (int)threadIdx.x, ACROSS ? args.members : THREADS, lanes};
+        self.lane = {lane, ACROSS ? member : (int)threadIdx.x, ACROSS ? args.members : CG_NORM_THREADS,
+                     lanes};
 
         const cg_axis_args &columns = args.dy.axes[CG_COLUMN_SLOT];
         self.column = ((index_t)self.tile * lanes + lane) * OWN;
@@ -44,8 +45,9 @@ template <bool ReadsX> struct batch {
     index_t start[PACKETS]; /* along the packet's axis */
     raw x[PACKETS], dy[PACKETS];
 
+    /* What is read for the `Last` time should be the first to leave the caches. */
     template <bool Last, class Raw = raw> DEVICE Raw read(const char *data, index_t offset) {
-        if constexpr (Last && STREAMS && sizeof(Raw) == sizeof(uint4)) {
+        if constexpr (Last && sizeof(Raw) == sizeof(uint4)) {
             const uint4 words = __ldcs((const uint4 *)((const stored_t<TYPE> *)data + offset));
             return {{{words.x, words.y, words.z, words.w}}};
         } else {

@@ -50,7 +50,7 @@ static cg_vector_args vector_of(const cg_norm_problem *problem, cg_norm_vector w
 }
 
 static cg_norm_args arguments_of(const cg_norm_problem *problem, const cg_norm_tiling *tiling) {
-    const int64_t helpers = cg_min(cg_power_of_two_below(tiling->threads / tiling->tile_channels), WARP);
+    const int64_t helpers = cg_min(cg_power_of_two_below(CG_NORM_THREADS / tiling->tile_channels), WARP);
     cg_norm_args args = {
         .x = problem->x.data,
         .result = problem->result.data,
@@ -114,9 +114,6 @@ static void define(job *self) {
     cg_define(defines, "READ", tiling->read);
     cg_define(defines, "PACKETS", tiling->packets);
     cg_define(defines, "AXES", axes_of(self));
-    cg_define(defines, "THREADS", tiling->threads);
-    cg_define(defines, "RESIDENT", tiling->resident);
-    cg_define(defines, "STREAMS", tiling->streams);
 }
 
 static cg_status launch(const job *self, const char *entry, int64_t blocks, const cg_norm_args *args) {
@@ -127,14 +124,13 @@ static cg_status launch(const job *self, const char *entry, int64_t blocks, cons
                        args->channels);
     const cg_kernel *kernel = NULL;
     CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), "norm.cu", entry, &self->defines, &kernel));
-    const cg_launch shape = {(uint32_t)blocks, (uint32_t)self->tiling.threads, self->shared_bytes,
-                             .early = true};
+    const cg_launch shape = {(uint32_t)blocks, CG_NORM_THREADS, self->shared_bytes, .early = true};
     return queue->rehearsal ? CG_OK : cg_kernel_launch(kernel, shape, args, queue->stream);
 }
 
 static cg_status gather(job *self) {
     cg_norm_args args = self->args;
-    args.tile_channels = (int32_t)self->tiling.threads / WARP;
+    args.tile_channels = CG_NORM_THREADS / WARP;
     args.team_bits = WARP_BITS;
     self->args.partials = args.totals;
     self->args.partial_count = 1;

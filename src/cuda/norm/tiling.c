@@ -1,39 +1,26 @@
 #include "cuda/norm/tiling.h"
 
-#include "core/override.h"
 #include "cuda/arguments.h"
 #include "cuda/kernels/norm_args.h"
 
 enum {
-    SHORT_ROW_PACKETS = 16,  /* a shorter row shares its tile with its neighbours */
+    LOADS_IN_FLIGHT = 4,     /* of a thread: 64 KiB for each multiprocessor, twice what hides the latency */
     NARROW_PACKET_BYTES = 4, /* a thread has twice as many of such in flight */
+    SHORT_ROW_PACKETS = 16,  /* a shorter row shares its tile with its neighbours */
+
+    /* A wide tile reads long runs of memory. A narrow one has few partial sums, which saves a launch. */
+    WIDE_LANES = 32,
+    NARROW_LANES = 8,
+    LARGE_TENSOR_BYTES = 32 << 20,
+
     LEAST_SPLIT_BATCHES = 2,
+    SHORT_TILE_BATCHES = 8,        /* one block is through with these before a second launch would be */
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
+    MOST_PARTIALS = 4096,          /* that each block of the map adds for itself */
 };
 
 /* Of the blocks that the card holds at once, in all waves together. */
 static const double LEAST_FILLING = 0.8;
-
-typedef struct tuning {
-    int64_t threads, resident, loads, lanes, gather_above;
-    int64_t streams;
-    bool never_whole;
-} tuning;
-
-static tuning tuning_of(void) {
-    static const int64_t blocks[][3] = {{512, 2, 4}, {512, 1, 8}, {256, 3, 4},
-                                        {256, 2, 8}, {256, 4, 4}, {256, 3, 8}};
-    static const int64_t lanes[] = {8, 32, 16}, gather[] = {4096, 0, 1 << 30};
-    const int64_t variant = cg_current_overrides().variant;
-    const int64_t *block = blocks[variant % 10 % 6];
-    return (tuning){block[0],
-                    block[1],
-                    block[2],
-                    lanes[variant / 10 % 10 % 3],
-                    gather[variant / 100 % 10 % 3],
-                    (variant / 1000 % 10 + 1) % 3,
-                    variant / 10000 == 1};
-}
 
 /* Whether every tensor has aligned packets of `count` along `inner`. With `folded`, rows of CG_W must follow
  * each other from channel to channel, and count as one. */
@@ -67,7 +54,7 @@ static bool try_folding(const cg_norm_problem *problem, int64_t read, cg_norm_ti
     return true;
 }
 
-static cg_norm_tiling choose_packets(const cg_norm_problem *problem, int64_t most_lanes) {
+static cg_norm_tiling choose_packets(const cg_norm_problem *problem) {
     cg_norm_tiling self = {.across = cg_norm_runs_across(problem), .fold = 1, .lanes = 1, .tile_channels = 1};
     const int64_t widest = CG_MAX_ALIGNMENT / cg_dtype_bytes(problem->dtype);
     for (self.read = widest; self.read > 1; self.read /= 2) {
@@ -78,23 +65,26 @@ static cg_norm_tiling choose_packets(const cg_norm_problem *problem, int64_t mos
     }
     if (self.across) { /* in equal parts */
         const int64_t row = problem->shape[CG_C] / self.read;
-        const int64_t most = cg_min(most_lanes * widest / self.read, CG_NORM_MOST_LANES);
-        self.lanes = row % most == 0 ? most : cg_ceil_div(row, cg_ceil_div(row, cg_max(most, 32)));
+        const bool large = cg_view_bytes(cg_norm_lead(problem)) >= LARGE_TENSOR_BYTES;
+        const int64_t most =
+            cg_min((large ? WIDE_LANES : NARROW_LANES) * widest / self.read, CG_NORM_MOST_LANES);
+        self.lanes = row % most == 0 ? most : cg_ceil_div(row, cg_ceil_div(row, cg_max(most, WIDE_LANES)));
         self.tile_channels = self.lanes * self.read;
     }
     return self;
 }
 
 /* The fewest that fill the card. */
-static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tiling *self, bool never_whole) {
+static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tiling *self) {
     const int64_t multiprocessors = cg_gpu_get(problem->queue.device.index)->multiprocessors;
-    const int64_t room = multiprocessors * self->resident;
+    const int64_t room = multiprocessors * CG_NORM_RESIDENT;
     const int64_t most = cg_max(self->batches / LEAST_SPLIT_BATCHES, 1);
     const int64_t tile_bytes = cg_norm_values(problem) * self->tile_channels * cg_dtype_bytes(problem->dtype);
-    if (problem->sums && tile_bytes <= CACHED_TILE_BYTES &&
-        self->tiles * (cg_current_overrides().variant >= 20000 ? 4 : 1) >= multiprocessors && !never_whole)
+    const bool cached =
+        tile_bytes <= CACHED_TILE_BYTES && (double)self->tiles >= LEAST_FILLING * (double)multiprocessors;
+    if (problem->sums && (cached || self->batches <= SHORT_TILE_BATCHES))
         return 1;
-    int64_t splits = cg_clamp(room / self->tiles, 1 + never_whole, most);
+    int64_t splits = cg_clamp(room / self->tiles, 1, most);
     while (splits < most &&
            (double)(self->tiles * splits) < LEAST_FILLING * (double)cg_round_up(self->tiles * splits, room))
         splits++;
@@ -102,19 +92,15 @@ static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tilin
 }
 
 cg_norm_tiling cg_norm_tiling_of(const cg_norm_problem *problem, size_t limit) {
-    const tuning tuned = tuning_of();
-    cg_norm_tiling self = choose_packets(problem, tuned.lanes);
+    cg_norm_tiling self = choose_packets(problem);
     const int64_t channels = problem->shape[CG_C];
-    self.threads = tuned.threads;
-    self.resident = tuned.resident;
-    self.streams = tuned.streams;
     const bool narrow = self.read * cg_dtype_bytes(problem->dtype) <= NARROW_PACKET_BYTES;
-    self.packets = tuned.loads * (narrow ? 2 : 1) / (problem->backward ? 2 : 1);
-    self.members = self.threads / self.lanes;
+    self.packets = (int64_t)LOADS_IN_FLIGHT * (narrow ? 2 : 1) / (problem->backward ? 2 : 1);
+    self.members = CG_NORM_THREADS / self.lanes;
     self.tiles = cg_ceil_div(channels, self.tile_channels);
     self.positions = cg_norm_values(problem) / (self.across ? self.fold : self.read);
     self.batches = cg_ceil_div(self.positions, self.members * self.packets);
-    self.splits = choose_splits(problem, &self, tuned.never_whole);
+    self.splits = choose_splits(problem, &self);
     if (!problem->sums)
         return self;
 
@@ -125,7 +111,7 @@ cg_norm_tiling cg_norm_tiling_of(const cg_norm_problem *problem, size_t limit) {
     self.whole = self.splits == 1;
     if (self.whole)
         return self;
-    self.gathers = !cg_norm_maps(problem) || self.splits * self.tile_channels > tuned.gather_above;
+    self.gathers = !cg_norm_maps(problem) || self.splits * self.tile_channels > MOST_PARTIALS;
     self.totals_at = (size_t)self.splits * pair_bytes;
     self.pivots_at = self.totals_at + pair_bytes;
     self.workspace = self.pivots_at + pair_bytes / 2;

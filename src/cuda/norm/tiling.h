@@ -6,12 +6,11 @@
 
 typedef struct cg_norm_tiling {
     bool across;
-    int64_t streams;
     int64_t read;  /* elements in a packet */
     int64_t fold;  /* columns of one channel; above 1, they are the axis CG_W */
     int64_t lanes; /* packets across a tile */
     int64_t tile_channels, tiles;
-    int64_t threads, resident, members, packets;
+    int64_t members, packets; /* threads of a lane, and the packets of each in a batch */
     int64_t positions, batches, splits;
     bool whole;   /* one launch does both sweeps */
     bool gathers; /* a launch of its own adds the partial sums */
