@@ -1,21 +1,24 @@
-/* A forecast is a start-up time, plus the operations at the card's rate, plus the least bytes at its
- * bandwidth, each times a factor. The factors are fitted to cuDNN 9.19 on an H100, over the benchmark's
- * layers. */
+/* A forecast is a start-up time, the copies that cuDNN makes, and mostly the larger of the operations at the
+ * card's rate and the least bytes at its bandwidth, each times a factor. The factors are fitted to cuDNN 9.19
+ * on Hopper. */
 #include "cudnn/cost.h"
 
 #include "core/integer.h"
+
+#include <math.h>
 
 typedef struct factors {
     double operations, bytes;
 } factors;
 
-static const double START_SECONDS = 8e-6;
-static const factors TENSOR_CORES = {1.05, 0.9}, PLAIN_CORES = {1.6, 1.0};
-static const factors DEPTHWISE_TUNED = {2.0, 1.3}, DEPTHWISE_GENERIC = {35.0, 12.0};
-static const double COPY_BYTES = 2.9;          /* through the workspace */
-static const double TF32_WEIGHT_PENALTY = 1.7; /* TF32 matrix instructions cannot transpose their operands */
-static const double NARROW_PENALTY = 1.45;     /* one tile of channels starves the tensor cores */
-static const double DILATED_WEIGHT_PENALTY = 1.6;
+static const double START_SECONDS = 8e-6, WEIGHT_START_SECONDS = 12e-6, COPY_SECONDS = 6e-6;
+static const double UNHIDDEN_SHARE = 0.45;
+static const factors TENSOR_CORES = {1.07, 0.95}, PLAIN_CORES = {1.6, 1.0};
+static const factors DEPTHWISE_TUNED = {5.3, 1.85}, DEPTHWISE_GENERIC = {35.0, 12.0};
+static const double COPY_BYTES = 2.8;          /* through the workspace */
+static const double TF32_WEIGHT_PENALTY = 2.0; /* TF32 matrix instructions cannot transpose their operands */
+static const double NARROW_PENALTY = 1.5; /* a lone or ragged tile of channels starves the tensor cores */
+static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.35;
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
@@ -44,6 +47,10 @@ static bool uses_tensor_cores(const cg_problem *problem, const cg_cudnn_layer *l
 
 static bool is_dilated(const cg_cudnn_layer *layer) {
     return layer->dilation[0] > 1 || layer->dilation[1] > 1 || layer->dilation[2] > 1;
+}
+
+static bool is_strided(const cg_cudnn_layer *layer) {
+    return layer->stride[0] > 1 || layer->stride[1] > 1 || layer->stride[2] > 1;
 }
 
 /* Only its newest TF32 kernels round as they load, and they serve ordinary layers only. */
@@ -81,21 +88,33 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     const int64_t inputs = problem->w.shape[CG_C], outputs = problem->w.shape[CG_N] / problem->groups;
     const int64_t tile = tensor_cores && problem->groups == 1 ? WIDE_TILE : NARROW_TILE;
     factors result = tensor_cores ? TENSOR_CORES : PLAIN_CORES;
-    if (copies(problem, layer, gpu))
-        result.bytes += COPY_BYTES;
     if (!tensor_cores) { /* these kernels fold the taps into the channels */
         result.operations *= tile_waste(problem->op == CG_OP_DATA ? inputs : outputs, tile);
         return result;
     }
     const bool thin = inputs <= THIN_CHANNELS && problem->op != CG_OP_DATA;
-    result.operations *= tile_waste(inputs, thin ? NARROW_TILE : tile) * tile_waste(outputs, tile);
-    if (cg_min(inputs, outputs) <= WIDE_TILE)
+    /* A few channels that are summed over come in a narrow tile. */
+    const bool narrow_inputs = thin || (problem->op == CG_OP_FORWARD && inputs <= NARROW_TILE);
+    const bool narrow_outputs = problem->op == CG_OP_DATA && outputs <= NARROW_TILE;
+    result.operations *= tile_waste(inputs, narrow_inputs ? NARROW_TILE : tile) *
+                         tile_waste(outputs, narrow_outputs ? NARROW_TILE : tile);
+    if (cg_min(inputs, outputs) <= WIDE_TILE || (inputs | outputs) % WIDE_TILE != 0)
         result.operations *= NARROW_PENALTY;
-    if (is_dilated(layer) && problem->op == CG_OP_WEIGHT)
-        result.operations *= DILATED_WEIGHT_PENALTY;
+    if (is_dilated(layer))
+        result.operations *= problem->op == CG_OP_WEIGHT ? DILATED_WEIGHT_PENALTY : DILATED_PENALTY;
+    if (problem->op == CG_OP_DATA && is_strided(layer))
+        result.operations *= STRIDED_DATA_PENALTY;
     if (layer->dtype == CG_FLOAT32 && problem->op == CG_OP_WEIGHT)
         result.operations *= TF32_WEIGHT_PENALTY;
     return result;
+}
+
+/* A stride beyond the filter leaves some of x unread. */
+static double read_share(const cg_problem *problem) {
+    double read = 1;
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL && problem->op != CG_OP_DATA; spatial++)
+        read *= fmin(1, (double)problem->w.shape[CG_D + spatial] / (double)problem->stride[spatial]);
+    return 1 - (1 - read) * (double)cg_view_bytes(&problem->x.view) / cg_problem_bytes(problem);
 }
 
 static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
@@ -105,8 +124,12 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
                                                                 : DEPTHWISE_GENERIC;
     const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
     const double rate = (tensor_cores ? gpu->tensor_flops : gpu->float32_flops) / (half_rate ? 2 : 1);
-    return START_SECONDS + factor.operations * cg_problem_flops(problem) / rate +
-           factor.bytes * cg_problem_bytes(problem) / gpu->bytes_per_second;
+    const double traffic = cg_problem_bytes(problem) / gpu->bytes_per_second;
+    const double math = factor.operations * cg_problem_flops(problem) / rate,
+                 memory = factor.bytes * read_share(problem) * traffic;
+    const double copying = copies(problem, layer, gpu) ? COPY_SECONDS + COPY_BYTES * traffic : 0;
+    return (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
+           fmax(math, memory) + UNHIDDEN_SHARE * fmin(math, memory);
 }
 
 /* The copy that its fast kernels make of a tensor that they cannot read in place. */

@@ -86,27 +86,33 @@ static void try_chunks(search *s, cg_image_tiling t) {
     }
 }
 
-static bool search_problem(const cg_problem *problem, int rank, cg_image_tiling *found) {
-    search s = {.layer = cg_image_layer_of(problem)};
+static void try_channels(search *s) {
+    const cg_problem *problem = s->layer.problem;
     int sizes[CG_MOST_TILE_SIZES];
-    const int count = cg_tile_sizes(s.layer.group_out, 8, sizes);
+    const int count = cg_tile_sizes(s->layer.group_out, 8, sizes);
     for (int i = 0; i < count; i++)
-        try_chunks(&s, (cg_image_tiling){.tile_k = sizes[i], .bundle_groups = 1});
-    const int64_t group = cg_max(s.layer.group_in, s.layer.group_out);
+        try_chunks(s, (cg_image_tiling){.tile_k = sizes[i], .bundle_groups = 1});
+    const int64_t group = cg_max(s->layer.group_in, s->layer.group_out);
     for (int64_t groups = 2; groups < 2 * problem->groups && groups * group <= WIDEST_BUNDLE; groups *= 2) {
         const int64_t bundle = cg_min(groups, problem->groups);
-        try_chunks(&s, (cg_image_tiling){.tile_k = (int)cg_round_up(bundle * s.layer.group_out, 8),
-                                         .bundle_groups = (int)bundle});
+        try_chunks(s, (cg_image_tiling){.tile_k = (int)cg_round_up(bundle * s->layer.group_out, 8),
+                                        .bundle_groups = (int)bundle});
     }
-    if (rank < s.ranking.count)
-        *found = s.kept[s.ranking.slots[rank]];
-    return rank < s.ranking.count;
 }
 
 bool cg_image_tiling_search(const cg_problem *problem, int rank, cg_image_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
     const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
+    search s = {.layer = cg_image_layer_of(&nominal)};
+    try_channels(&s);
+
+    /* Poorly aligned rows need more shared memory than the nominal ones did. */
     const cg_image_layer layer = cg_image_layer_of(&merged);
-    return search_problem(&nominal, rank, found) && cg_image_tiling_lay_out(found, &layer);
+    for (int i = 0; i < s.ranking.count; i++) {
+        *found = s.kept[s.ranking.slots[i]];
+        if (cg_image_tiling_lay_out(found, &layer) && rank-- == 0)
+            return true;
+    }
+    return false;
 }

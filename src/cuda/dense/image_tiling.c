@@ -129,7 +129,7 @@ static double gather_cycles(const cg_image_tiling *t, const cg_image_layer *laye
 /* For one tile of pixels. */
 static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, double stages,
                           cg_stage_work *work) {
-    static const double STORE_CYCLES = 5, SUM_CYCLES = 1, TILE_CYCLES = 300, WEIGHT_COPY_INSTRUCTIONS = 3;
+    static const double STORE_CYCLES = 6, SUM_CYCLES = 1, TILE_CYCLES = 530, WEIGHT_COPY_INSTRUCTIONS = 3;
     const double tiles = t->warp_rows * t->warp_segments, consumers = t->ring.consumers;
     const int64_t reached_rows =
         ((int64_t)(t->warp_rows - 1) * layer->rows.down * t->row_step + layer->rows.span) / t->x.row_step + 1;
@@ -159,6 +159,17 @@ static int64_t stages_of_tile(const cg_image_tiling *t, const cg_image_layer *la
     return (t->thin ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->tap_parts;
 }
 
+/* A line of the cache that is read in several chunks costs more than one read at once, and so does a sector
+ * that is written element by element. */
+static double memory_bytes(const cg_image_tiling *t, const cg_image_layer *layer) {
+    enum { LINE_BYTES = 128 };
+    static const double WHOLE_LINES = 1.09, SPLIT_LINES = 1.23, SINGLE_STORES = 3.5;
+    const bool split = t->x.channels_last && t->chunks > 1 &&
+                       t->chunk_channels * cg_dtype_bytes(layer->in->view.dtype) < LINE_BYTES;
+    return (split ? SPLIT_LINES : WHOLE_LINES) * cg_problem_bytes(layer->problem) +
+           (t->out_vector == 1 ? SINGLE_STORES * (double)cg_view_bytes(layer->out) : 0);
+}
+
 static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
     const cg_problem *problem = layer->problem;
     t->row_tiles = cg_ceil_div(layer->rows.positions, (int64_t)t->tile_h * t->row_step) * t->row_step;
@@ -185,7 +196,7 @@ static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
         const double seconds =
             cg_ring_seconds(layer->gpu, ceil(splits * weight_tiles / cards),
                             ceil(pixel_tiles / splits) * tile, work.load.bytes + t->ring.resident_bytes,
-                            1.05 * cg_problem_bytes(problem)) +
+                            memory_bytes(t, layer)) +
             8 * packed / layer->gpu->bytes_per_second;
         if (seconds < 0.9 * t->seconds) {
             t->seconds = seconds;

@@ -7,18 +7,21 @@
 
 enum { FIRST_TENSOR_ARCH = 80, WARP = 32, SECTOR_BYTES = 32, BANKS_BYTES = 128 };
 
-/* Instructions, as counted in the compiled loader. */
+/* In instructions: those of the compiled loader, and more where it waits for them. */
 enum {
     POSITION_COST = 30,
     ITEM_COST = 10,
     PART_COST = 12,
     COPY_COST = 5,
     NARROW_COPY_COST = 7, /* it goes through the L1 cache */
-    ELEMENT_COST = 7,
+    ELEMENT_COST = 14,
     REALIGN_COST = 45,
-    EDIT_COST = 8,
+    EDIT_COST = 16,
     EDIT_ELEMENT_COST = 3
 };
+
+/* What a run of neighbouring bytes, and a copy that is not the widest, weigh on the way from the L2 cache. */
+static const double RUN_BYTES = 20, NARROW_COPY_BYTES = 6;
 
 /* Fewer lanes than this would split a line of the cache among a warp's requests. */
 enum { LEAST_RUN_BYTES = 128 };
@@ -140,7 +143,8 @@ static double box_traffic(const cg_box *box, const cg_view *view) {
     const int64_t bytes =
         cg_min(cg_round_up(run * cg_clamp(apart, 1, SECTOR_BYTES), SECTOR_BYTES),
                view->shape[axis] * cg_clamp(cg_abs(view->strides[axis]) * element, 1, SECTOR_BYTES));
-    return (double)(bytes * runs * lines);
+    const int64_t narrow_copies = box->vector * element < CG_WIDEST_COPY ? run / box->vector : 0;
+    return ((double)bytes + RUN_BYTES + NARROW_COPY_BYTES * (double)narrow_copies) * (double)(runs * lines);
 }
 
 static cg_box_cost threads_cost(const cg_box *box, const cg_operand *operand, int threads) {

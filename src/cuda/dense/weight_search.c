@@ -125,9 +125,13 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
     search s = {.problem = &nominal, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
     try_channels(&s, gathers);
     try_bundles(&s);
-    if (rank >= s.ranking.count)
-        return false;
-    *found = s.kept[s.ranking.slots[rank]];
-    return cg_weight_tiling_lay_out(found, &merged, s.gpu) &&
-           cg_weight_tiling_share(found, &merged, s.gpu, limit);
+
+    /* Poorly aligned rows need more shared memory than the nominal ones did. */
+    for (int i = 0; i < s.ranking.count; i++) {
+        *found = s.kept[s.ranking.slots[i]];
+        if (cg_weight_tiling_lay_out(found, &merged, s.gpu) &&
+            cg_weight_tiling_share(found, &merged, s.gpu, limit) && rank-- == 0)
+            return true;
+    }
+    return false;
 }

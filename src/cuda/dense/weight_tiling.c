@@ -152,6 +152,10 @@ static double channel_tiles(const cg_box *box, const cg_operand *operand, int64_
     return most;
 }
 
+/* The traffic with the card's memory: for a byte of the operands or of the partials, and for a weight's sum.
+ */
+static const double ALL_BYTES = 0.95, GATHERED_BYTES = 0.9, PARTIAL_BYTES = 1.6, RESULT_BYTES = 10;
+
 /* What is not chosen gets its zeros from the sum of the partials, so choices rule this out. */
 static bool try_delivering(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu,
                            double pixel_tiles) {
@@ -186,9 +190,9 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     if (partial * (weight_tiles / (double)(problem->per_sample ? samples : 1)) > INT32_MAX * 4.0)
         return false; /* places within one result's partials are 32-bit */
     const double tile = tile_cycles(t, problem, gpu), cards = gpu->multiprocessors;
-    const double bytes =
-        cg_problem_bytes(problem) * (double)samples / (double)y->shape[CG_N] * (t->gathers ? 0.6 : 1.05);
-    const double result_bytes = (double)cg_view_bytes(w) * (problem->per_sample ? (double)samples : 1);
+    const double bytes = cg_problem_bytes(problem) * (double)samples / (double)y->shape[CG_N] *
+                         (t->gathers ? GATHERED_BYTES : ALL_BYTES);
+    const double results = (double)cg_view_count(w) * (problem->per_sample ? (double)samples : 1);
     const double most_splits = fmin(pixel_tiles, floor((double)limit / (weight_tiles * partial)));
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */
@@ -198,7 +202,7 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
         const double seconds =
             cg_ring_seconds(gpu, ceil(blocks / cards), ceil(pixel_tiles / splits) * tile * expected,
                             t->load.bytes + partial, bytes) +
-            (blocks * partial + 4 * result_bytes) / gpu->bytes_per_second;
+            (PARTIAL_BYTES * blocks * partial + RESULT_BYTES * results) / gpu->bytes_per_second;
         if (seconds < 0.9 * t->seconds) {
             t->seconds = seconds;
             t->blocks = (int64_t)blocks;

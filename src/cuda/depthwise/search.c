@@ -6,11 +6,11 @@
 #include "cuda/depthwise/tiling.h"
 #include "cuda/gradient.h"
 
-enum { WARP = 32, SCHEDULERS = 4, BANK_CHUNKS = 8, SECTOR_BYTES = 32, RESERVED_SHARED = 1024 };
+enum { WARP = 32, SCHEDULERS = 4, BANK_CHUNKS = 8, RESERVED_SHARED = 1024 };
 enum { REGISTER_FILE = 64 << 10, MOST_RESIDENT_THREADS = 2048, MOST_SIZES = 48, MOST_PATCHES = 2048 };
 
 /* A thread's instructions outside the arithmetic. */
-static const double TILE_COST = 70, PATCH_COST = 30, STORE_COST = 5, EDIT_COST = 3, PIECE_COST = 3,
+static const double TILE_COST = 70, PATCH_COST = 60, STORE_COST = 5, EDIT_COST = 3, PIECE_COST = 3,
                     ODD_PIECE_COST = 6;
 
 /* In cycles: a tile's way from memory, one load's, and a block's start and end, which is longer by each round
@@ -20,6 +20,11 @@ static const double FILTER_WORD_CYCLES = 100; /* for each word of the filters th
 
 /* What a halo costs next to new data, as it comes from the L2 cache. */
 static const double HALO_SHARE = 0.35;
+
+/* What a byte weighs on the memory system, a start of a short run, and a copy or store that is not the
+ * widest. */
+static const double BYTE_WEIGHT = 1.15, RUN_BYTES = 12, NARROW_COPY_BYTES = 4.5, NARROW_STORE_BYTES = 4.5;
+static const double FEW_WARPS_SHARE = 0.9;
 
 /* ---- The forecast, in cycles of one multiprocessor ---- */
 
@@ -45,7 +50,7 @@ typedef struct cost {
 } cost;
 
 /* A product keeps a warp's tensor core busy for as long as this many instructions would. */
-static const double PRODUCT_COST = 6;
+static const double PRODUCT_COST = 5.5;
 
 static cost band_cost(const cg_depthwise_form *form) {
     const cg_depthwise_axis *h = &form->axes[CG_H];
@@ -54,8 +59,10 @@ static cost band_cost(const cg_depthwise_form *form) {
     const double a_loads =
         planes * (double)cg_min(cg_axis_window(h), h->patch * h->taps) * cg_band_row_steps(form);
     const double b_loads = planes * h->taps * 4 * cg_band_unit_steps(form);
+    const double roundings = form->element_bytes == 4 ? 8 * a_loads : 0;
     const bool conflicts = cg_axis_step(h) % 2 == 0;
-    return (cost){PRODUCT_COST * cg_band_products(form) + 4 * PATCH_COST + stores * (STORE_COST + 8),
+    return (cost){PRODUCT_COST * cg_band_products(form) + roundings + 2 * PATCH_COST +
+                      stores * (STORE_COST + 8),
                   a_loads * (conflicts ? 8 : 4) + b_loads + stores * 8};
 }
 
@@ -99,7 +106,8 @@ static double box_stalls(const cg_depthwise_tiling *tiling, const cg_view *view,
 }
 
 /* What one tile's box weighs on the memory system, in bytes. Short runs waste parts of sectors and bursts. */
-static double box_traffic(const cg_depthwise_tiling *tiling, const cg_view *view, const cg_box_layout *box) {
+static double box_traffic(const cg_depthwise_tiling *tiling, const cg_view *view, const cg_box_layout *box,
+                          bool stored) {
     const int inner = tiling->form.last ? CG_C : CG_W;
     double fresh = tiling->form.element_bytes, moved = fresh;
     for (int axis = 0; axis < CG_AXES; axis++) {
@@ -108,8 +116,14 @@ static double box_traffic(const cg_depthwise_tiling *tiling, const cg_view *view
         moved *= axis < CG_D ? share : (double)cg_min(box->size[axis], view->shape[axis]);
     }
     const double run = box->size[inner] * tiling->form.element_bytes;
-    return (fresh + HALO_SHARE * (moved - fresh)) *
-           (tiling->tiles[inner] > 1 ? 1 + SECTOR_BYTES / 2.0 / run : 1);
+    const int access = cg_depthwise_access_bytes(view, tiling->form.last);
+    const double narrow =
+        access == CG_CHUNK_BYTES
+            ? 0
+            : (stored ? NARROW_STORE_BYTES * fresh : NARROW_COPY_BYTES * box->bytes) / access;
+    return BYTE_WEIGHT * (fresh + HALO_SHARE * (moved - fresh)) *
+               (tiling->tiles[inner] > 1 ? 1 + RUN_BYTES / run : 1) +
+           narrow;
 }
 
 /* The limits overlap imperfectly, so the others count a little beside the largest. */
@@ -136,8 +150,8 @@ static tile_cost cost_of_tile(const cg_problem *problem, const cg_depthwise_tili
         instructions += box_instructions(tiling, patched, &tiling->patched);
         stalls += box_stalls(tiling, &patched->view, &tiling->patched);
     }
-    const double traffic = box_traffic(tiling, &source->view, &tiling->source) +
-                           box_traffic(tiling, &patched->view, &tiling->patched);
+    const double traffic = box_traffic(tiling, &source->view, &tiling->source, false) +
+                           box_traffic(tiling, &patched->view, &tiling->patched, problem->op != CG_OP_WEIGHT);
     return (tile_cost){fmax(LATENCY, stalls * STALL + instructions), warps * instructions / SCHEDULERS,
                        warps * rounds * patch.bank_cycles +
                            (double)tiling->stage_bytes / (BANK_CHUNKS * CG_CHUNK_BYTES),
@@ -149,7 +163,7 @@ static double wave_cycles(const cg_depthwise_tiling *tiling, const tile_cost *ti
                           int64_t resident, int64_t tiles) {
     const double blocks = (double)resident, warps = blocks * tiling->threads / WARP / SCHEDULERS;
     const double issue =
-        blocks * tile->issue * (1 + 0.6 / warps) * ceil(warps) / warps; /* few warps leave gaps */
+        blocks * tile->issue * (1 + FEW_WARPS_SHARE / warps) * ceil(warps) / warps; /* few warps leave gaps */
     const double step =
         soft_maximum(issue, blocks * tile->banks, blocks * tile->memory, tile->latency + tile->memory);
     return (double)tiles * step +

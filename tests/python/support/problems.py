@@ -140,9 +140,8 @@ class Problem:
         if self.target.may_use_cudnn:  # it may round partial sums to the result's type
             summing = max(summing, eps / 4)
         tolerance = eps * (expected.value.abs() + torch.finfo(dtype).tiny) + summing * expected.magnitude
-        transforms = self.target.may_use_cudnn and self.dtype == torch.float32  # as Winograd's method does
-        if transforms:
-            tolerance += 2**-18 * expected.magnitude.max().nan_to_num() if expected.magnitude.numel() else 0
+        if self.target.may_use_cudnn and self.dtype == torch.float32 and tolerance.numel() > 0:
+            tolerance += 2**-18 * expected.magnitude.nan_to_num(0, 0).max()  # a transform spreads its errors
         elif self.exact and self.name != "conv_weight_norms":
             tolerance[expected.magnitude <= min(1 / eps, 2**23)] = 0
         return tolerance
