@@ -136,6 +136,17 @@ def test_autograd_through_vmap_of_grad():
     assert_close(*results)
 
 
+@pytest.mark.parametrize("rule", [None, lambda dy: cg.lazy(dy, scale=2)], ids=["plain", "rule"])
+def test_compiled_vmap_of_grad(rule):
+    """A rule breaks the graph."""
+    _, ours, x = layer_twins("no-batch", weight_rule=rule)
+    function = torch.vmap(value_and_gradients(ours), (0, None, None))
+    operands = (torch.stack([x, x.sin()]).detach(), ours.weight.detach(), ours.bias.detach())
+    assert_close(
+        torch.compile(function, fullgraph=not rule, backend="aot_eager")(*operands), function(*operands)
+    )
+
+
 def test_hessian():
     theirs, ours, x = layer_twins("circular")
     assert_close(func.hessian(lambda x: loss_of(ours(x)))(x), func.hessian(lambda x: loss_of(theirs(x)))(x))

@@ -35,6 +35,8 @@ class Call:
         writes their gradients directly, in their own types.
         """
         if in_transform():
+            if torch.compiler.is_dynamo_compiling() and self.rules is None:
+                return _transformed_while_compiling(self, operands)
             return _Transformable.apply(self, *operands)  # type: ignore[no-any-return]
         if not need_graph(*operands):
             return self.compute(operands)
@@ -182,6 +184,19 @@ class _Transformable(torch.autograd.Function):
         one, other = list(ctx.saved_tensors), list(ctx.saved_tensors)
         one[first], one[BIAS], other[second] = tangents[first], tangents[BIAS], tangents[second]
         return call.record(one) + call.record(other)
+
+
+def _transformed(slot: int, size: Any, dtype: torch.dtype, channels_last: bool, *rest: Any) -> Any:
+    values: list[Any] = [None if isinstance(each, str) else each for each in rest]
+    call = Call(slot, Layer(*values[_SLOTS:]), Outline(size, dtype, channels_last))
+    return _Transformable.apply(call, *values[:_SLOTS])
+
+
+def _transformed_while_compiling(call: Call, operands: Operands) -> Tensor:
+    """torch.compile can follow `_Transformable` only by running it, on plain arguments. Older releases do
+    not count None as one."""
+    rest = ["" if each is None else each for each in (*operands, *call.layer)]
+    return torch._dynamo.nonstrict_trace(_transformed)(call.slot, *call.result, *rest)  # type: ignore[no-any-return]
 
 
 def _operator_context(slot: int, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
