@@ -3,9 +3,10 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,8 +27,11 @@ ERROR_FACTOR = 3
 ERROR_FLOOR = 2e-3
 
 
-def flags(work: Workload, autotune: bool) -> AbstractContextManager[None]:
-    return torch_flags(tf32=MODES[work.mode].tf32, autotune=autotune)
+@contextmanager
+def flags(work: Workload, autotune: bool) -> Iterator[None]:
+    with torch_flags(tf32=MODES[work.mode].tf32, autotune=autotune):
+        torch.backends.cuda.matmul.allow_tf32 = False  # as by default, TF32 is for convolutions only
+        yield
 
 
 def results_of(model: nn.Module, step: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
@@ -37,8 +41,35 @@ def results_of(model: nn.Module, step: Callable[[], Tensor]) -> tuple[Tensor, Te
     return output, torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
 
 
-def _errors(results: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> list[float]:
+def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
     return [float((one - other).norm() / other.norm()) for one, other in zip(results, expected, strict=True)]
+
+
+def _check_layers(work: Workload, ours: nn.Module, peer: nn.Module, x: Tensor, benchmark: bool) -> None:
+    """Each converted layer against its twin, on the input that it gets. No rounding is magnified here."""
+
+    def check(name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        input, dy = inputs[0].detach().requires_grad_(inputs[0].requires_grad), torch.randn_like(output)
+        results = []
+        for module, autotune in [(layer, benchmark), (peer.get_submodule(name), True)]:
+            with flags(work, autotune):
+                y = module.forward(input)
+                leaves = [each for each in (input, *module.parameters()) if each.requires_grad]
+                results.append([each.detach().float() for each in (y, *torch.autograd.grad(y, leaves, dy))])
+        for error in _errors(*results):
+            if not error <= ERROR_FACTOR * MODES[work.mode].tolerance:
+                raise WrongResultError(f"the output or a gradient of layer {name} is off by {error:.1e}")
+
+    layers = [
+        (name, each)
+        for name, each in ours.named_modules()
+        if type(each) is not type(peer.get_submodule(name))
+    ]
+    hooks = [each.register_forward_hook(partial(check, name)) for name, each in layers]
+    with flags(work, benchmark), work.autocast():
+        ours(x)
+    for hook in hooks:
+        hook.remove()
 
 
 def _compile_side_by_side(work: Workload, model: nn.Module, x: Tensor) -> None:
@@ -99,6 +130,7 @@ def measure(work: Workload, repeats: int, benchmark: bool, profile: bool) -> dic
         if work.device == "cuda":
             _compile_side_by_side(work, peer, x)
         peer_errors = _errors(results_of(peer, lambda: work.step(peer, x)), expected)
+    _check_layers(work, ours, peer, x, benchmark)
     with flags(work, autotune=benchmark):
         errors = _errors(results_of(ours, lambda: work.step(ours, x)), expected)
     for name, error, peer_error in zip(("output", "gradient"), errors, peer_errors, strict=True):

@@ -34,4 +34,4 @@ def test_a_wrong_gradient_gets_no_time(run, monkeypatch):
     monkeypatch.setattr(convgrad.nn, "convert", lambda model: convert(model, weight_rule=lambda dy: dy * 1.1))
     status, results = run("--parts", "steps")
     assert (status, results["steps"]) == (1, [])
-    assert "the gradient is off" in results["failed"][0]
+    assert "a gradient of layer down.0.0 is off" in results["failed"][0]

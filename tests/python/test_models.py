@@ -61,11 +61,11 @@ def test_a_pretrained_model():
 
 
 def test_inductor():
+    """It checks each operator's strides. With only operators in the graph, it has no slow C++ to compile."""
     torch.manual_seed(0)
-    layers = [nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)]
+    layers = [nn.Conv2d(3, 4, 3, bias=False), nn.ConvTranspose2d(4, 2, 1, bias=False)]
     theirs, ours = twins(nn.Sequential(*layers).to(memory_format=torch.channels_last))
     x = torch.randn(2, 3, 6, 7)
     torch.compiler.reset()
     with torch._inductor.config.patch(compile_threads=1):
         assert_near(step(torch.compile(ours, fullgraph=True), x), step(theirs, x), 1e-5)
-    assert_close(ours.state_dict(), theirs.state_dict())

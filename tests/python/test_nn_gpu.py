@@ -14,6 +14,11 @@ pytestmark = pytest.mark.gpu
 TF32 = 3e-3
 
 
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
 def layer_twins(**backward):
     """PyTorch's is on the CPU, in float64."""
     torch.manual_seed(0)
