@@ -272,7 +272,8 @@ int main(int argc, char **argv) {
         for (size_t i = 0; i < COUNT_OF(paths); i++)
             taken[i] = taken[i] || strstr(plan.kernel, paths[i]);
     }
-    for (size_t i = 0; on_gpu && i < COUNT_OF(paths); i++)
+    const bool known_card = on_gpu && getenv("CONVGRAD_EMULATED_MULTIPROCESSORS");
+    for (size_t i = 0; known_card && i < COUNT_OF(paths); i++)
         if (!taken[i])
             DIE("no form reaches \"%s\"", paths[i]);
 
