@@ -38,6 +38,20 @@ INLINE vec_pair add_terms(const cg_sheet *s, sheet_form form, int64_t line, int6
     return (vec_pair){sums.plain + term, vec_fma(term, d, sums.products)};
 }
 
+#define FLIPPED(i, bit) ((i) ^ ((bit) % LANES))
+
+/* The sum of a's lanes in lane 0, and of b's in lane 1. */
+INLINE vec add_lanes(vec a, vec b) {
+    vec sum = SHUFFLE(a, b, LOW_BLOCKS, 1) + SHUFFLE(a, b, HIGH_BLOCKS, 1);
+    if (LANES > 2)
+        sum += SHUFFLE(sum, sum, FLIPPED, 2);
+    if (LANES > 4)
+        sum += SHUFFLE(sum, sum, FLIPPED, 4);
+    if (LANES > 8)
+        sum += SHUFFLE(sum, sum, FLIPPED, 8);
+    return sum;
+}
+
 INLINE void sum_along(const cg_sheet *s, sheet_form form, double (*totals)[2]) {
     const int64_t rest = s->length % LANES, whole = s->length - rest;
     index_vec in_rest;
@@ -60,11 +74,9 @@ INLINE void sum_along(const cg_sheet *s, sheet_form form, double (*totals)[2]) {
         } else if (rest) {
             odd = add_terms(s, form, line, 0, rest, (vec)((index_vec)centre & in_rest), odd);
         }
-        const vec plain = even.plain + odd.plain, products = even.products + odd.products;
-        real first = 0, second = 0;
-        UNROLL for (int k = 0; k < LANES; k++) first += plain[k], second += products[k];
-        totals[line][0] += first;
-        totals[line][1] += second;
+        const vec added = add_lanes(even.plain + odd.plain, even.products + odd.products);
+        totals[line][0] += added[0];
+        totals[line][1] += added[1];
     }
 }
 

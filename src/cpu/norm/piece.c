@@ -23,7 +23,7 @@ static void join_lines(cg_pieces *self) {
                row / self->repeats >= LEAST_JOINED_LINES)
             self->repeats *= 2;
     } else if (!self->across && row > 1 && row < SHORT_LINE && all_step(problem, CG_C, row) &&
-               problem->shape[CG_H] >= LEAST_JOINED_LINES * row / CG_MAX_LANES) {
+               problem->shape[CG_H] >= row) {
         self->across = true;
         self->fold = row;
         self->along = CG_H;
@@ -109,7 +109,9 @@ static void sweep_sheet(const cg_pieces *self, cg_sheet sheet, double (*totals)[
 /* Rows of separate pieces lie too far apart for the processor to foresee. */
 static int64_t distance_ahead(const cg_pieces *self, const cg_view *view, int64_t line_step, int64_t length,
                               bool rising) {
-    enum { ELEMENTS = 1024, LEAST_LINES = 4 };
+    enum { ELEMENTS = 1024, LEAST_LINES = 4, CACHED_BYTES = 2 << 20 };
+    if (cg_view_bytes(view) <= CACHED_BYTES)
+        return 0;
     if (self->across)
         return line_step * cg_max(ELEMENTS / length, LEAST_LINES);
     return self->stretches > 1 ? ELEMENTS : (rising ? 1 : -1) * view->strides[CG_H];
