@@ -57,7 +57,6 @@ def plot(results: list[tuple[float, float]], path: str) -> None:
         axes.plot(SHARES, [row[column] * unit for row in results], marker="o")
         axes.set_xticks(SHARES, [f"1/{1 / share:.0f}" for share in SHARES])
         axes.minorticks_off()
-        axes.set_ylim(bottom=0)
     figure.savefig(path)
 
 

@@ -1,6 +1,6 @@
 """Times the forward and backward pass of converted models beside unconverted PyTorch with cudnn.benchmark.
 
-Both are first checked against PyTorch in strict float32, and each converted layer against its twin. Times
+Both are first checked against PyTorch in a finer precision, and each converted layer against its twin. Times
 are wall times. `first-step` is what compiling and loading kernels adds to the first step, and `tiny` the cost
 of a call with next to no work.
 """

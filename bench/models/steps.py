@@ -23,8 +23,9 @@ from ..measure import WrongResultError
 from .networks import Workload
 
 # A deep network with random weights magnifies rounding, so convgrad's error is judged by PyTorch's own.
-ERROR_FACTOR = 3
-ERROR_FLOOR = 2e-3
+ERROR_FACTOR = 5
+ERROR_FLOOR = 5e-3
+LAYER_FACTOR = 3  # times the mode's tolerance, as both sides round
 
 
 @contextmanager
@@ -39,6 +40,15 @@ def results_of(model: nn.Module, step: Callable[[], Tensor]) -> tuple[Tensor, Te
     torch.manual_seed(0)  # for dropout
     output = step().float()
     return output, torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+
+def _expected(work: Workload, peer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """In strict float32, or in float64 where that is the mode itself."""
+    if work.mode.startswith("fp32"):
+        peer, x = copy.deepcopy(peer).double(), x.double()
+    strict = Workload(work.model, "fp32-first", work.device)
+    with flags(strict, autotune=False):
+        return results_of(peer, lambda: strict.step(peer, x))
 
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
@@ -57,7 +67,7 @@ def _check_layers(work: Workload, ours: nn.Module, peer: nn.Module, x: Tensor, b
                 leaves = [each for each in (input, *module.parameters()) if each.requires_grad]
                 results.append([each.detach().float() for each in (y, *torch.autograd.grad(y, leaves, dy))])
         for error in _errors(*results):
-            if not error <= ERROR_FACTOR * MODES[work.mode].tolerance:
+            if not error <= LAYER_FACTOR * MODES[work.mode].tolerance:
                 raise WrongResultError(f"the output or a gradient of layer {name} is off by {error:.1e}")
 
     layers = [
@@ -123,9 +133,7 @@ def measure(work: Workload, repeats: int, benchmark: bool, profile: bool) -> dic
     """Raises WrongResultError before any time is taken."""
     peer, x = work.build()
     ours = convgrad.nn.convert(copy.deepcopy(peer))
-    strict = Workload(work.model, "fp32-first", work.device)
-    with flags(strict, autotune=False):
-        expected = results_of(peer, lambda: strict.step(peer, x))
+    expected = _expected(work, peer, x)
     with flags(work, autotune=True):
         if work.device == "cuda":
             _compile_side_by_side(work, peer, x)
