@@ -8,8 +8,11 @@
 
 enum { MAX_VARIANTS = 16, TIMED_RUNS = 3 };
 
+/* Each of these takes a second to compile, and the forecasts seldom rank the fastest one lower. */
+enum { MAX_COMPILED_VARIANTS = 3 };
+
 /* A route forecast to be this much slower than the fastest so far is not worth timing. */
-#define HOPELESS_RATIO 10.0
+#define HOPELESS_RATIO 2.5
 
 static bool needs_no_family(const cg_problem *problem) {
     return cg_problem_is_empty(problem) || cg_problem_is_void(problem);
@@ -100,7 +103,8 @@ static cg_status redirect_result(trial *t, void **scratch) {
 /* Replaces `best` with any variant of the route that beats it. */
 static void time_variants(const cg_request *request, const cg_route *route, trial *t, cg_schedule *best,
                           double *best_seconds) {
-    for (int variant = 0; variant < MAX_VARIANTS; variant++) {
+    const int variants = route->engine == CG_ENGINE_CUDA ? MAX_COMPILED_VARIANTS : MAX_VARIANTS;
+    for (int variant = 0; variant < variants; variant++) {
         cg_schedule schedule;
         if (cg_schedule_prepare(request, route, variant, &schedule) != CG_OK)
             return;
