@@ -1,6 +1,7 @@
 #include "cpu/parallel.h"
 
 #include "core/integer.h"
+#include "cpu/float_mode.h"
 
 static const double LEAST_SECONDS_PER_WORKER = 8e-6;
 
@@ -65,13 +66,16 @@ void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *cont
         queues[i].end = (i + 1) * each + cg_min(i + 1, longer);
     }
     const int64_t batch = cg_ceil_div(each, MOST_BATCHES);
+    const cg_float_mode callers_mode = cg_float_mode_get();
 
     /* A team below the usual size would make GNU OpenMP end its spare threads, and start them again later. */
 #pragma omp parallel num_threads((int)cg_max(workers, omp_get_max_threads()))
     {
         const int worker = omp_get_thread_num();
+        const cg_float_mode own_mode = cg_float_mode_swap(callers_mode);
         for (int64_t i = 0; worker < workers && i < used; i++)
             drain(&queues[(worker + i) % used], batch, task, context, worker);
+        cg_float_mode_swap(own_mode);
     }
 }
 

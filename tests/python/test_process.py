@@ -95,6 +95,23 @@ def test_threads_give_the_serial_results(target, rng):
         problem.check(result)
 
 
+FLUSH = """
+import torch, convgrad as cg
+torch.set_num_threads(4)
+x, w = torch.full((16, 64, 96, 96), 1e-21), torch.full((64, 64, 1, 1), 1e-21)
+assert cg.conv(x, w).all()
+if torch.set_flush_denormal(True):
+    results = [cg.conv(x, w) for _ in range(5)]
+    torch.set_flush_denormal(False)
+    assert not any(each.any() for each in results)
+    assert (x * 1e-21).all()
+"""
+
+
+def test_workers_flush_subnormals_as_the_caller_does_and_only_during_the_call(python):
+    python(FLUSH)
+
+
 FORK = """
 import os, signal, numpy as np, convgrad as cg
 x = np.ones((8, 32, 32, 32), np.float32)
