@@ -14,6 +14,9 @@ static const double SUM_ROUNDINGS = 64;
 static const double TF32_ERROR = 0x1p-9;       /* both factors cut to 10 bits */
 static const double UNDERFLOW_ERROR = 0x1p-24; /* float16's least step */
 
+/* The oracle adds in plain doubles, and the equal terms of an expanded tensor all round the same way. */
+static const double ORACLE_ERROR = 1e-11;
+
 #define FAIL(...) (printf(__VA_ARGS__), putchar('\n'), FAILED)
 
 static double largest(const double *values, int64_t count) {
@@ -38,7 +41,8 @@ static double *tolerances(const call *c, const double *expected, const cg_plan *
         return NULL;
     const cg_dtype dtype = (cg_dtype)t->type, result_dtype = c->result.tensor.dtype;
     const bool tf32 = t->tf32 && dtype == CG_FLOAT32 && device_in_use().kind == CG_DEVICE_CUDA;
-    const double sum_error = SUM_ROUNDINGS * unit_roundoff(dtype == CG_FLOAT64 ? dtype : CG_FLOAT32);
+    const double sum_error =
+        SUM_ROUNDINGS * unit_roundoff(dtype == CG_FLOAT64 ? dtype : CG_FLOAT32) + ORACLE_ERROR;
     const double result_error = unit_roundoff(result_dtype) * (twice ? 3 : 1);
     double *room = oracle_compute(c, ORACLE_MAGNITUDES), extra = twice ? result_error * LARGEST_VALUE : 0;
     if (result_dtype == CG_FLOAT16)
