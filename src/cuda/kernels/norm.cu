@@ -36,11 +36,17 @@ struct duty {
 
     /* Whole warps call it. */
     METHOD pair<sum> add(const pair<sum> *terms, int count) const {
+        constexpr int AT_ONCE = 32 / sizeof(sum); /* an unrolled loop would wait for each of its last few */
         pair<sum> total = {0, 0};
-#pragma unroll 8
-        for (int i = helper; i < (real ? count : 0); i += helpers) {
-            const pair<sum> term = terms[i];
-            total = {total.first + term.first, total.second + term.second};
+#pragma unroll 1
+        for (int i = helper; i < (real ? count : 0); i += AT_ONCE * helpers) {
+            pair<sum> loaded[AT_ONCE];
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++)
+                loaded[k] = i + k * helpers < count ? terms[i + k * helpers] : pair<sum>{};
+#pragma unroll
+            for (const pair<sum> &term : loaded)
+                total = {total.first + term.first, total.second + term.second};
         }
         for (int distance = helpers / 2; distance > 0; distance /= 2)
             total = {total.first + __shfl_xor_sync(ALL_LANES, total.first, distance),

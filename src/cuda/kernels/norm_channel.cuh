@@ -47,9 +47,16 @@ DEVICE void foresee(const cg_norm_args &args, int64_t channel) {
             prefetch((const float *)vector->data + channel * vector->stride);
 }
 
-static __device__ __noinline__ void publish(const cg_vector_args &vector, int64_t channel, double value) {
-    if (vector.type)
-        store_any(vector.data, vector.type, channel * vector.stride, value);
+static __device__ __noinline__ void publish_any(const cg_vector_args &vector, int64_t channel, double value) {
+    store_any(vector.data, vector.type, channel * vector.stride, value);
+}
+
+/* A block waits for this too, and a call would first have to load its vector's description. */
+DEVICE void publish(const cg_vector_args &vector, int64_t channel, double value) {
+    if (vector.type == FLOAT32)
+        store<FLOAT32>(vector.data, channel * vector.stride, value);
+    else if (vector.type)
+        publish_any(vector, channel, value);
 }
 
 /* What the sums subtract from x. */
