@@ -86,6 +86,20 @@ const char *cg_py_norm_name(cg_norm_pass pass) { return functions[pass].signatur
 
 static cg_tensor *tensor_at(call *self, size_t field) { return (cg_tensor *)((char *)&self->norm + field); }
 
+/* Elsewhere None asks for the default, but as a module's momentum it means a cumulative average. */
+static bool check_momentum(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
+                           PyObject *keywords) {
+    const Py_ssize_t count = positionals + (keywords ? PyTuple_Size(keywords) : 0);
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (values[i] == Py_None &&
+            (i < positionals
+                 ? signature->positional[i] == CG_ARG_MOMENTUM
+                 : !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i - positionals), "momentum")))
+            return cg_py_fail(PyExc_TypeError, "momentum is None, but should be a number; for a cumulative "
+                                               "average, pass 1 / the number of batches so far");
+    return true;
+}
+
 static bool read_settings(call *self) {
     PyObject *const *of = self->arguments.of;
     cg_norm *norm = &self->norm;
@@ -231,7 +245,8 @@ PyObject *cg_py_norm(cg_norm_pass pass, bool explains, PyObject *const *values, 
     self.norm.pass = pass;
     const bool planned =
         cg_py_bind(&self.function->signature, values, positionals, keywords, &self.arguments) &&
-        read_settings(&self) && take_operands(&self) && read_options(&self) &&
+        check_momentum(&self.function->signature, values, positionals, keywords) && read_settings(&self) &&
+        take_operands(&self) && read_options(&self) &&
         cg_py_read_mask(self.arguments.of[CG_ARG_MASK], self.wanted) && read_outs(&self) &&
         find_results(&self, !explains) && prepare(&self);
     PyObject *answer = NULL;

@@ -27,6 +27,7 @@ WRONG_FORWARD = [
     ({"eps": -1}, ValueError, "eps is -1"),
     ({"eps": "small"}, TypeError, "eps has type str"),
     ({"momentum": float("nan")}, ValueError, "momentum is nan"),
+    ({"momentum": None}, TypeError, "momentum is None, but should be a number"),
     ({"out": X[:1].clone()}, ValueError, r"out has shape \[1, 3, 4, 5\], but input has"),
     ({"out": X.double()}, TypeError, "out is float64, but input is float32"),
     ({"input": STORE[1:].view_as(X), "out": STORE[:-1].view_as(X)}, ValueError, "out overlaps input"),
@@ -76,6 +77,11 @@ def test_wrong_backward(change, error, message):
     with pytest.raises(error, match=message):
         cg.batch_norm_backward(**arguments | {"out": out} | change)
     assert not any(tensor.any() for tensor in (*out, STORE))
+
+
+def test_a_modules_momentum_of_none_is_refused_by_position_too():
+    with pytest.raises(TypeError, match="cumulative average"):
+        cg.batch_norm(X, None, None, None, None, True, None)
 
 
 def test_wrong_stages():
