@@ -56,7 +56,8 @@ def dispatch(slot: int, operands: Operands, layer: Layer, result: Outline) -> Te
         out = EDITED_OPERATORS[slot](first, second, third, *layer, result.channels_last, *changes)
     else:
         out = OPERATORS[slot](first, second, third, *layer, result.channels_last)
-    return out.to(result.dtype)  # type: ignore[no-any-return]
+    # PyTorch 2.11 compiles a Function whose result is an alias, as from a needless `to`, to zero gradients.
+    return out if out.dtype == result.dtype else out.to(result.dtype)  # type: ignore[no-any-return]
 
 
 def parse(slot: int, arguments: Sequence[Any]) -> tuple[list[Any], Layer, Outline]:
