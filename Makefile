@@ -5,6 +5,8 @@
 #   make test       all tests; test-c and test-python run one half
 #   make sanitize   the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-arm   the C tests for AArch64, under qemu; needs gcc-aarch64-linux-gnu and qemu-user
+#   make soak       20,000 seeded random problems on the CPU, each kernel family forced in turn
+#   make fuzz       libFuzzer for FUZZ_SECONDS on one core; needs clang and its runtime (libclang-rt-dev)
 #   make bench      the benchmark; pass its options in ARGS
 #   make lint       formatters, clang-tidy, ruff and mypy
 #   make format     reformat the sources
@@ -15,6 +17,8 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_ARGS ?=
 ARGS ?=
+SEED ?= 100
+FUZZ_SECONDS ?= 600
 
 # $(call with,EXTRAS) COMMAND
 with = $(PYTHON) scripts/with_tools.py $(1) --
@@ -30,7 +34,7 @@ FORMATTED = $(shell find include src python tests examples bench \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: build package configure run test test-c test-python test-arm sanitize bench lint format clean
+.PHONY: build package configure run test test-c test-python test-arm sanitize soak fuzz bench lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -62,6 +66,25 @@ sanitize:
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
+
+SOAKS = 'kernel=cpu_dense count=5000' 'kernel=cpu_winograd layer=dense taps=3 stride=1 dilation=1 count=2000' \
+	'kernel=cpu_thin count=3000' 'kernel=cpu_grouped layer=grouped count=3000' \
+	'kernel=cpu_depthwise layer=depthwise count=3000' 'kernel=cpu_bias pass=bias count=1000' \
+	'kernel=reference scale=5 count=1000' 'count=2000'
+
+soak: build
+	@for run in $(SOAKS); do echo "$$run"; \
+		OMP_WAIT_POLICY=passive $(BUILD)/tests/c/test_random "$$run" real=0 unguarded=0 seed=$(SEED) $(ARGS) || exit; \
+	done
+
+# A finding is left in $(BUILD)/fuzz; give its file to fuzz_conv to repeat it.
+fuzz:
+	@$(call configure) -B $(BUILD)/fuzz -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=Debug \
+		-DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS) -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp"
+	@$(call compile,$(BUILD)/fuzz) --target fuzz_conv
+	@mkdir -p $(BUILD)/fuzz/corpus
+	cd $(BUILD)/fuzz && OMP_THREAD_LIMIT=1 UBSAN_OPTIONS=print_stacktrace=1 tests/fuzz/fuzz_conv corpus \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=128 -len_control=0 -timeout=20 -print_final_stats=1 $(ARGS)
 
 # qemu keeps a record for each page of the terabytes that test_extremes reserves, and would run out of memory.
 test-arm:
