@@ -1,5 +1,4 @@
-/* The fuzzer's input, taken a byte at a time. Past its end come zeros, which stand for the plainest choice.
- */
+/* The fuzzer's input, taken a byte at a time. Past its end come zeros, for the plainest choice. */
 #ifndef TESTS_FUZZ_BYTES_H
 #define TESTS_FUZZ_BYTES_H
 

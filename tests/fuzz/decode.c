@@ -1,5 +1,7 @@
 #include "decode.h"
 
+#include "../c/support/check.h"
+
 static const double MOST_MULTIPLY_ADDS = 6e4, MOST_ELEMENTS = 6e3;
 
 static edit_kinds decode_edits(bytes *b) {
@@ -37,7 +39,7 @@ static void decode_geometry(bytes *b, test_case *t) {
 static void decode_options(bytes *b, test_case *t) {
     int64_t *const flags[] = {&t->unbatched,  &t->transposed, &t->same,     &t->bias,      &t->accumulate,
                               &t->per_sample, &t->compact,    &t->one_call, &t->unguarded, &t->real};
-    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++)
+    for (size_t i = 0; i < COUNT_OF(flags); i++)
         *flags[i] = take(b, 0, 1);
     t->result_type = take(b, 0, CG_FLOAT16);
     t->limit = TAKE_ONE_OF(b, t->limit, t->limit, 0, 255, 256, 600, 2000, 7000, 30000, 200000);
@@ -47,16 +49,10 @@ static void decode_options(bytes *b, test_case *t) {
 }
 
 static bool is_small(const test_case *t) {
-    double input = (double)t->c, output = (double)t->k, pixels = 1;
-    double weight = (double)t->c * (double)t->k / (double)t->groups;
-    for (int axis = 0; axis < t->axes; axis++) {
-        input *= (double)t->size[axis];
-        output *= (double)case_output_size(t, axis);
-        weight *= (double)t->taps[axis];
-        pixels *= (double)(t->transposed ? t->size[axis] : case_output_size(t, axis));
-    }
+    const sample_cost one = case_sample_cost(t);
     const double n = t->n ? (double)t->n : 1;
-    return n * weight * pixels <= MOST_MULTIPLY_ADDS && n * (input + output) + weight <= MOST_ELEMENTS;
+    return n * one.multiply_adds <= MOST_MULTIPLY_ADDS &&
+           n * (one.input + one.output) + one.weight <= MOST_ELEMENTS;
 }
 
 bool decode_case(bytes *b, test_case *t) {

@@ -128,6 +128,19 @@ int64_t case_padding_before(const test_case *t, int axis) {
     return total > 0 ? total / 2 : 0;
 }
 
+sample_cost case_sample_cost(const test_case *t) {
+    double input_pixels = 1, output_pixels = 1, weight = (double)t->c * (double)t->k / (double)t->groups;
+    for (int axis = 0; axis < t->axes; axis++) {
+        input_pixels *= (double)t->size[axis];
+        output_pixels *= (double)case_output_size(t, axis);
+        weight *= (double)t->taps[axis];
+    }
+    return (sample_cost){.input = input_pixels * (double)t->c,
+                         .output = output_pixels * (double)t->k,
+                         .weight = weight,
+                         .multiply_adds = weight * (t->transposed ? input_pixels : output_pixels)};
+}
+
 static void settle_geometry(test_case *t) {
     CHECK(t->axes >= 1 && t->axes <= CG_MAX_SPATIAL && t->groups >= 1);
     t->c = (t->c + t->groups - 1) / t->groups * t->groups;

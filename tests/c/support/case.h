@@ -67,6 +67,13 @@ void case_settle(test_case *t);
 int64_t case_output_size(const test_case *t, int axis);
 int64_t case_padding_before(const test_case *t, int axis);
 
+/* One sample's share of a settled case: the elements of each tensor, and the arithmetic. */
+typedef struct sample_cost {
+    double input, output, weight, multiply_adds;
+} sample_cost;
+
+sample_cost case_sample_cost(const test_case *t);
+
 static inline bool case_reads_input(const test_case *t) {
     return t->pass != CG_GRAD_INPUT && t->pass != CG_GRAD_BIAS;
 }

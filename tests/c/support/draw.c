@@ -138,15 +138,9 @@ static footprint measure(test_case t) {
     t.c *= t.groups;
     t.k *= t.groups;
     case_settle(&t);
-    double input = 1, output = 1, weight = (double)t.c * (double)t.k / (double)t.groups;
-    for (int axis = 0; axis < t.axes; axis++) {
-        input *= (double)t.size[axis];
-        output *= (double)case_output_size(&t, axis);
-        weight *= (double)t.taps[axis];
-    }
-    const double n = (double)t.n, images = n * fmax(input * (double)t.c, output * (double)t.k);
-    return (footprint){n * weight * (t.transposed ? input : output),
-                       fmax(images, weight * (t.per_sample ? n : 1))};
+    const sample_cost one = case_sample_cost(&t);
+    const double n = (double)t.n, images = n * fmax(one.input, one.output);
+    return (footprint){n * one.multiply_adds, fmax(images, one.weight * (t.per_sample ? n : 1))};
 }
 
 /* Halving keeps an extent at or just above a tile size. The batch and outer axes give way first. */
