@@ -75,6 +75,9 @@ class Environment:
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
         programs = [str(self.python.parent), sysconfig.get_path("scripts"), *os.get_exec_path()]
         self.variables = os.environ | {"PATH": os.pathsep.join(programs)}
+        # Without bytecode, each process that imports PyTorch compiles it again. Keep ours out of the way.
+        if self.variables.pop("PYTHONDONTWRITEBYTECODE", None):
+            self.variables.setdefault("PYTHONPYCACHEPREFIX", str(self.folder / "bytecode"))
 
     def create(self) -> None:
         link = self.packages / "outer-packages.pth"
