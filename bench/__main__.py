@@ -14,13 +14,15 @@ from pathlib import Path
 import torch
 
 import convgrad as cg
+from convgrad._bench.modes import MODES
+from convgrad._bench.passes import PLAIN_PASSES
 
 from .cpu import Cpu
 from .gpu import Gpu
-from .layers import MODES, NORM_SETS, SETS, Layer, load_layers
+from .layers import NORM_SETS, SETS, Layer, load_layers
 from .machine import Machine
 from .norm import NORM_PASSES
-from .passes import PASSES, PLAIN_PASSES, applies
+from .passes import PASSES, applies
 from .results import Results
 from .run import Job, Run
 

@@ -1,50 +1,27 @@
-"""Timing on a CPU. The contenders take turns, so that other load on the machine slows them alike."""
+"""A CPU's ceilings: the rates of a loop of multiply-adds and of a large copy."""
 
 import ctypes
-import itertools
 import os
-import platform
-import re
 import shlex
-import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from .layers import Mode
-from .machine import Timing, Work, wall_seconds
+from convgrad._bench.cpu import CpuTimer
+from convgrad._bench.modes import Mode
+from convgrad._bench.timer import Work, wall_seconds
 
 COPY_BYTES = 256 << 20
 FMA_ROUNDS = 10_000_000
 CEILING_REPEATS = 7
 
 
-class Cpu:
-    device = "cpu"
-    default_modes: tuple[str, ...] = ("fp32-first", "fp32-last")
-
-    def __init__(self) -> None:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler complains where there is no GPU
-        info = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        self.name = model[1] if model else platform.machine()
-
-    def time(self, works: Sequence[Work], repeats: int) -> list[Timing]:
-        rounds = [[wall_seconds(work) for work in works] for _ in range(repeats)]
-        return [Timing(statistics.median(seconds)) for seconds in zip(*rounds, strict=True)]
-
-    def scratch(self, work: Work) -> int:
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
-            _held = work()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        held = [0, *itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
-        return int(max(held) - held[-1])
-
+class Cpu(CpuTimer):
     def flops_per_second(self, mode: Mode) -> float:
         return _fma_rate(torch.get_num_threads())
 

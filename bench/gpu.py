@@ -1,40 +1,22 @@
-"""Timing on a GPU: device time by events, with a cold L2 cache and the host running ahead."""
-
-import statistics
-from collections.abc import Sequence
-from typing import Any
+"""A GPU's ceilings: the rates of a large matrix product and of a large copy."""
 
 import torch
 
-from .layers import Mode
-from .machine import Timing, Work, torch_flags, wall_seconds
+from convgrad._bench.gpu import GpuTimer
+from convgrad._bench.modes import Mode, torch_flags
+from convgrad._bench.timer import Work
 
 COPY_BYTES = 1 << 30
 MATRIX_SIDE = 8192
 CEILING_REPEATS = 3
-CYCLES_PER_SECOND = 3e9  # above any card's clock, so that a pause is never too short
-QUEUE_SECONDS = 100e-6  # what the host takes to queue a flush and two events, generously
 
 
-class Gpu:
-    device = "cuda"
-    default_modes: tuple[str, ...] = ("tf32-first", "bf16-first", "bf16-last")
-
+class Gpu(GpuTimer):
     def __init__(self) -> None:
-        card = torch.cuda.get_device_properties(torch.cuda.current_device())
-        self.name: str = card.name
-        self._flush = torch.empty(2 * card.L2_cache_size, dtype=torch.uint8, device="cuda")
+        super().__init__()
         self._rates: dict[tuple[torch.dtype, bool], float] = {}
         source, target = torch.zeros(2, COPY_BYTES, dtype=torch.uint8, device="cuda")
         self._bandwidth = 2 * COPY_BYTES / self._time_new(lambda: target.copy_(source))
-
-    def time(self, works: Sequence[Work], repeats: int) -> list[Timing]:
-        return [self._time(work, repeats) for work in works]
-
-    def scratch(self, work: Work) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        _held = work()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def flops_per_second(self, mode: Mode) -> float:
         key = (mode.dtype, mode.tf32)
@@ -51,26 +33,3 @@ class Gpu:
     def _time_new(self, work: Work) -> float:
         work()
         return self._time(work, CEILING_REPEATS).seconds
-
-    def _time(self, work: Work, repeats: int) -> Timing:
-        events = [(_event(), _event()) for _ in range(repeats)]
-        torch.cuda.synchronize()
-        # The card pauses while the host queues every repeat, so that no gap between launches is timed.
-        _pause(repeats * (wall_seconds(work) + QUEUE_SECONDS))
-        host = []
-        for start, end in events:
-            self._flush.zero_()
-            start.record()
-            host.append(wall_seconds(work))
-            end.record()
-        torch.cuda.synchronize()
-        milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
-        return Timing(milliseconds / 1e3, statistics.median(host))
-
-
-def _event() -> Any:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-
-
-def _pause(seconds: float) -> None:
-    torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))  # type: ignore[no-untyped-call]

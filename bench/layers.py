@@ -1,36 +1,11 @@
-"""The layers, and the modes (type and layout) in which they are timed."""
+"""The sets of layers."""
 
 import json
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 SETS = ("layers", "heldout", "cliffs")
 NORM_SETS = ("norm", "norm-more")
-
-
-@dataclass(frozen=True)
-class Mode:
-    name: str
-    dtype: torch.dtype
-    tf32: bool
-    channels_last: bool
-    tolerance: float  # of the largest error, relative to the largest value
-
-
-_TYPES = {
-    "fp32": (torch.float32, 2e-4),
-    "tf32": (torch.float32, 4e-3),
-    "bf16": (torch.bfloat16, 1e-2),
-    "fp16": (torch.float16, 3e-3),
-}
-MODES = {
-    f"{name}-{layout}": Mode(f"{name}-{layout}", dtype, name == "tf32", layout == "last", tolerance)
-    for name, (dtype, tolerance) in _TYPES.items()
-    for layout in ("first", "last")
-}
 
 
 @dataclass(frozen=True)
@@ -66,12 +41,6 @@ class Layer:
             channels = self.weight[0]
             sizes = [(size - span) // self.stride + 1 for size, span in self._sizes_and_spans()]
         return [self.input[0], channels, *sizes]
-
-    @property
-    def flops(self) -> int:
-        """Counts the taps on padding too."""
-        batch, _, *sizes = self.input if self.transposed else self.output
-        return 2 * batch * math.prod(sizes) * math.prod(self.weight)
 
     def _sizes_and_spans(self) -> list[tuple[int, int]]:
         spans = [self.dilation * (taps - 1) + 1 - 2 * self.padding for taps in self.weight[2:]]

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 import convgrad as cg
+from convgrad._bench.contest import Contest, Outcome
+from convgrad._bench.modes import Mode
 
-from .contest import Contest, Outcome
-from .layers import Layer, Mode
+from .layers import Layer
 
 MOMENTUM, EPS = 0.1, 1e-5
 FORWARD_SWEEPS, BACKWARD_SWEEPS = 3, 5  # over a tensor that no cache holds

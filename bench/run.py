@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from .layers import Layer, Mode
+from convgrad._bench.modes import Mode
+
+from .layers import Layer
 from .machine import Machine
 from .measure import host_seconds, measure
 from .passes import PASSES, operands_of

@@ -106,10 +106,11 @@ def compare(device: str) -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from bench.cpu import Cpu
     from bench.gpu import Gpu
-    from bench.layers import MODES, load_layers
+    from bench.layers import load_layers
     from bench.measure import measure
     from bench.operands import make_operands
     from bench.results import Row
+    from convgrad._bench.modes import MODES
 
     machine = Cpu() if device == "cpu" else Gpu()
     layer = next(layer for layer in load_layers("layers", device) if layer.name == "volume-64ch")

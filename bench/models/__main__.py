@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 import convgrad as cg
+from convgrad._bench.compare import WrongResultError
+from convgrad._bench.modes import MODES
 
 from ..__main__ import _positive
-from ..layers import MODES
-from ..measure import WrongResultError
 from . import first_step, steps, tiny
 from .networks import MODELS, Workload
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import convgrad.nn
+from convgrad._bench.timer import wall_seconds
 
-from ..machine import wall_seconds
 from .networks import Workload
 from .steps import flags
 

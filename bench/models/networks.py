@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..layers import MODES
+from convgrad._bench.modes import MODES
 
 MODELS = ("resnet50", "mobilenet_v2", "convnext_tiny", "unet3d")
 

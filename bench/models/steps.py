@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 import convgrad.nn
+from convgrad._bench.compare import WrongResultError
+from convgrad._bench.modes import MODES, torch_flags
+from convgrad._bench.timer import wall_seconds
 from convgrad._ops import ahead, passes
 from convgrad._ops.layer import layer_of
 from convgrad._ops.tensors import Outline, outline_of
 
-from ..layers import MODES
-from ..machine import torch_flags, wall_seconds
-from ..measure import WrongResultError
 from .networks import Workload
 
 # A deep network with random weights magnifies rounding, so convgrad's error is judged by PyTorch's own.

@@ -11,8 +11,7 @@ from torch.nn import grad
 
 import convgrad as cg
 import convgrad.grad
-
-from ..measure import checked_error
+from convgrad._bench.compare import checked_error
 
 CALLS = 200
 ROUNDS = 9

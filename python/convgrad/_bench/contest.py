@@ -22,6 +22,9 @@ class Contest:
     bytes: float
     options: tuple[str, ...] | None = None  # those of the run's that the function takes, if not all
 
+    def definition(self) -> Outcome:
+        return next(iter(self.recipes.values()))()
+
     def call(self, options: dict[str, Any]) -> Call:
         function, arguments, keywords = self.function, self.arguments, self._keywords(options)
         return lambda: function(*arguments(), **keywords)

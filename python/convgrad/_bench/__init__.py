@@ -1,0 +1,1 @@
+"""Checks and times convgrad beside PyTorch, for `python -m convgrad bench` and the full benchmark."""

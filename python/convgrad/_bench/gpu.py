@@ -1,0 +1,53 @@
+"""Timing on a GPU: device time by events, with a cold L2 cache and the host running ahead."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from convgrad._bench.timer import Timing, Work, wall_seconds
+
+CYCLES_PER_SECOND = 3e9  # above any card's clock, so that a pause is never too short
+QUEUE_SECONDS = 100e-6  # what the host takes to queue a flush and two events, generously
+
+
+class GpuTimer:
+    device = "cuda"
+    default_modes: tuple[str, ...] = ("tf32-first", "bf16-first", "bf16-last")
+
+    def __init__(self) -> None:
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.name: str = card.name
+        self._flush = torch.empty(2 * card.L2_cache_size, dtype=torch.uint8, device="cuda")
+
+    def time(self, works: Sequence[Work], repeats: int) -> list[Timing]:
+        return [self._time(work, repeats) for work in works]
+
+    def scratch(self, work: Work) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        _held = work()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def _time(self, work: Work, repeats: int) -> Timing:
+        events = [(_event(), _event()) for _ in range(repeats)]
+        torch.cuda.synchronize()
+        # The card pauses while the host queues every repeat, so that no gap between launches is timed.
+        _pause(repeats * (wall_seconds(work) + QUEUE_SECONDS))
+        host = []
+        for start, end in events:
+            self._flush.zero_()
+            start.record()
+            host.append(wall_seconds(work))
+            end.record()
+        torch.cuda.synchronize()
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+        return Timing(milliseconds / 1e3, statistics.median(host))
+
+
+def _event() -> Any:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+
+
+def _pause(seconds: float) -> None:
+    torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))  # type: ignore[no-untyped-call]

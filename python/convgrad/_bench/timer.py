@@ -1,0 +1,32 @@
+"""What timing needs of a device."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    host_seconds: float | None = None  # what queueing the work takes; on a GPU only
+
+
+class Timer(Protocol):
+    device: str
+    name: str
+    default_modes: tuple[str, ...]
+
+    def time(self, works: Sequence[Work], repeats: int) -> list[Timing]:
+        """The median of each. All have run before."""
+
+    def scratch(self, work: Work) -> int:
+        """The most bytes that PyTorch's allocator holds during `work`, beyond its result."""
+
+
+def wall_seconds(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
