@@ -34,11 +34,18 @@ typedef enum cg_status {
     CG_INVALID_TYPE = 2,  /* an element type is wrong */
     CG_UNSUPPORTED = 3,   /* the call is right, but no engine that is allowed and present serves it */
     CG_OUT_OF_MEMORY = 4,
-    CG_DEVICE_FAILURE = 5 /* the driver, NVRTC or cuDNN failed */
+    CG_DEVICE_FAILURE = 5, /* the driver, NVRTC or cuDNN failed */
+    CG_INTERRUPTED = 6     /* see cg_set_interrupt_check */
 } cg_status;
 
 /* Why the calling thread's latest failed call failed. Valid until that thread's next call. */
 CG_API const char *cg_last_error(void);
+
+/* A call that keeps the CPU busy runs `check` on the calling thread, ten times a second. Once that returns
+ * true, the call fails with CG_INTERRUPTED and leaves its results partly written. One check serves the whole
+ * process; NULL, the default, is none. */
+typedef bool (*cg_interrupt_check)(void);
+CG_API void cg_set_interrupt_check(cg_interrupt_check check);
 
 /* ---- Tensors ---- */
 
@@ -198,6 +205,17 @@ CG_API size_t cg_plan_workspace(const cg_plan *plan); /* bytes, at any alignment
 CG_API cg_engine cg_plan_engine(const cg_plan *plan);
 CG_API const char *cg_plan_kernel(const cg_plan *plan); /* the family's name first; lives as the plan does */
 
+typedef enum cg_fallback {
+    CG_NO_FALLBACK = 0,
+    CG_FALLBACK_WORKSPACE = 1, /* workspace_limit is too low for the fast kernels */
+    CG_FALLBACK_NO_NVRTC = 2,
+    CG_FALLBACK_NO_CUDNN = 3
+} cg_fallback;
+
+/* Why a sizeable call is forecast to be several times slower than it could be. `advice`, unless NULL, gets a
+ * sentence with the remedy, which lives as the plan does. */
+CG_API cg_fallback cg_plan_fallback(const cg_plan *plan, const char **advice);
+
 /* Runs `conv`, which may differ from the planned call in its pointers (aligned as well, up to 16 bytes) and
  * in the numbers of its scale and shift, unless those were 1 and 0 when planned. It allocates nothing and
  * never waits for a GPU, so it can be captured in a CUDA graph. */
@@ -278,7 +296,7 @@ CG_API const char *cg_engine_name(cg_engine engine);
 CG_API cg_status cg_engine_probe(cg_engine engine, cg_device device);
 
 /* Process-wide switches for tests and experiments; a NULL value restores the default. Each starts from the
- * environment variable CONVGRAD_<NAME>.
+ * environment variable CONVGRAD_<NAME>, and calls fail while that gives it a wrong value.
  *   "kernel"       plan with this kernel family only
  *   "variant"      plan with a family's second ("1"), third ("2"), ... choice of tile or configuration
  *   "isa"          "portable", "avx2" or "avx512": the widest SIMD that the CPU engine may use

@@ -54,6 +54,10 @@ static bool allocate_workspace(cg_py_call *call) {
 }
 
 static bool run(cg_py_call *call) {
+    FOR_EACH_WANTED_PASS(call) {
+        if (!cg_py_warn_of_fallback(pass->plan))
+            return false;
+    }
     cg_status status = CG_OK;
     PyThreadState *thread = PyEval_SaveThread();
     FOR_EACH_WANTED_PASS(call) {

@@ -1,4 +1,5 @@
-/* Python exceptions. Throughout the binding, a function that returns false or NULL has set one. */
+/* Python exceptions, signals and warnings. Throughout the binding, a function that returns false or NULL has
+ * set one. */
 #ifndef CG_PY_ERRORS_H
 #define CG_PY_ERRORS_H
 
@@ -17,5 +18,8 @@ void cg_py_raise_wrong_type(const char *name, PyObject *value, const char *expec
 
 /* Turns a failure of the library into an exception. */
 bool cg_py_check(cg_status status);
+
+/* Warns if the plan is the first to fall back for its cause. */
+bool cg_py_warn_of_fallback(const cg_plan *plan);
 
 #endif

@@ -1,6 +1,7 @@
 """Each gradient of a convolution or a batch norm as a call of its own, for PyTorch and NumPy arrays."""
 
 from convgrad._core import (
+    PerformanceWarning,
     UnsupportedError,
     batch_norm,
     batch_norm_apply,
@@ -22,6 +23,7 @@ from convgrad._lazy import Lazy, lazy
 __all__ = [
     "Explanation",
     "Lazy",
+    "PerformanceWarning",
     "UnsupportedError",
     "__version__",
     "batch_norm",

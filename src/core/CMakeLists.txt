@@ -4,8 +4,11 @@ target_sources(convgrad_objects PRIVATE
     choose.c
     edits.c
     error.c
+    fallback.c
     finish.c
     geometry.c
+    hint.c
+    interrupt.c
     lock.c
     lower.c
     materialize.c

@@ -3,7 +3,9 @@
 
 #include "core/edits.h"
 #include "core/error.h"
+#include "core/hint.h"
 #include "core/lower.h"
+#include "core/override.h"
 #include "core/result.h"
 
 static const cg_operand_names input_names = CG_OPERAND_NAMES("input");
@@ -26,7 +28,7 @@ static cg_status check_options(const cg_conv *conv) {
     if ((conv->per_sample || conv->compact) && conv->pass != CG_GRAD_WEIGHT && conv->pass != CG_GRAD_BIAS)
         return CG_FAIL(CG_INVALID_VALUE, "%s is set, but only weight and bias gradients have that form",
                        conv->compact ? "compact" : "per_sample");
-    return CG_OK;
+    return cg_overrides_check();
 }
 
 static cg_status check_operand(const cg_tensor *tensor, const char *name, cg_call *call, const char **first) {
@@ -56,13 +58,22 @@ static cg_status check_tensors(const cg_conv *conv, cg_call *call) {
     return conv->bias.dtype == CG_ABSENT ? CG_OK : check_operand(&conv->bias, "bias", call, &first);
 }
 
+static cg_status check_geometry(const cg_conv *conv, cg_geometry *geometry) {
+    if (conv->pass == CG_GRAD_BIAS)
+        return cg_geometry_check_bias(conv, geometry);
+    const cg_status status = cg_geometry_check(conv, geometry);
+    if (status != CG_OK)
+        cg_hint_at_slips(conv);
+    return status;
+}
+
 /* Leaves the problem's result with a shape alone. */
 static cg_status check_operands(const cg_conv *conv, cg_call *call) {
     CG_TRY(check_tensors(conv, call));
     cg_problem *problem = &call->problem;
     cg_geometry *geometry = &call->geometry;
     const bool bias_pass = conv->pass == CG_GRAD_BIAS;
-    CG_TRY(bias_pass ? cg_geometry_check_bias(conv, geometry) : cg_geometry_check(conv, geometry));
+    CG_TRY(check_geometry(conv, geometry));
 
     const bool exchanged = conv->transposed && !bias_pass;
     cg_operand *input = exchanged ? &problem->y : &problem->x,

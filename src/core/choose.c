@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/integer.h"
+#include "core/interrupt.h"
 #include "core/registry.h"
 
 #include <math.h>
@@ -129,6 +130,10 @@ cg_status cg_choose_by_timing(const cg_request *request, const cg_problem *probl
         for (int i = 0; i < routes.count && routes.list[i].seconds < HOPELESS_RATIO * best_seconds; i++)
             time_variants(request, &routes.list[i], &t, schedule, &best_seconds);
         cg_backend_of(problem->device)->deallocate(&t.queue, scratch);
+    }
+    if (cg_interrupt_status() != CG_OK) {
+        cg_schedule_release(schedule);
+        return CG_INTERRUPTED;
     }
     return isinf(best_seconds) ? cg_choose_by_forecast(request, schedule) : CG_OK;
 }

@@ -1,6 +1,8 @@
 /* Builds a lazy operand. */
 #include "core/edits.h"
 #include "core/error.h"
+#include "core/interrupt.h"
+#include "core/override.h"
 #include "core/registry.h"
 
 #include <string.h>
@@ -26,7 +28,7 @@ static cg_status check(const cg_tensor *tensor, const cg_edits *edits, bool batc
     if (site->unbound)
         return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
     copy->target = cg_tensor_view(result, batched);
-    return CG_OK;
+    return cg_overrides_check();
 }
 
 cg_status cg_materialize(const cg_tensor *tensor, const cg_edits *edits, bool batched,
@@ -41,6 +43,8 @@ cg_status cg_materialize(const cg_tensor *tensor, const cg_edits *edits, bool ba
     CG_TRY(backend->enter(site.device.index));
     const cg_queue queue = {.device = site.device, .threads = backend->threads(0), .stream = stream};
     cg_status status = backend->copy(&queue, &copy);
+    if (status == CG_OK)
+        status = cg_interrupt_status();
     for (int axis = CG_N; axis <= CG_C && status == CG_OK; axis++)
         if (backend->poison && copy.source.picks[axis].kind == CG_PICK_INDICES)
             status = backend->poison(&queue, &copy.source.picks[axis], &copy.target);

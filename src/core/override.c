@@ -5,6 +5,8 @@
 #include "core/lock.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -61,16 +63,40 @@ static const struct {
     {"variant", "CONVGRAD_VARIANT", set_variant},
 };
 
-/* A variable with a value that its switch refuses is ignored: no call is at fault. */
+enum { SWITCHES = CG_COUNT_OF(switches), REFUSAL_BYTES = 160 };
+
+/* A bit for each switch that has refused its variable and has not been set since, and the reasons. */
+static atomic_uint refused;
+static char refusals[SWITCHES][REFUSAL_BYTES];
+
 static void read_environment(void) {
-    for (size_t i = 0; i < CG_COUNT_OF(switches); i++)
-        (void)switches[i].set(getenv(switches[i].variable));
+    for (unsigned i = 0; i < SWITCHES; i++) {
+        const char *value = getenv(switches[i].variable);
+        if (value && *value && switches[i].set(value) != CG_OK) {
+            (void)snprintf(refusals[i], REFUSAL_BYTES, "%s", cg_last_error());
+            refused |= 1U << i;
+        }
+    }
+}
+
+static void start_switches(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_environment);
 }
 
 static void lock_switches(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, read_environment);
+    start_switches();
     cg_core_lock();
+}
+
+cg_status cg_overrides_check(void) {
+    start_switches();
+    const unsigned wrong = refused;
+    if (!wrong)
+        return CG_OK;
+    const int first = __builtin_ctz(wrong);
+    return CG_FAIL(CG_INVALID_VALUE, "the environment variable %s is wrong: %s", switches[first].variable,
+                   refusals[first]);
 }
 
 cg_overrides cg_current_overrides(void) {
@@ -81,10 +107,12 @@ cg_overrides cg_current_overrides(void) {
 }
 
 cg_status cg_override(const char *name, const char *value) {
-    for (size_t i = 0; name && i < CG_COUNT_OF(switches); i++) {
+    for (unsigned i = 0; name && i < SWITCHES; i++) {
         if (strcmp(name, switches[i].name) == 0) {
             lock_switches();
             const cg_status status = switches[i].set(value);
+            if (status == CG_OK)
+                refused &= ~(1U << i);
             cg_core_unlock();
             return status;
         }

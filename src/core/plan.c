@@ -20,11 +20,13 @@ static cg_status build_plan(const cg_request *request, const cg_problem *problem
     const cg_status status = request->benchmark
                                  ? cg_choose_by_timing(request, problem, stream, &built->schedule)
                                  : cg_choose_by_forecast(request, &built->schedule);
-    if (status == CG_OK)
-        *plan = cg_plan_cache_add(built);
-    else
+    if (status != CG_OK) {
         free(built);
-    return status;
+        return status;
+    }
+    cg_advise(request, &built->schedule.route, &built->advice);
+    *plan = cg_plan_cache_add(built);
+    return CG_OK;
 }
 
 static cg_status plan_call(cg_call *call, void *stream, cg_plan **plan) {

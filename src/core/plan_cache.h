@@ -2,11 +2,13 @@
 #ifndef CG_CORE_PLAN_CACHE_H
 #define CG_CORE_PLAN_CACHE_H
 
+#include "core/fallback.h"
 #include "core/schedule.h"
 
 struct cg_plan {
     cg_request request;
     cg_schedule schedule;
+    cg_advice advice;
     int64_t references; /* under core's lock */
 };
 

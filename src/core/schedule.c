@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/finish.h"
 #include "core/integer.h"
+#include "core/interrupt.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -89,6 +90,7 @@ static cg_status walk_slices(const walk *w, const cg_problem *problem) {
         CG_TRY(cg_stage_in(route->staging, &piece, &staged, &w->queue));
         CG_TRY(solve(w, &staged));
         CG_TRY(cg_stage_out(route->staging, &piece, &staged, &w->queue));
+        CG_TRY(cg_interrupt_status());
     }
     return CG_OK;
 }
@@ -112,6 +114,7 @@ static cg_status walk_problem(const walk *w, const cg_problem *problem) {
     if (cg_problem_is_empty(problem))
         return CG_OK;
     CG_TRY(w->schedule->route.family ? walk_bands(w, problem) : cg_finish_void(problem, &w->queue));
+    CG_TRY(cg_interrupt_status());
     return cg_finish_indices(problem, &w->queue);
 }
 

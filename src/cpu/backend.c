@@ -7,6 +7,7 @@
 
 #include "core/engine.h"
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "core/scalar.h"
 #include "cpu/copy.h"
 #include "cpu/parallel.h"
@@ -17,8 +18,6 @@ static cg_status enter(int device_index) {
     (void)device_index;
     return CG_OK;
 }
-
-static void leave(void) {}
 
 static cg_status allocate(const cg_queue *queue, size_t bytes, void **memory) {
     (void)queue;
@@ -79,7 +78,7 @@ static cg_status row_norms(const cg_queue *queue, const cg_view *rows, const cg_
 
 const cg_backend cg_cpu_backend = {
     .enter = enter,
-    .leave = leave,
+    .leave = cg_interrupt_reset,
     .threads = cg_parallel_threads,
     .allocate = allocate,
     .deallocate = deallocate,

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/interrupt.h"
 #include "core/scalar.h"
 #include "cpu/parallel.h"
 #include "cpu/passes.h"
@@ -99,6 +100,8 @@ static void total_block(const void *context, int64_t index, int worker) {
         wanted = cg_pick_holds(&y->picks[CG_C], first + c);
     for (int64_t piece = range * pieces; wanted && piece < cg_min((range + 1) * pieces, job->pieces);
          piece++) {
+        if (cg_interrupted_at(piece))
+            return;
         const cg_box box = piece_box(job, block, piece);
         if (cg_pick_holds(&y->picks[CG_N], box.start[CG_N]))
             total_piece(job, &box, totals);

@@ -1,6 +1,7 @@
 #include "cpu/parallel.h"
 
 #include "core/integer.h"
+#include "core/interrupt.h"
 #include "cpu/float_mode.h"
 
 static const double LEAST_SECONDS_PER_WORKER = 8e-6;
@@ -11,7 +12,7 @@ int cg_parallel_workers(int threads, double serial_seconds) {
 }
 
 static void run_serially(int64_t count, cg_task *task, const void *context) {
-    for (int64_t index = 0; index < count; index++)
+    for (int64_t index = 0; index < count && !cg_interrupted(); index++)
         task(context, index, 0);
 }
 
@@ -35,8 +36,11 @@ typedef struct queue {
 static void drain(queue *q, int64_t batch, cg_task *task, const void *context, int worker) {
     while (atomic_load_explicit(&q->next, memory_order_relaxed) < q->end) {
         const int64_t first = atomic_fetch_add_explicit(&q->next, batch, memory_order_relaxed);
-        for (int64_t index = first; index < cg_min(first + batch, q->end); index++)
+        for (int64_t index = first; index < cg_min(first + batch, q->end); index++) {
+            if (cg_interrupted())
+                return;
             task(context, index, worker);
+        }
     }
 }
 
@@ -67,14 +71,17 @@ void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *cont
     }
     const int64_t batch = cg_ceil_div(each, MOST_BATCHES);
     const cg_float_mode callers_mode = cg_float_mode_get();
+    const atomic_bool *callers_flag = cg_interrupt_flag();
 
     /* A team below the usual size would make GNU OpenMP end its spare threads, and start them again later. */
 #pragma omp parallel num_threads((int)cg_max(workers, omp_get_max_threads()))
     {
         const int worker = omp_get_thread_num();
         const cg_float_mode own_mode = cg_float_mode_swap(callers_mode);
+        cg_interrupt_follow(worker == 0 ? NULL : callers_flag);
         for (int64_t i = 0; worker < workers && i < used; i++)
             drain(&queues[(worker + i) % used], batch, task, context, worker);
+        cg_interrupt_follow(NULL);
         cg_float_mode_swap(own_mode);
     }
 }

@@ -8,7 +8,8 @@
 typedef void cg_task(const void *context, int64_t index, int worker);
 
 /* Runs tasks 0 to count - 1 and waits for them. Which worker gets a task varies from run to run, so a result
- * must not depend on it. All of them round, and flush subnormals, as the calling thread does. */
+ * must not depend on it. All of them round, and flush subnormals, as the calling thread does. Once the call
+ * is interrupted, no more tasks start; one that may be long must itself ask cg_interrupted. */
 void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *context);
 
 /* `requested`, or OpenMP's setting for 0; 1 in a forked child and in a build without OpenMP. */

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/interrupt.h"
 #include "cpu/chains.h"
 #include "cpu/copy.h"
 #include "cpu/filters.h"
@@ -228,7 +229,7 @@ static void sum_tiles(cg_worker *worker, const cg_part *q, cg_range tiles, char 
     char *sums =
         tiles.end - tiles.first > tiles_per_total(t) ? cg_worker_region(worker, CG_OWN_FILTERS) : totals;
     memset(totals, 0, bytes);
-    for (int64_t tile = tiles.first; tile < tiles.end && !is_empty(q);) {
+    for (int64_t tile = tiles.first; tile < tiles.end && !is_empty(q) && !cg_interrupted();) {
         if (sums != totals)
             memset(sums, 0, bytes);
         for (const int64_t stop = cg_min(tile + tiles_per_total(t), tiles.end); tile < stop; tile++)

@@ -2,11 +2,13 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "core/interrupt.h"
 #include "reference/operations.h"
 
 /* Visits the values of one channel as `at`. */
 #define FOR_EACH_VALUE(problem, channel)                                                                     \
-    for (int64_t at[CG_AXES] = {0, channel}, left = cg_norm_values(problem); left > 0;                       \
+    for (int64_t at[CG_AXES] = {0, channel}, left = cg_norm_values(problem);                                 \
+         left > 0 && !cg_interrupted_at(left);                                                               \
          left--, at[CG_N] += !cg_index_advance(at, (problem)->shape, CG_D))
 
 static double x_at(const cg_norm_problem *problem, const int64_t at[CG_AXES]) {
@@ -29,7 +31,7 @@ static void measure(const cg_norm_problem *problem, int64_t channel, double *mea
     *mean = sum / problem->count;
     FOR_EACH_VALUE(problem, channel) { squares += (x_at(problem, at) - *mean) * (x_at(problem, at) - *mean); }
     *variance = squares / problem->count;
-    if (problem->count > 1) {
+    if (problem->count > 1 && !cg_interrupted()) {
         move_running(problem, CG_RUNNING_MEANS, channel, *mean);
         move_running(problem, CG_RUNNING_VARS, channel, squares / (problem->count - 1));
     }
@@ -109,7 +111,7 @@ static size_t no_workspace(const cg_norm_problem *problem, size_t limit) {
 
 static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspace) {
     (void)limit, (void)workspace;
-    for (int64_t channel = 0; channel < problem->shape[CG_C]; channel++)
+    for (int64_t channel = 0; channel < problem->shape[CG_C] && !cg_interrupted(); channel++)
         (problem->backward ? backward : forward)(problem, channel);
     return CG_OK;
 }

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "core/interrupt.h"
 #include "core/scalar.h"
 
 typedef int64_t index5[CG_AXES];
@@ -17,6 +18,11 @@ static void store(const cg_problem *problem, int64_t offset, double value) {
     if (problem->accumulate)
         value += cg_scalar_load(result->data, result->dtype, offset);
     cg_scalar_store(result->data, result->dtype, offset, value);
+}
+
+/* Steps `index` through `shape` from axis `first` on. False at the end, and once the call is interrupted. */
+static bool advance(index5 index, const int64_t *shape, int first, int64_t *steps) {
+    return cg_index_advance(index, shape, first) && !cg_interrupted_at((*steps)++);
 }
 
 /* The element of x that these elements of y and w meet. False if it lies outside x. */
@@ -77,7 +83,7 @@ static void write_image(const cg_problem *problem, double (*element)(const cg_pr
         const index5 channel = {0, index[CG_C]};
         const double bias = problem->bias.dtype == CG_ABSENT ? 0 : load(&problem->bias, channel);
         store(problem, cg_view_offset(result, index), element(problem, index) + bias);
-    } while (cg_index_advance(index, result->shape, CG_N));
+    } while (cg_index_advance(index, result->shape, CG_N) && !cg_interrupted());
 }
 
 /* ---- Weight and bias gradients ---- */
@@ -86,18 +92,19 @@ static void write_image(const cg_problem *problem, double (*element)(const cg_pr
 static double sample_gradient(const cg_problem *problem, int64_t sample, const index5 w) {
     double sum = 0;
     index5 y = {sample, w[CG_N]}, x;
+    int64_t steps = 0;
     do {
         if (problem->op == CG_OP_BIAS)
             sum += cg_operand_value(&problem->y, y);
         else if (locate_x(problem, y, w, x))
             sum += cg_operand_value(&problem->y, y) * cg_operand_value(&problem->x, x);
-    } while (cg_index_advance(y, problem->y.view.shape, CG_D));
+    } while (advance(y, problem->y.view.shape, CG_D, &steps));
     return sum;
 }
 
 static void write_gradient_element(const cg_problem *problem, const index5 w, int64_t offset) {
     double sum = 0;
-    for (int64_t sample = 0; sample < problem->y.view.shape[CG_N]; sample++) {
+    for (int64_t sample = 0; sample < problem->y.view.shape[CG_N] && !cg_interrupted_at(sample); sample++) {
         const double share = sample_gradient(problem, sample, w);
         if (problem->per_sample)
             store(problem, offset + sample * problem->sample_stride, share);
@@ -112,6 +119,7 @@ static void write_gradient(const cg_problem *problem) {
     const cg_pick *order[CG_AXES] = {problem->compact_rows ? &problem->y.picks[CG_C] : NULL,
                                      problem->compact_columns ? &problem->x.picks[CG_C] : NULL};
     index5 stored_shape, stored = {0};
+    int64_t steps = 0;
     for (int axis = 0; axis < CG_AXES; axis++)
         stored_shape[axis] = order[axis] ? order[axis]->count : problem->w.shape[axis];
     do {
@@ -123,17 +131,18 @@ static void write_gradient(const cg_problem *problem) {
         }
         if (inside)
             write_gradient_element(problem, w, cg_view_offset(&problem->w, stored));
-    } while (cg_index_advance(stored, stored_shape, CG_N));
+    } while (advance(stored, stored_shape, CG_N, &steps));
 }
 
 static void write_norms(const cg_problem *problem) {
-    for (int64_t sample = 0; sample < problem->y.view.shape[CG_N]; sample++) {
+    for (int64_t sample = 0; sample < problem->y.view.shape[CG_N] && !cg_interrupted_at(sample); sample++) {
         double squares = 0;
         index5 w = {0};
+        int64_t steps = 0;
         do {
             const double element = sample_gradient(problem, sample, w);
             squares += element * element;
-        } while (cg_index_advance(w, problem->w.shape, CG_N));
+        } while (advance(w, problem->w.shape, CG_N, &steps));
         store(problem, sample * problem->norms.strides[CG_N], sqrt(squares));
     }
 }

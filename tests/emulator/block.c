@@ -83,23 +83,19 @@ static void run_next(void) {
 static void release_if_complete(meeting *place) {
     if (place->arrived == 0 || place->arrived < place->expected)
         return;
-    if (place->waiting.first) {
-        if (!block.ready.first)
-            block.ready.last = place->waiting.last;
-        place->waiting.last->next = block.ready.first;
-        block.ready.first = place->waiting.first;
-    }
+    if (!block.ready.first)
+        block.ready.last = place->waiting.last;
+    place->waiting.last->next = block.ready.first;
+    block.ready.first = place->waiting.first;
     *place = (meeting){.expected = place->expected, .round = place->round + 1};
     block.idle_yields = 0;
 }
 
-static void meet(meeting *place, bool wait) {
+static void meet(meeting *place) {
     place->arrived++;
-    if (wait)
-        append(&place->waiting, current);
+    append(&place->waiting, current);
     release_if_complete(place);
-    if (wait)
-        run_next();
+    run_next();
 }
 
 void emulator_fail(const char *reason) {
@@ -108,7 +104,7 @@ void emulator_fail(const char *reason) {
     resume(&scheduler);
 }
 
-void emulator_barrier(int id, int count, int wait) {
+void emulator_barrier(int id, int count) {
     if (id < 0 || id >= BARRIERS || count % WARP != 0)
         emulator_fail("a barrier's number or thread count is not legal");
     meeting *place = count ? &block.barriers[id] : &block.all;
@@ -116,7 +112,7 @@ void emulator_barrier(int id, int count, int wait) {
         emulator_fail("the threads at a barrier disagree about their count");
     if (count)
         place->expected = count;
-    meet(place, wait);
+    meet(place);
 }
 
 const void *emulator_gather(const void *value, unsigned bytes, int group) {
@@ -128,7 +124,7 @@ const void *emulator_gather(const void *value, unsigned bytes, int group) {
     meeting *place = group == WARP ? &block.warps[index] : &block.warpgroups[index];
     char *all = values[group == WARP][place->round % 2] + index * (size_t)group * EMULATOR_GATHER_BYTES;
     memcpy(all + member * bytes, value, bytes);
-    meet(place, true);
+    meet(place);
     return all;
 }
 

@@ -26,7 +26,7 @@ extern char emulator_shared[];
 extern unsigned emulator_shared_bytes;
 
 /* Barrier 0 to 15, for a count of threads; 0 means all that have not returned. */
-void emulator_barrier(int id, int count, int wait);
+void emulator_barrier(int id, int count);
 
 /* Waits for the caller's warp (a `group` of 32) or warpgroup (128), and gives the array of their values. It
  * stays valid until this thread's next gather over that group. */

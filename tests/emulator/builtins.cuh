@@ -66,7 +66,7 @@ template <class T> static inline const T *gather_warp(unsigned mask, const T &va
     return gather(value);
 }
 
-static inline void __syncthreads() { emulator_barrier(0, 0, true); }
+static inline void __syncthreads() { emulator_barrier(0, 0); }
 static inline void __syncwarp(unsigned mask = 0xffffffff) { gather_warp(mask, 0); }
 static inline void __threadfence() {}
 static inline void __threadfence_block() {}

@@ -38,7 +38,7 @@ DEVICE uint32_t after_barrier(uint32_t address) { return address; }
 DEVICE void join_stream() {}
 DEVICE void prefetch(const void *) {}
 
-DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads, true); }
+DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads); }
 
 template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
     if ((uint64_t)to % sizeof words != 0)

@@ -76,6 +76,40 @@ def test_wrong_call(change, error, message):
     assert all((tensor == 1).all() for tensor in (out, X, W))
 
 
+SLIPS = {
+    "stride and padding were swapped": [
+        lambda: cg.conv(X, W, None, 0, 1),
+        lambda: cg.conv_weight(X, W.shape, DY[..., :3, :3], 1, 2),
+        lambda: cg.conv_input(X.shape, W, DY, (0, 0), (1, 1)),
+    ],
+    "padding and dilation were swapped": [lambda: cg.conv_weight(X, W.shape, DY, 1, 1, 0)],
+    "input and grad_output were swapped, or if transposed had the other value": [
+        lambda: cg.conv_weight(DY, W.shape, X),
+        lambda: cg.conv_weight_norms(DY, W.shape, X),
+        lambda: cg.conv_backward(DY, W, X),
+        lambda: cg.conv_weight(X, W.shape, DY, transposed=True),
+    ],
+    "input and weight were swapped": [lambda: cg.conv(W, X)],
+    "weight and grad_output were swapped": [lambda: cg.conv_input(X.shape, DY, W)],
+    "the last axis, as the channels, came before the spatial ones": [
+        lambda: cg.conv(X.movedim(1, -1), W),
+        lambda: cg.conv_weight(X[0].movedim(0, -1), W.shape, DY[0].movedim(0, -1)),
+    ],
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_a_likely_slip_is_named(slip):
+    for call in SLIPS[slip]:
+        with pytest.raises(ValueError, match=f"; the call would fit if {slip}$"):
+            call()
+
+
+def test_no_slip_is_named_that_would_not_mend_the_call():
+    with pytest.raises(ValueError, match=r"^stride is 0 along the height, but must be at least 1$"):
+        cg.conv_weight(X, W.shape, DY, 0, 2)
+
+
 WRONG_EDITS = [
     ({"tensor": [1.0]}, TypeError, "tensor has type list"),
     ({"tensor": cg.lazy(SAMPLE)}, TypeError, "tensor is lazy already"),

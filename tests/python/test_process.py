@@ -146,3 +146,25 @@ print(resident() - before)
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's account of memory")
 def test_plans_for_many_lengths_take_bounded_memory(python):
     assert int(python(MANY_LENGTHS)) < 4 * 2**20
+
+
+WRONG_ISA = """
+import os, numpy as np
+os.environ.update(CONVGRAD_ISA="avx-2", CONVGRAD_VARIANT="")
+import convgrad as cg
+x = np.ones((2, 2, 2))
+calls = [lambda: cg.conv_bias(x), lambda: cg.batch_norm_statistics(x), lambda: cg.lazy(x).materialize()]
+for call in calls:
+    try:
+        call()
+    except ValueError as error:
+        print(error)
+print(cg._core.engine_probe("cpu"))
+cg._core.override("isa", "avx2")
+assert cg.conv_bias(x).tolist() == [4, 4]
+"""
+
+
+def test_a_misspelt_switch_is_an_error_until_it_is_set(python):
+    reason = 'CONVGRAD_ISA is wrong: isa is "avx-2", but must be "portable", "avx2" or "avx512"'
+    assert python(WRONG_ISA) == f"the environment variable {reason}\n" * 4

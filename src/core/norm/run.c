@@ -1,6 +1,7 @@
 /* The public calls of batch norm: check, choose an engine, stage grad_output if that pays, and run. */
 #include "core/error.h"
 #include "core/integer.h"
+#include "core/interrupt.h"
 #include "core/norm/check.h"
 #include "core/registry.h"
 
@@ -117,6 +118,7 @@ static cg_status perform(call *self, char *workspace, cg_norm_plan *plan) {
         CG_TRY(self->backend->copy(&problem->queue, &self->staging));
     CG_TRY(plan ? kernels->prepare(problem, self->limit, plan)
                 : kernels->run(problem, self->limit, workspace));
+    CG_TRY(cg_interrupt_status());
     CG_TRY(poison(self, &self->choices[CG_N]));
     return poison(self, &self->choices[CG_C]);
 }

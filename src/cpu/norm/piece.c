@@ -1,5 +1,6 @@
 #include "cpu/norm/piece.h"
 
+#include "core/interrupt.h"
 #include "cpu/tile.h"
 
 /* The last two bound the terms of a sum in reals. */
@@ -165,7 +166,7 @@ static void sweep_range(const cg_pieces *self, int64_t block, cg_range range, co
     const cg_view *const views[CG_SHEET_TENSORS] = {reads_x ? &problem->x : NULL,
                                                     problem->backward ? &problem->dy.view : NULL,
                                                     totals ? NULL : &problem->result};
-    for (int64_t i = 0; i < range.end - range.first; i++) {
+    for (int64_t i = 0; i < range.end - range.first && !cg_interrupted_at(i); i++) {
         const cg_box box = box_of(self, block, totals ? range.first + i : range.end - 1 - i);
         const int64_t columns = box.count[CG_C] * self->fold * self->repeats,
                       stretch = box.count[self->along];

@@ -3,6 +3,7 @@
  * one while it is in cache. Else a task is a split, and the sums and factors meet in the workspace. */
 #include <stdio.h>
 
+#include "core/interrupt.h"
 #include "cpu/norm/channel.h"
 #include "cpu/norm/piece.h"
 #include "cpu/parallel.h"
@@ -82,6 +83,8 @@ static void conclude(const norm_job *job, int64_t block, cg_factors *factors) {
             totals[c][1] += sums[c][1];
         }
     }
+    if (cg_interrupted()) /* unfinished sums must not reach the running statistics */
+        return;
     for (int64_t c = 0; c < count; c++) {
         const double pivot = problem->sums ? cg_factor_get(&job->pieces, factors, CG_CENTRE, c) : 0;
         double concluded[CG_FACTORS];
@@ -97,7 +100,7 @@ static void whole_block(const void *context, int64_t block, int worker) {
     cg_factors factors;
     find_pivots(job, block, &factors);
     conclude(job, block, &factors);
-    if (cg_norm_maps(job->pieces.problem))
+    if (cg_norm_maps(job->pieces.problem) && !cg_interrupted())
         cg_pieces_sweep(&job->pieces, block, (cg_range){0, job->pieces.count}, &factors, NULL);
 }
 
