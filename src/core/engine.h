@@ -14,7 +14,15 @@ enum { CG_WORKSPACE_ALIGNMENT = 256, CG_DETAIL_BYTES = 96 };
 typedef struct cg_estimate {
     double seconds;   /* a rough forecast, comparable among the families of one device */
     size_t workspace; /* what that speed needs; above the limit, it makes the planner slice */
+
+    /* Whether it would load that operand slowly and several times over, so that a plain copy may pay. */
+    bool labours_on_x, labours_on_y;
 } cg_estimate;
+
+/* Lazy operands promise not to be copied, so where they are after all, it is done in this little memory,
+ * unless that is more than so many times slower. */
+#define CG_FRUGAL_BYTES ((int64_t)31 << 20)
+#define CG_FRUGAL_SLOWDOWN 1.3
 
 typedef struct cg_prepared {
     void *state; /* read-only from here on: runs may be concurrent */

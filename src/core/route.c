@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/integer.h"
 #include "core/registry.h"
+#include "core/tensor.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -15,10 +16,8 @@ enum { MAX_SLICES = 1 << 16, MAX_BANDED_SLICES = 1 << 20 };
 /* Norms hold the gradients of at most half the batch, and of no more samples than fit in this. */
 #define NORM_SUMS_BYTES ((int64_t)16 << 20)
 
-/* Lazy operands promise not to be copied, so where they are staged after all, it is done in this little
- * memory, unless that is more than so many times slower. */
-#define FRUGAL_BYTES ((int64_t)31 << 20)
-#define FRUGAL_SLOWDOWN 2.0
+/* A copy that the family could do without must make it this many times faster. */
+#define LEAST_GAIN_OF_COPY 1.15
 
 /* A family that is denied the workspace it asked for may still have a slower way. */
 #define STARVED_SLOWDOWN 8.0
@@ -58,7 +57,7 @@ static bool holds_too_many_samples(const cg_problem *problem, const cg_problem *
             samples * cg_view_bytes(&inner->w) > NORM_SUMS_BYTES);
 }
 
-static verdict judge_slice(const cg_request *request, const cg_route *route, int64_t index, double *seconds) {
+static verdict judge_slice(const cg_request *request, cg_route *route, int64_t index, double *seconds) {
     cg_piece piece;
     cg_staged staged;
     cg_slice_at(&route->slicing, &request->problem, index, &piece);
@@ -79,6 +78,7 @@ static verdict judge_slice(const cg_request *request, const cg_route *route, int
     if (!route->family->estimate(&staged.inner, room, &estimate))
         return DECLINED;
     *seconds += estimate.seconds;
+    route->crowded = staged.bytes > (int64_t)room && estimate.workspace > room / 2;
     return estimate.workspace <= room ? FITS : TOO_LARGE;
 }
 
@@ -100,20 +100,34 @@ static verdict judge(const cg_request *request, cg_route *route) {
     return FITS;
 }
 
+/* Copies that only just fit leave the family little room, so smaller slices may be faster. */
+static void make_room(const cg_request *request, cg_route *route) {
+    cg_route finer = *route;
+    while (route->crowded && cg_slicing_shrink(&finer.slicing, &request->problem) &&
+           judge(request, &finer) == FITS && finer.seconds < route->seconds)
+        *route = finer;
+}
+
 /* Shrinks the route's slices until it fits. */
 static bool fit(const cg_request *request, cg_route *route) {
     const cg_problem *problem = &request->problem;
     const bool by_sample = problem->per_sample || problem->op == CG_OP_NORMS;
     while (cg_slicing_count(&route->slicing, problem) <= MAX_SLICES) {
         const verdict result = judge(request, route);
-        if (result == FITS)
+        if (result == FITS) {
+            make_room(request, route);
             return true;
+        }
         if (result == DECLINED && by_sample && route->slicing.extent[CG_N] > 1)
             route->slicing.extent[CG_N] = 1; /* one sample's gradient is an ordinary one */
         else if (result == DECLINED || !cg_slicing_shrink(&route->slicing, problem))
             return false;
     }
     return false;
+}
+
+static bool is_lazy(const cg_problem *problem) {
+    return !cg_operand_is_plain(&problem->x) || !cg_operand_is_plain(&problem->y);
 }
 
 static void insert(cg_routes *routes, const cg_route *route) {
@@ -125,12 +139,15 @@ static void insert(cg_routes *routes, const cg_route *route) {
     routes->list[at] = *route;
 }
 
-/* The cheapest staging and slicing of `whole`; without a family if none fits. */
-static cg_route best_staged(const cg_request *request, const cg_route *whole) {
+/* The cheapest slicing of `whole`, with any of the `optional` stagings added to its own; without a family if
+ * none fits. */
+static cg_route best_staged(const cg_request *request, const cg_route *whole, unsigned optional) {
     cg_route best = {.seconds = INFINITY};
-    for (unsigned staging = 0; staging < CG_STAGINGS; staging++) {
+    for (unsigned added = 0; added <= optional; added++) {
         cg_route route = *whole;
-        route.staging = staging;
+        const unsigned staging = route.staging |= added;
+        if (added & ~optional)
+            continue;
         if (best.family && (staging & best.staging) == best.staging)
             continue; /* the same copies, and more */
         if (cg_staging_applies(staging, &request->problem) && fit(request, &route) &&
@@ -149,13 +166,42 @@ static void add_banded(const cg_request *request, cg_route whole, cg_routes *rou
     whole.limit -= whole.banding.bytes;
     cg_request band = *request;
     band.problem = cg_band_at(&whole.banding, problem, 0, NULL);
-    cg_route route = best_staged(&band, &whole), last = route;
+    cg_route route = best_staged(&band, &whole, CG_STAGE_ANY), last = route;
     band.problem = cg_band_at(&whole.banding, problem, whole.banding.count - 1, NULL);
     if (!route.family || judge(&band, &last) != FITS ||
         cg_slicing_count(&route.slicing, problem) > MAX_BANDED_SLICES / whole.banding.count)
         return;
     route.seconds = route.seconds * (double)(whole.banding.count - 1) + last.seconds;
     insert(routes, &route);
+}
+
+/* best_staged, but in little memory for lazy operands, if that is not much slower. */
+static cg_route frugal_staged(const cg_request *request, cg_route whole, unsigned optional) {
+    const cg_route best = best_staged(request, &whole, optional);
+    if (!best.family || !is_lazy(&request->problem) || whole.limit <= CG_FRUGAL_BYTES)
+        return best;
+    whole.limit = CG_FRUGAL_BYTES;
+    const cg_route frugal = best_staged(request, &whole, optional);
+    return frugal.seconds <= CG_FRUGAL_SLOWDOWN * best.seconds ? frugal : best;
+}
+
+/* For a family that takes the problem as it is, in `estimate`'s time, but labours on an operand. */
+static void add_eased(const cg_request *request, cg_route whole, const cg_estimate *estimate,
+                      cg_routes *routes) {
+    const cg_problem *problem = &request->problem;
+    const bool x = estimate->labours_on_x, y = estimate->labours_on_y;
+    const bool last =
+        cg_view_layout(y ? &problem->y.view : &problem->x.view, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
+    whole.staging =
+        (x ? CG_STAGE_X : 0) | (y ? CG_STAGE_Y : 0) | (last ? CG_STAGE_CHANNELS_LAST : CG_STAGE_WHOLE_ROWS);
+    cg_route unlimited = whole; /* one forecast rules most layers out, and saves the search for slices */
+    unlimited.limit = CG_MAX_ELEMENTS;
+    if (judge(request, &unlimited) != FITS || unlimited.seconds * LEAST_GAIN_OF_COPY >= estimate->seconds)
+        return;
+    const cg_route eased = frugal_staged(request, whole, cg_problem_reduces(problem) ? CG_STAGE_W : 0);
+    const bool wasteful = is_lazy(problem) && eased.limit > CG_FRUGAL_BYTES;
+    if (eased.seconds * (wasteful ? CG_FRUGAL_SLOWDOWN : LEAST_GAIN_OF_COPY) < estimate->seconds)
+        insert(routes, &eased);
 }
 
 static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
@@ -171,20 +217,18 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
         route.seconds =
             estimate.seconds * (starved ? STARVED_SLOWDOWN : 1) + (wanted ? 0 : LAST_RESORT_SECONDS);
         insert(routes, &route);
-        if (wanted && !starved)
+        if (wanted && !starved) {
+            if (estimate.labours_on_x || estimate.labours_on_y)
+                add_eased(request, whole, &estimate, routes);
             return;
+        }
     }
 
-    const cg_route best = best_staged(request, &whole);
-    if (!best.family) {
-        if (problem.op == CG_OP_NORMS)
-            add_banded(request, whole, routes);
-        return;
-    }
-    whole.limit = FRUGAL_BYTES;
-    const bool lazy = !cg_operand_is_plain(&problem.x) || !cg_operand_is_plain(&problem.y);
-    const cg_route frugal = lazy && request->limit > FRUGAL_BYTES ? best_staged(request, &whole) : best;
-    insert(routes, frugal.seconds <= FRUGAL_SLOWDOWN * best.seconds ? &frugal : &best);
+    const cg_route staged = frugal_staged(request, whole, CG_STAGE_ANY);
+    if (staged.family)
+        insert(routes, &staged);
+    else if (problem.op == CG_OP_NORMS)
+        add_banded(request, whole, routes);
 }
 
 static cg_status explain_no_route(const cg_request *request) {

@@ -25,6 +25,7 @@ typedef struct cg_route {
     unsigned staging;
     int64_t limit; /* at most the request's; the bands' norms come on top */
     double seconds;
+    bool crowded; /* its copies take most of the limit, and its family most of the rest */
 } cg_route;
 
 enum { CG_MAX_ROUTES = 32 };

@@ -6,8 +6,6 @@
 #include "core/registry.h"
 #include "core/tensor.h"
 
-#include <string.h>
-
 enum { STAGE_TENSORS = CG_STAGE_X | CG_STAGE_Y | CG_STAGE_W };
 
 static unsigned result_flag(const cg_problem *problem) {
@@ -25,6 +23,8 @@ bool cg_staging_applies(unsigned staging, const cg_problem *problem) {
     if ((staging & CG_STAGE_CHANNELS_LAST) && !(staging & STAGE_TENSORS))
         return false;
     if ((staging & CG_STAGE_PADDED) && !(staging & CG_STAGE_X))
+        return false;
+    if ((staging & CG_STAGE_WHOLE_ROWS) && !cg_problem_reduces(problem) && (staging & result_flag(problem)))
         return false;
     /* A padded result may cover less than the real one, which would then miss its bias. */
     if ((staging & CG_STAGE_PADDED) && problem->op == CG_OP_DATA && has_bias && !(staging & CG_STAGE_BIAS))
@@ -76,17 +76,23 @@ static bool stage_sums(const cg_piece *piece, cg_dtype dtype, arena *space, cg_p
     return true;
 }
 
-static bool stage_x(bool padded, cg_dtype dtype, arena *space, cg_problem *inner) {
-    int64_t shape[CG_AXES];
-    memcpy(shape, inner->x.view.shape, sizeof shape);
-    for (int spatial = 0; padded && spatial < CG_MAX_SPATIAL; spatial++) {
-        shape[CG_D + spatial] = (inner->y.view.shape[CG_D + spatial] - 1) * inner->stride[spatial] +
-                                cg_problem_reach(inner, spatial);
+static void write_out_padding(cg_problem *inner) {
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++) {
+        inner->x.view.shape[CG_D + spatial] =
+            (inner->y.view.shape[CG_D + spatial] - 1) * inner->stride[spatial] +
+            cg_problem_reach(inner, spatial);
         inner->pad[spatial] = 0;
     }
+}
+
+static bool stage_image(bool whole_rows, cg_dtype dtype, arena *space, cg_operand *image) {
+    int64_t *shape = image->view.shape;
+    if (whole_rows)
+        shape[CG_W] = cg_round_up(shape[CG_W], CG_MAX_ALIGNMENT / cg_dtype_bytes(dtype));
     if (!is_modest(shape, 1))
         return false;
-    inner->x = (cg_operand){.view = take(space, dtype, shape, 1)};
+    const cg_view staged = take(space, dtype, shape, 1);
+    *image = (cg_operand){.view = staged};
     return true;
 }
 
@@ -115,12 +121,15 @@ bool cg_stage(unsigned staging, const cg_piece *piece, char *workspace, cg_stage
         inner->w = take(&space, read, problem->w.shape, 1);
     else if ((staging & CG_STAGE_W) && !stage_sums(piece, written, &space, inner))
         return false;
+    if (staging & CG_STAGE_PADDED)
+        write_out_padding(inner);
+    const bool whole_rows = staging & CG_STAGE_WHOLE_ROWS;
     if ((staging & CG_STAGE_X) &&
-        !stage_x(staging & CG_STAGE_PADDED, problem->op == CG_OP_DATA ? written : read, &space, inner))
+        !stage_image(whole_rows, problem->op == CG_OP_DATA ? written : read, &space, &inner->x))
         return false;
-    if (staging & CG_STAGE_Y)
-        inner->y = (cg_operand){
-            .view = take(&space, problem->op == CG_OP_FORWARD ? written : read, problem->y.view.shape, 1)};
+    if ((staging & CG_STAGE_Y) &&
+        !stage_image(whole_rows, problem->op == CG_OP_FORWARD ? written : read, &space, &inner->y))
+        return false;
     staged->bytes = space.used;
 
     /* Only an operand's own pick tells which rows or columns a compact result has. */

@@ -14,7 +14,8 @@ enum {
     CG_STAGE_CHANNELS_LAST = 16,
     CG_STAGE_PADDED = 32,  /* x gets its zeros written out, which makes any geometry regular */
     CG_STAGE_WIDENED = 64, /* 16-bit operands become float32, for a family that cannot widen its result */
-    CG_STAGINGS = 128
+    CG_STAGE_ANY = 127,
+    CG_STAGE_WHOLE_ROWS = 128 /* zeros lengthen the rows of what is read, so that each starts aligned */
 };
 
 /* Whether the staging means anything for the problem. */

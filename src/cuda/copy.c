@@ -61,14 +61,14 @@ static void choose_packets(const cg_view *target, copier *self) {
         cg_reader_reads_packets(reader, &self->source, CG_LAST_SLOT - self->transpose, read) ? read : 1;
     self->written = cg_reader_writes_packets(reader, target, CG_LAST_SLOT, written) ? written : 1;
     if (!self->transpose)
-        self->read = self->written = cg_min(self->read, self->written);
+        self->read = cg_min(self->read, self->written);
 }
 
 static void count_work(const cg_gpu *gpu, copier *self) {
     self->args.count = 1;
     for (int slot = 0; slot < CG_SLOTS; slot++) {
         cg_axis_args *axis = &self->args.source.axes[slot];
-        int64_t unit = slot == CG_LAST_SLOT ? self->read : 1;
+        int64_t unit = slot == CG_LAST_SLOT ? self->written : 1;
         if (self->transpose && slot >= CG_LAST_SLOT - 1)
             unit = CG_COPY_TILE;
         if (axis->length) {
@@ -76,7 +76,8 @@ static void count_work(const cg_gpu *gpu, copier *self) {
             self->args.count *= axis->steps.value;
         }
     }
-    const int64_t per_block = self->transpose ? 1 : CG_COPY_THREADS * CG_COPY_PACKETS;
+    const int64_t packets = self->read < self->written ? 1 : CG_COPY_PACKETS;
+    const int64_t per_block = self->transpose ? 1 : CG_COPY_THREADS * packets;
     self->launch.blocks = cg_looping_grid(gpu, cg_ceil_div(self->args.count, per_block));
 }
 

@@ -7,7 +7,25 @@
 
 typedef reader<TYPE, SCALE, SHIFT, PICKS> source;
 
-#if !TRANSPOSE
+#if !TRANSPOSE && READ < WRITTEN
+
+/* Only the target has aligned packets. A thread fills one from single elements, which the cache serves. */
+extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
+    copy(const __grid_constant__ cg_copy_args args) {
+    const cg_axis_args &inner = args.source.axes[CG_LAST_SLOT];
+    source::begin(args.source);
+    for (index_t number = (index_t)blockIdx.x * CG_COPY_THREADS + threadIdx.x; number < args.count;
+         number += (index_t)gridDim.x * CG_COPY_THREADS) {
+        index_t index = number;
+        const index_t start = take_digit(index, inner.steps) * WRITTEN;
+        const cursor row = source::walk<1, CG_LAST_SLOT - 1>(args.source, index);
+        source::sum values[WRITTEN];
+        source::collect(args.source, row, inner, start, values);
+        store_packet<TARGET_TYPE>(args.target, row.target + start, values, args.accumulate);
+    }
+}
+
+#elif !TRANSPOSE
 
 /* Both sides run along the same axis. A thread takes a few packets, a block's width apart. */
 extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)

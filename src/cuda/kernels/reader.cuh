@@ -98,13 +98,31 @@ template <int Type, int Scale, int Shift, bool Picks> struct reader {
         return at[0];
     }
 
-    DEVICE sum value(const cg_reader_args &args, cursor at) {
-        if (!at.live)
-            return 0;
-        const sum plain = load<Type>(args.data, at.source);
+    DEVICE sum edited(const cg_reader_args &args, cursor at, sum plain) {
         return EDITS ? round_to<Type>(fma(plain, term_at<Scale, sum>(args.scale, at.scale),
                                           term_at<Shift, sum>(args.shift, at.shift)))
                      : plain;
+    }
+
+    DEVICE sum value(const cg_reader_args &args, cursor at) {
+        return at.live ? edited(args, at, load<Type>(args.data, at.source)) : 0;
+    }
+
+    /* The values from position `i` of `axis` on, wherever they lie. All loads start before the first use. */
+    template <int Count>
+    DEVICE void collect(const cg_reader_args &args, cursor row, const cg_axis_args &axis, index_t i,
+                        sum (&values)[Count]) {
+        cursor at[Count];
+        stored_t<Type> plain[Count];
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            at[k] = step(row, axis, i + k);
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            plain[k] = at[k].live ? ((const stored_t<Type> *)args.data)[at[k].source] : 0;
+#pragma unroll
+        for (int k = 0; k < Count; k++)
+            values[k] = EDITS && !at[k].live ? 0 : edited(args, at[k], widen<Type>(plain[k]));
     }
 
     /* A packet is read in two halves, so that a thread can have several loads in flight. */
