@@ -161,3 +161,15 @@ cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer
         estimate = (cg_estimate){estimate.seconds * NO_WORKSPACE_PENALTY, 0};
     return estimate;
 }
+
+size_t cg_cudnn_split_workspace(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    enum { TILE_WEIGHTS = 128 * 128, LEAST_SPLIT_BYTES = 1024 * 1024 };
+    static const double LEAST_FILL = 0.8;
+    const double waves = (double)cg_view_count(&problem->w) / TILE_WEIGHTS / gpu->multiprocessors;
+    if (problem->op != CG_OP_WEIGHT || cg_dtype_bytes(layer->dtype) != 2 || problem->groups > 1 ||
+        waves <= 1 || waves >= LEAST_FILL * ceil(waves))
+        return 0;
+    const bool copied = copies(problem, layer, gpu);
+    return (size_t)(copy_bytes(&problem->w, copied) + copy_bytes(&problem->x.view, copied) +
+                    copy_bytes(&problem->y.view, copied) + LEAST_SPLIT_BYTES);
+}

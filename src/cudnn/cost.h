@@ -9,4 +9,9 @@
 cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu,
                           size_t limit);
 
+/* Where whole tiles of a weight gradient would leave much of the card idle, a configuration that splits their
+ * sums is faster, though cuDNN may rank it lower. Only its workspace shows that it does so. This is the least
+ * that one would need, or 0 where there is no reason to look for one. */
+size_t cg_cudnn_split_workspace(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu);
+
 #endif

@@ -2,17 +2,21 @@
 
 #include "core/error.h"
 #include "core/integer.h"
+#include "cudnn/cost.h"
 
 #include <stdlib.h>
 
 enum { MAX_NOTES = 32 };
+
+/* Further down cuDNN's list, a configuration that splits its sums is no longer a safe bet. */
+enum { MOST_RANKS_FOR_SPLIT = 8 };
 
 #define NOTE(name) (UINT32_C(1) << (unsigned)CG_CUDNN_NUMERICAL_NOTE_##name)
 
 typedef struct search {
     cg_cudnn_handle handle;
     uint32_t barred_notes;
-    size_t limit;
+    size_t least, limit; /* of the workspace */
     int skip;
     bool failed; /* a step has failed, and the thread's message says why */
 } search;
@@ -57,19 +61,20 @@ static cg_status read_engine(cg_cudnn_descriptor config, int64_t *number, uint32
     return status;
 }
 
-/* Saves building a plan, which may compile a kernel. Early releases of cuDNN 9 cannot tell. */
-static bool is_known_to_exceed(cg_cudnn_descriptor config, size_t limit) {
+/* Saves building a plan, which may compile a kernel. Early releases of cuDNN 9 cannot tell, and count as 0.
+ */
+static bool may_fit(cg_cudnn_descriptor config, const search *wanted) {
     int64_t workspace = 0;
-    return get_integer(config, CG_CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, &workspace) ==
-               CG_CUDNN_STATUS_SUCCESS &&
-           workspace > 0 && (size_t)workspace > limit;
+    if (get_integer(config, CG_CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, &workspace) != CG_CUDNN_STATUS_SUCCESS)
+        workspace = 0;
+    return (size_t)cg_max(workspace, 0) >= wanted->least && (size_t)cg_max(workspace, 0) <= wanted->limit;
 }
 
 /* Leaves plan->execution NULL unless the configuration is taken. */
 static cg_status try_config(cg_cudnn_plan *plan, search *wanted, cg_cudnn_descriptor config) {
     uint32_t notes = 0;
     CG_TRY(read_engine(config, &plan->engine, &notes));
-    if ((notes & wanted->barred_notes) || is_known_to_exceed(config, wanted->limit))
+    if ((notes & wanted->barred_notes) || !may_fit(config, wanted))
         return CG_OK;
     if (wanted->skip > 0) {
         wanted->skip--;
@@ -144,7 +149,8 @@ static cg_status tolerate(search *wanted, cg_status status) {
 static cg_status try_heuristics(cg_cudnn_plan *plan, search *wanted, cg_cudnn_enum mode) {
     config_list list = {0};
     cg_status status = tolerate(wanted, list_configs(&plan->graph, mode, &list));
-    for (int64_t i = 0; i < list.count && i < list.capacity && status == CG_OK && !plan->execution; i++) {
+    const int64_t ranks = cg_min(list.capacity, wanted->least ? MOST_RANKS_FOR_SPLIT : INT64_MAX);
+    for (int64_t i = 0; i < list.count && i < ranks && status == CG_OK && !plan->execution; i++) {
         status = tolerate(wanted, try_config(plan, wanted, list.configs[i]));
         if (plan->execution) {
             plan->config = list.configs[i];
@@ -156,16 +162,20 @@ static cg_status try_heuristics(cg_cudnn_plan *plan, search *wanted, cg_cudnn_en
 }
 
 cg_status cg_cudnn_plan_build(cg_cudnn_plan *plan, cg_cudnn_handle handle, const cg_problem *problem,
-                              const cg_cudnn_layer *layer, size_t limit, int skip) {
+                              const cg_cudnn_layer *layer, size_t limit, int variant) {
     static const cg_cudnn_enum modes[] = {CG_CUDNN_HEUR_MODE_A, CG_CUDNN_HEUR_MODE_FALLBACK};
     CG_TRY(cg_cudnn_graph_describe(&plan->graph, problem, layer));
     CG_TRY(cg_cudnn_graph_finish(&plan->graph, handle));
-    search wanted = {handle, barred_notes(problem, layer->dtype), limit, skip, false};
-    for (size_t i = 0; i < CG_COUNT_OF(modes); i++) {
+    const size_t split = cg_cudnn_split_workspace(problem, layer, cg_gpu_get(problem->device.index));
+    search wanted = {handle, barred_notes(problem, layer->dtype), split, limit};
+    if (split && variant == 0)
+        CG_TRY(try_heuristics(plan, &wanted, modes[0]));
+    wanted.least = 0;
+    wanted.skip = split && variant > 0 ? variant - 1 : variant;
+    for (size_t i = 0; i < CG_COUNT_OF(modes) && !plan->execution; i++)
         CG_TRY(try_heuristics(plan, &wanted, modes[i]));
-        if (plan->execution)
-            return CG_OK;
-    }
+    if (plan->execution)
+        return CG_OK;
     return CG_FAIL(CG_UNSUPPORTED,
                    "cuDNN has no %skernel for this %s convolution within %zu bytes of workspace%s%s",
                    problem->deterministic ? "deterministic " : "", cg_dtype_name(layer->dtype), limit,

@@ -13,10 +13,10 @@ typedef struct cg_cudnn_plan {
 } cg_cudnn_plan;
 
 /* Takes the first configuration that builds, among those that keep the problem's promises and the limit, in
- * the order of cuDNN's heuristics and after passing over `skip` of them. Destroy the plan after a failure
- * too. */
+ * the order of cuDNN's heuristics but for cg_cudnn_split_workspace. Later variants take later ones. Destroy
+ * the plan after a failure too. */
 cg_status cg_cudnn_plan_build(cg_cudnn_plan *plan, cg_cudnn_handle handle, const cg_problem *problem,
-                              const cg_cudnn_layer *layer, size_t limit, int skip);
+                              const cg_cudnn_layer *layer, size_t limit, int variant);
 
 void cg_cudnn_plan_destroy(cg_cudnn_plan *plan);
 
