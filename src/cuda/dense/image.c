@@ -40,6 +40,9 @@ static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) 
     if (!find_tiling(problem, 0, &tiling, &out->workspace))
         return false;
     out->seconds = tiling.seconds;
+    const bool backward = problem->op == CG_OP_DATA;
+    *(backward ? &out->labours_on_y : &out->labours_on_x) =
+        tiling.channel_tiles > 1 && cg_box_labours(&tiling.x.box, backward ? &problem->y : &problem->x);
     return out->workspace <= limit;
 }
 
@@ -98,10 +101,11 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     if (!prepared->state)
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
     *(state *)prepared->state = s;
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s p%dx%d m%d s%d w%d+%d",
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s p%dx%d m%d s%d w%d+%d%s",
                    t->tile_k, t->chunk_channels, t->thin ? " thin" : "", t->folded ? " folded" : "",
                    t->resident ? " resident" : "", t->tile_h, t->tile_w, t->warp_rows * t->warp_segments,
-                   t->ring.stages, t->ring.consumers, t->ring.producers);
+                   t->ring.stages, t->ring.consumers, t->ring.producers,
+                   cg_split_of(problem).parts > 1 ? " split" : "");
     return CG_OK;
 }
 

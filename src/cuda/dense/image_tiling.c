@@ -65,18 +65,19 @@ bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
         cg_ceil_div(t->chunk_channels * (t->thin ? cg_view_pixels(w) : 1) * element, CG_STEP_BYTES);
     const int64_t tiles = (int64_t)t->warp_rows * t->warp_segments,
                   width = (t->folded ? phases : 1) * t->tile_k;
-    if ((double)steps * (double)rows * (double)(columns * tiles) > MOST_PRODUCTS ||
-        phases > CG_WIDEST_PRODUCT)
+    const cg_split split = cg_split_of(layer->problem);
+    const double products = (double)steps * (double)rows * (double)columns;
+    if (products * (double)tiles > MOST_PRODUCTS || phases > CG_WIDEST_PRODUCT ||
+        (split.parts > 1 && steps > 1 && !t->thin && products * split.products > CG_MOST_SPLIT_PRODUCTS))
         return false;
     t->width = (int)width;
     t->steps = (int)steps;
     t->row_products = (int)rows;
     t->column_products = (int)columns;
-    t->weight_bytes = (int)(steps * rows * columns * width * CG_STEP_BYTES);
+    t->weight_bytes = (int)(steps * rows * columns * width * CG_STEP_BYTES * split.parts);
     const int64_t offsets = t->thin ? steps * 8 / element : 0;
-    return cg_ring_assign_registers(
-        &t->ring, layer->gpu,
-        tiles * phases * t->tile_k / 2 + (int64_t)8 * batch_of(t) + offsets + CONSUMER_REGISTERS, width);
+    const int64_t held = split.parts * (tiles * phases * t->tile_k / 2 + (int64_t)8 * batch_of(t));
+    return cg_ring_assign_registers(&t->ring, layer->gpu, held + offsets + CONSUMER_REGISTERS, width);
 }
 
 static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
@@ -135,7 +136,8 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
         ((int64_t)(t->warp_rows - 1) * layer->rows.down * t->row_step + layer->rows.span) / t->x.row_step + 1;
     const double box_rows = (double)cg_min((int64_t)t->warp_rows * t->row_products, reached_rows);
     const double gathers = t->steps * t->warp_segments * box_rows * t->column_products;
-    *work = (cg_stage_work){.products = consumers * tiles * t->steps * t->row_products * t->column_products,
+    *work = (cg_stage_work){.products = consumers * tiles * t->steps * t->row_products * t->column_products *
+                                        cg_split_of(layer->problem).products,
                             .width = t->width,
                             .a_cycles = consumers * gathers * gather_cycles(t, layer),
                             .b_uses = 1,

@@ -29,8 +29,7 @@ enum { LEAST_RUN_BYTES = 128 };
 bool cg_tile_serves(const cg_problem *problem) {
     const cg_dtype dtype = cg_problem_dtype(problem);
     if (cg_gpu_get(problem->device.index)->arch < FIRST_TENSOR_ARCH || dtype == CG_FLOAT64 ||
-        (dtype == CG_FLOAT32 && !problem->allow_tf32) || cg_operand_has_spatial_picks(&problem->x) ||
-        cg_operand_has_spatial_picks(&problem->y))
+        cg_operand_has_spatial_picks(&problem->x) || cg_operand_has_spatial_picks(&problem->y))
         return false;
     int64_t largest = 0;
     for (int axis = 0; axis < CG_AXES; axis++)
@@ -200,6 +199,12 @@ cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads
     return best;
 }
 
+bool cg_box_labours(const cg_box *box, const cg_operand *operand) {
+    const bool narrow = box->realigns || box->vector * cg_dtype_bytes(operand->view.dtype) < CG_WIDEST_COPY;
+    return !cg_operand_has_picks(operand) &&
+           (cg_operand_has_terms(operand) || (narrow && !box->along_channels));
+}
+
 static void define_prefixed(cg_defines *defines, const char *prefix, const char *name, int64_t value) {
     char full[48];
     (void)snprintf(full, sizeof full, "%s_%s", prefix, name);
@@ -250,6 +255,7 @@ void cg_tile_define_filter(cg_defines *defines, const cg_problem *problem) {
 
 void cg_tile_define_geometry(cg_defines *defines, const cg_problem *problem) {
     cg_define(defines, "TYPE", cg_problem_dtype(problem));
+    cg_define(defines, "SPLIT", cg_split_of(problem).parts > 1);
     define_per_axis(defines, "STRIDE", problem->stride);
     define_per_axis(defines, "DILATION", problem->dilation);
 }

@@ -1,6 +1,7 @@
 /* The family "dense-weight": weight gradients on tensor cores (kernels/dense_weight.cu). */
 #include "core/error.h"
 #include "core/integer.h"
+#include "cuda/copy.h"
 #include "cuda/dense/weight_tiling.h"
 #include "cuda/families.h"
 #include "cuda/kernels/dense_weight_args.h"
@@ -49,7 +50,8 @@ static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg
     int count = cg_weight_tiling_search(problem, limit - lists, false, variant, &tilings[0]);
     if (problem->groups == 1 && (x->picks[CG_C].kind != CG_PICK_ALL || y->picks[CG_C].kind != CG_PICK_ALL))
         count += cg_weight_tiling_search(problem, limit - lists, true, variant, &tilings[count]);
-    if (count == 2 && tilings[1].seconds < tilings[0].seconds && lists + tilings[1].partial_bytes <= limit) {
+    if (count == 2 && cg_weight_tiling_merit(&tilings[1], limit - lists) <
+                          cg_weight_tiling_merit(&tilings[0], limit - lists)) {
         const cg_weight_tiling other = tilings[0];
         tilings[0] = tilings[1];
         tilings[1] = other;
@@ -61,7 +63,10 @@ static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) 
     cg_weight_tiling tilings[2];
     if (find_tilings(problem, limit, 0, tilings) == 0)
         return false;
-    *out = (cg_estimate){tilings[0].seconds, lists_bytes(problem) + tilings[0].partial_bytes};
+    const cg_weight_tiling *t = &tilings[0];
+    *out = (cg_estimate){t->seconds, lists_bytes(problem) + cg_weight_tiling_bytes(t),
+                         t->rereads_x && cg_box_labours(&t->x.box, &problem->x),
+                         t->rereads_y && cg_box_labours(&t->y, &problem->y)};
     return true;
 }
 
@@ -75,7 +80,7 @@ static void define_weight_tile(cg_defines *defines, const cg_weight_tiling *t, c
     cg_define(defines, "TILE_C", t->tile_c);
     cg_define(defines, "FUSED", t->fused);
     cg_define(defines, "X_GATHERS", t->x.box.gathers);
-    cg_define(defines, "Y_GATHERS", t->y.gathers);
+    cg_define(defines, "Y_GATHERS", t->y.gathers || t->packs);
 }
 
 static bool has_taps_fastest(const cg_problem *problem) {
@@ -96,10 +101,28 @@ static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, co
     cg_define(defines, "X_ROWS_PER_ROW", problem->stride[1] * t->row_step / t->x.row_step);
     cg_define(defines, "X_ROWS_PER_TAP", problem->dilation[1] / t->x.row_step);
 
-    cg_box_define(defines, "Y", &t->y, &problem->y);
+    const cg_operand y = cg_weight_tiling_y(t, problem, NULL);
+    cg_box_define(defines, "Y", &t->y, &y);
+    cg_define(defines, "Y_PACKED", t->packs);
     cg_define(defines, "Y_CHANNELS_LAST", t->y_channels_last);
     cg_define(defines, "Y_RUN_BYTES", t->y_run_bytes);
     cg_define(defines, "Y_BYTES", t->y_bytes);
+}
+
+/* Copies the channels of y that `list` names to `packed`. Without a list it only compiles. */
+static cg_status pack(const cg_weight_tiling *t, const cg_problem *problem, const int32_t *list, void *packed,
+                      void *stream) {
+    if (!t->packs)
+        return CG_OK;
+    cg_copy copy = {.target = cg_weight_tiling_y(t, problem, packed).view, .source = problem->y};
+    copy.source.picks[CG_N] = copy.source.picks[CG_C] = (cg_pick){0};
+    copy.gather[CG_C] = (cg_pick){.kind = CG_PICK_INDICES,
+                                  .dtype = CG_INT32,
+                                  .data = list ? (const char *)(list + 1) : NULL,
+                                  .step = 1,
+                                  .count = copy.target.shape[CG_C],
+                                  .extent = problem->y.view.shape[CG_C]};
+    return cg_cuda_copy(&(cg_queue){problem->device, .rehearsal = !list, .stream = stream}, &copy);
 }
 
 static cg_status compile(state *s, const cg_problem *problem) {
@@ -111,6 +134,7 @@ static cg_status compile(state *s, const cg_problem *problem) {
     cg_ring_define(&defines, &s->tiling.ring, gpu, s->tiling.matrix_columns);
     define_pixel_tile(&defines, &s->tiling, problem);
     CG_TRY(cg_kernel_get(gpu, "dense_weight.cu", "dense_weight", &defines, &s->multiply));
+    CG_TRY(pack(&s->tiling, problem, NULL, NULL, NULL));
     return lists_bytes(problem) > 0 ? cg_picks_prepare(gpu, &s->resolve) : CG_OK;
 }
 
@@ -119,7 +143,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     const cg_weight_tiling *t = &s.tiling;
     cg_weight_tiling tilings[2];
     int count = find_tilings(problem, limit, variant, tilings);
-    if (count == 0 || lists_bytes(problem) + tilings[0].partial_bytes > limit)
+    if (count == 0 || lists_bytes(problem) + cg_weight_tiling_bytes(&tilings[0]) > limit)
         return CG_FAIL(CG_UNSUPPORTED, "no tiling keeps its partial sums within workspace_limit");
     while (count-- > 0) { /* the other one too, so that no later choice waits for the compiler */
         s.tiling = tilings[count];
@@ -129,19 +153,23 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     if (!prepared->state)
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
     *(state *)prepared->state = s;
-    prepared->workspace = lists_bytes(problem) + t->partial_bytes;
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s%s p%dx%d s%d w%d+%d",
+    prepared->workspace = lists_bytes(problem) + cg_weight_tiling_bytes(t);
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s%s p%dx%d s%d w%d+%d%s",
                    t->tile_k, t->tile_c, t->block_taps[0], t->block_taps[1], t->block_taps[2],
-                   t->fused ? " fused" : "", t->gathers ? " gathered" : "", t->delivers ? " delivered" : "",
-                   t->tile_h, t->tile_w, t->ring.stages, t->ring.consumers, t->ring.producers);
+                   t->fused ? " fused" : "", t->packs ? " packed" : (t->gathers ? " gathered" : ""),
+                   t->delivers ? " delivered" : "", t->tile_h, t->tile_w, t->ring.stages, t->ring.consumers,
+                   t->ring.producers, cg_split_of(problem).parts > 1 ? " split" : "");
     return CG_OK;
 }
 
-static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_problem *problem) {
+static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_problem *problem, void *packed) {
+    const cg_operand loaded_y = cg_weight_tiling_y(t, problem, packed);
+    tile_source y_source = cg_tile_source(&loaded_y);
+    y_source.channels = (int32_t)problem->y.view.shape[CG_C];
     const cg_view *w = &problem->w, *y = &problem->y.view;
     const int64_t halo = cg_problem_reach(problem, 1) - 1;
     return (dense_weight_args){.x = cg_tile_source(&problem->x),
-                               .y = cg_tile_source(&problem->y),
+                               .y = y_source,
                                .samples = (int32_t)y->shape[CG_N],
                                .per_sample = problem->per_sample,
                                .bundles = (int32_t)t->bundles,
@@ -183,14 +211,16 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     const cg_weight_tiling *t = &s->tiling;
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    dense_weight_args args = arguments_for(t, &merged);
-
     cg_choices choices = choices_of(problem);
+    char *packed = workspace ? (char *)workspace + cg_choices_bytes(&choices) : NULL;
+    dense_weight_args args = arguments_for(t, &merged, packed);
+
     CG_TRY(cg_choices_resolve(s->resolve, &choices, workspace, stream));
     args.x.chosen = choices.lists[0].list;
     args.y.chosen = choices.lists[1].list;
     args.chosen_samples = choices.lists[2].list;
-    args.partials = (float *)((char *)workspace + cg_choices_bytes(&choices));
+    args.partials = packed ? (float *)(packed + t->packed_bytes) : NULL;
+    CG_TRY(pack(t, problem, args.y.chosen, packed, stream));
 
     const cg_launch sums = share_sums(t, problem, &args);
     CG_TRY(cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->blocks), &args, stream));

@@ -10,9 +10,6 @@ enum { MOST_TILE_H = 16 };
 /* The products of a tile are unrolled, and its lines too: these bound the code. */
 enum { MOST_PRODUCTS = 96, MOST_LINES = 48 };
 
-/* A tiling whose partials exceed the limit ranks behind all that keep to it. */
-#define OVER_LIMIT_SECONDS 1e6
-
 typedef struct search {
     const cg_problem *problem;
     const cg_gpu *gpu;
@@ -22,25 +19,27 @@ typedef struct search {
 } search;
 
 static double merit(const search *s, const cg_weight_tiling *t) {
-    return t->partial_bytes <= s->limit ? t->seconds : OVER_LIMIT_SECONDS + t->seconds;
+    return cg_weight_tiling_merit(t, s->limit);
 }
 
 /* Ranks the best tile of pixels for each depth of the ring, so that the ranks differ in more than details. */
 static void try_pixel_tiles(search *s, cg_weight_tiling t) {
     static const int widths[] = {1, 2, 3, 4, 6, 7, 8, 12, 16}; /* in steps */
     const int step_pixels = CG_STEP_BYTES / (int)cg_dtype_bytes(s->problem->x.view.dtype);
+    const cg_split split = cg_split_of(s->problem);
     int64_t first = 0;
     int row_step = 1;
     const int64_t all_rows = cg_weight_tiling_rows(&t, s->problem, &first, &row_step),
                   rows = cg_ceil_div(all_rows, row_step);
-    cg_weight_tiling best[2] = {{.seconds = INFINITY, .partial_bytes = SIZE_MAX},
-                                {.seconds = INFINITY, .partial_bytes = SIZE_MAX}};
+    cg_weight_tiling best[2] = {{.seconds = INFINITY}, {.seconds = INFINITY}};
     for (size_t i = 0; i < CG_COUNT_OF(widths); i++) {
         t.tile_w = widths[i] * step_pixels;
         for (t.tile_h = 1; t.tile_h <= cg_min(rows, MOST_TILE_H); t.tile_h++) {
             if (t.tile_h != cg_ceil_div(rows, cg_ceil_div(rows, t.tile_h)))
                 continue; /* a lower tile covers the rows as often */
-            if (t.tile_h * widths[i] * t.row_tiles > MOST_PRODUCTS ||
+            const int steps = t.tile_h * widths[i];
+            if (steps * t.row_tiles > MOST_PRODUCTS ||
+                (split.parts > 1 && steps * split.products > CG_MOST_SPLIT_PRODUCTS) ||
                 !cg_weight_tiling_lay_out(&t, s->problem, s->gpu) ||
                 t.x.box.planes * cg_ceil_div(t.x.box.rows, t.x.box.parts) > MOST_LINES)
                 break;
@@ -63,7 +62,7 @@ static void try_warps(search *s, cg_weight_tiling t) {
     for (int fused = 0; fused <= can_fuse; fused++) {
         t.fused = fused;
         for (t.ring.producers = 1; t.ring.producers <= CG_MOST_PRODUCERS; t.ring.producers++)
-            if (cg_weight_tiling_hold(&t, s->gpu))
+            if (cg_weight_tiling_hold(&t, s->problem, s->gpu))
                 try_pixel_tiles(s, t);
     }
 }
@@ -87,7 +86,7 @@ static void try_taps(search *s, cg_weight_tiling t) {
     }
 }
 
-static void try_channels(search *s, bool gathers) {
+static void try_channels(search *s, bool gathers, bool packs) {
     const cg_problem *problem = s->problem;
     int64_t x_channels = problem->w.shape[CG_C], y_channels = problem->w.shape[0] / problem->groups;
     if (gathers) {
@@ -99,9 +98,11 @@ static void try_channels(search *s, bool gathers) {
     const int y_count = cg_tile_sizes(y_channels, 8, y_sizes);
     for (int c = 0; c < x_count; c++)
         for (int k = 0; k < y_count; k++)
-            try_taps(s,
-                     (cg_weight_tiling){
-                         .tile_k = y_sizes[k], .tile_c = x_sizes[c], .bundle_groups = 1, .gathers = gathers});
+            try_taps(s, (cg_weight_tiling){.tile_k = y_sizes[k],
+                                           .tile_c = x_sizes[c],
+                                           .bundle_groups = 1,
+                                           .gathers = gathers,
+                                           .packs = packs});
 }
 
 static void try_bundles(search *s) {
@@ -123,7 +124,9 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
     cg_tile_merge_pixels(&merged);
     const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
     search s = {.problem = &nominal, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
-    try_channels(&s, gathers);
+    try_channels(&s, gathers, false);
+    if (gathers && cg_weight_can_pack(problem))
+        try_channels(&s, true, true);
     try_bundles(&s);
 
     /* Poorly aligned rows need more shared memory than the nominal ones did. */

@@ -1,6 +1,8 @@
 /* What follows from a tiling's choices: warps, layouts in shared memory, blocks and a forecast. */
 #include "cuda/dense/weight_tiling.h"
 
+#include "core/backend.h"
+#include "core/engine.h"
 #include "core/integer.h"
 #include "cuda/dense/search.h"
 #include "cuda/kernels/dense_weight_args.h"
@@ -12,7 +14,7 @@ enum { MOST_ROW_TILES = 4, WIDEST_RUN = 128 };
 /* What a consumer needs beside its sums, and for each row tile. */
 enum { CONSUMER_REGISTERS = 32, ROW_TILE_REGISTERS = 10 };
 
-bool cg_weight_tiling_hold(cg_weight_tiling *t, const cg_gpu *gpu) {
+bool cg_weight_tiling_hold(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {
     const int *taps = t->block_taps;
     const int64_t rows = (int64_t)taps[0] * (t->fused ? 1 : taps[1]) * taps[2] * t->tile_c;
     const int64_t columns = (int64_t)(t->fused ? taps[1] : 1) * t->tile_k;
@@ -23,14 +25,14 @@ bool cg_weight_tiling_hold(cg_weight_tiling *t, const cg_gpu *gpu) {
     t->matrix_columns = (int)columns;
 
     /* The fewest idle rows; then the most warps, which hide each other's loads. */
+    const int64_t tile_registers = cg_split_of(problem).parts * (columns / 2 + ROW_TILE_REGISTERS);
     cg_ring ring = t->ring;
     t->row_tiles = 0;
     for (ring.consumers = CG_MOST_CONSUMERS; ring.consumers >= 1; ring.consumers--) {
         const int each = (int)cg_ceil_div(tiles, ring.consumers);
         if (each <= MOST_ROW_TILES &&
             (t->row_tiles == 0 || ring.consumers * each < t->ring.consumers * t->row_tiles) &&
-            cg_ring_assign_registers(
-                &ring, gpu, CONSUMER_REGISTERS + each * (columns / 2 + ROW_TILE_REGISTERS), columns)) {
+            cg_ring_assign_registers(&ring, gpu, CONSUMER_REGISTERS + each * tile_registers, columns)) {
             t->ring = ring;
             t->row_tiles = each;
         }
@@ -54,11 +56,27 @@ static bool gathers(const cg_weight_tiling *t, const cg_operand *operand) {
     return t->gathers && operand->picks[CG_C].kind != CG_PICK_ALL;
 }
 
-static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem) {
-    const cg_view *x = &problem->x.view, *y = &problem->y.view;
+enum { PACKED_VECTOR = CG_WIDEST_COPY / 2 };
+
+bool cg_weight_can_pack(const cg_problem *problem) {
+    const cg_view *y = &problem->y.view;
+    return problem->y.picks[CG_C].kind != CG_PICK_ALL && cg_dtype_bytes(y->dtype) == 2 &&
+           y->shape[CG_C] % PACKED_VECTOR == 0 && cg_view_layout(y, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
+}
+
+cg_operand cg_weight_tiling_y(const cg_weight_tiling *t, const cg_problem *problem, void *packed) {
+    if (!t->packs)
+        return problem->y;
+    cg_view view = problem->y.view;
+    view.shape[CG_C] = cg_round_up(cg_pick_bound(&problem->y.picks[CG_C], view.shape[CG_C]), PACKED_VECTOR);
+    return (cg_operand){.view = cg_view_dense(packed, view.dtype, view.shape, CG_CHANNELS_LAST)};
+}
+
+static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem, const cg_operand *loaded_y) {
+    const cg_view *x = &problem->x.view, *y = &loaded_y->view;
     cg_box *x_box = &t->x.box;
     *x_box = (cg_box){.channels = t->tile_c, .gathers = gathers(t, &problem->x)};
-    t->y = (cg_box){.channels = t->tile_k, .gathers = gathers(t, &problem->y)};
+    t->y = (cg_box){.channels = t->tile_k, .gathers = gathers(t, loaded_y)};
     x_box->along_channels = cg_view_layout(x, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
     t->y.along_channels = cg_view_layout(y, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
     t->x.channels_last = x_box->along_channels && t->tile_c % 8 == 0;
@@ -77,7 +95,7 @@ static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem) {
         t->y.vector = (int)(t->y.vector == widest ? widest : narrower);
     }
     cg_box_try_realigning(x_box, &problem->x);
-    cg_box_try_realigning(&t->y, &problem->y);
+    cg_box_try_realigning(&t->y, loaded_y);
 }
 
 static int64_t lay_out_x(cg_weight_tiling *t, const cg_problem *problem) {
@@ -95,23 +113,34 @@ static int64_t lay_out_x(cg_weight_tiling *t, const cg_problem *problem) {
                                    reads_columns_of_words ? 32 : 16);
 }
 
-static void lay_out_y(cg_weight_tiling *t, int element) {
+static void lay_out_y(cg_weight_tiling *t, const cg_problem *problem) {
+    const int element = (int)cg_dtype_bytes(problem->y.view.dtype), parts = cg_split_of(problem).parts;
     t->y.planes = 1;
     t->y.rows = t->tile_h + (t->fused ? t->block_taps[1] - 1 : 0);
     t->y.columns = t->tile_w;
     t->y_run_bytes = (int)cg_gcd((int64_t)(t->y_channels_last ? t->tile_k : t->tile_w) * element, WIDEST_RUN);
-    t->y_bytes = t->y.rows * t->tile_k * t->tile_w * element + (int)cg_box_spare_bytes(&t->y);
+    t->y_bytes = parts * t->y.rows * t->tile_k * t->tile_w * element + (int)cg_box_spare_bytes(&t->y);
+}
+
+/* Of each producer, to write the low parts of y's box. */
+static double splitting_instructions(const cg_weight_tiling *t) {
+    static const double VECTOR_COST = 12, ELEMENT_COST = 2;
+    const double elements = (double)(t->y.rows * t->tile_k * t->tile_w) / (t->ring.producers * CG_WARPGROUP);
+    return elements * (VECTOR_COST / t->y.vector + ELEMENT_COST);
 }
 
 bool cg_weight_tiling_lay_out(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {
     cg_weight_tiling_rows(t, problem, &t->first_row, &t->row_step);
-    choose_vectors(t, problem);
-    lay_out_y(t, (int)cg_dtype_bytes(problem->y.view.dtype));
+    const cg_operand loaded_y = cg_weight_tiling_y(t, problem, NULL);
+    choose_vectors(t, problem, &loaded_y);
+    lay_out_y(t, problem);
     if (!cg_ring_assign_stages(&t->ring, gpu, t->y_bytes + lay_out_x(t, problem), 0))
         return false;
     const cg_box_cost x = cg_box_share_out(&t->x.box, &problem->x, t->ring.producers * CG_WARPGROUP);
-    const cg_box_cost y = cg_box_share_out(&t->y, &problem->y, t->ring.producers * CG_WARPGROUP);
-    t->load = (cg_box_cost){x.instructions + y.instructions, x.waits + y.waits, x.bytes + y.bytes};
+    const cg_box_cost y = cg_box_share_out(&t->y, &loaded_y, t->ring.producers * CG_WARPGROUP);
+    const double splitting = cg_split_of(problem).parts > 1 ? splitting_instructions(t) : 0;
+    t->load =
+        (cg_box_cost){x.instructions + y.instructions + splitting, x.waits + y.waits, x.bytes + y.bytes};
     return true;
 }
 
@@ -129,27 +158,56 @@ static double tile_steps(const cg_weight_tiling *t, const cg_problem *problem) {
     return (double)(cg_dtype_bytes(problem->x.view.dtype) * t->tile_h * t->tile_w) / CG_STEP_BYTES;
 }
 
+/* Beyond the instructions that apply them: the producers wait for each term, and for each stage's copies. */
+static const double TERMS_SLOWDOWN = 1.2;
+
 static double tile_cycles(const cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {
     const double steps = tile_steps(t, problem);
     const double products = steps * t->ring.consumers * t->row_tiles;
-    const cg_stage_work work = {.products = products,
+    const cg_split split = cg_split_of(problem);
+    const bool terms = cg_operand_has_terms(&problem->x) || (cg_operand_has_terms(&problem->y) && !t->packs);
+    const cg_stage_work work = {.products = products * split.products,
                                 .width = t->matrix_columns,
                                 .a_cycles = products * gather_cycles(t, problem),
                                 .b_uses = t->row_tiles,
                                 .batches = t->row_tiles == 1 ? steps / 2 : steps,
-                                .edited =
-                                    cg_operand_has_terms(&problem->x) || cg_operand_has_terms(&problem->y),
+                                .edited = terms || split.parts > 1,
                                 .load = t->load};
     const cg_stage_cycles cycles = cg_ring_cycles(&t->ring, gpu, &work);
-    return cg_overlapped(cycles.consume, cycles.produce);
+    return cg_overlapped(cycles.consume, cycles.produce) * (terms ? TERMS_SLOWDOWN : 1);
 }
 
 /* The tiles of an operand's channels that there may be, and the share of them that is expected. */
-static double channel_tiles(const cg_box *box, const cg_operand *operand, int64_t bundle, double *expected) {
-    const cg_pick *pick = box->gathers ? &operand->picks[CG_C] : &(const cg_pick){0};
+static double channel_tiles(const cg_weight_tiling *t, const cg_box *box, const cg_operand *operand,
+                            int64_t bundle, double *expected) {
+    const cg_pick *pick = t->gathers ? &operand->picks[CG_C] : &(const cg_pick){0};
     const double most = (double)cg_ceil_div(cg_pick_bound(pick, bundle), box->channels);
     *expected *= (double)cg_ceil_div(cg_expected_channels(pick, bundle), box->channels) / most;
     return most;
+}
+
+static double count_weight_tiles(cg_weight_tiling *t, const cg_problem *problem, double *expected) {
+    const int64_t *w = problem->w.shape;
+    const double x_tiles = channel_tiles(t, &t->x.box, &problem->x, t->bundle_groups * w[CG_C], expected);
+    const double y_tiles =
+        channel_tiles(t, &t->y, &problem->y, t->bundle_groups * (w[0] / problem->groups), expected);
+    double tap_groups = 1;
+    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
+        tap_groups *= (double)cg_ceil_div(w[CG_D + spatial], t->block_taps[spatial]);
+    t->rereads_x = y_tiles * tap_groups > 1;
+    t->rereads_y = x_tiles * tap_groups > 1;
+    return (double)t->bundles * x_tiles * y_tiles * tap_groups;
+}
+
+/* Sets `packed_bytes`, and tells how long packing takes. */
+static double pack(cg_weight_tiling *t, const cg_problem *problem) {
+    t->packed_bytes = 0;
+    if (!t->packs)
+        return 0;
+    const cg_operand packed = cg_weight_tiling_y(t, problem, NULL);
+    t->packed_bytes = (size_t)cg_round_up(cg_view_bytes(&packed.view), CG_WORKSPACE_ALIGNMENT);
+    return cg_cuda_backend.copy_seconds(&(cg_queue){problem->device},
+                                        (double)cg_view_bytes(&problem->y.view) + (double)t->packed_bytes);
 }
 
 /* The traffic with the card's memory: for a byte of the operands or of the partials, and for a weight's sum.
@@ -175,12 +233,8 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
 
     const int64_t samples = cg_min(cg_pick_bound(&problem->x.picks[CG_N], y->shape[CG_N]),
                                    cg_pick_bound(&problem->y.picks[CG_N], y->shape[CG_N]));
-    double expected = 1, weight_tiles = (double)t->bundles;
-    weight_tiles *= channel_tiles(&t->x.box, &problem->x, t->bundle_groups * w->shape[CG_C], &expected);
-    weight_tiles *=
-        channel_tiles(&t->y, &problem->y, t->bundle_groups * (y->shape[CG_C] / problem->groups), &expected);
-    for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
-        weight_tiles *= (double)cg_ceil_div(w->shape[CG_D + spatial], t->block_taps[spatial]);
+    double expected = 1;
+    double weight_tiles = count_weight_tiles(t, problem, &expected);
     double pixel_tiles = (double)y->shape[CG_D] * (double)t->row_tiles_of_plane * (double)t->column_tiles;
     *(problem->per_sample ? &weight_tiles : &pixel_tiles) *= (double)samples;
     if (weight_tiles > INT32_MAX / 4.0 || pixel_tiles > INT32_MAX / 2.0)
@@ -193,7 +247,8 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     const double bytes = cg_problem_bytes(problem) * (double)samples / (double)y->shape[CG_N] *
                          (t->gathers ? GATHERED_BYTES : ALL_BYTES);
     const double results = (double)cg_view_count(w) * (problem->per_sample ? (double)samples : 1);
-    const double most_splits = fmin(pixel_tiles, floor((double)limit / (weight_tiles * partial)));
+    const double packing = pack(t, problem), room = (double)limit - (double)t->packed_bytes;
+    const double most_splits = fmin(pixel_tiles, floor(room / (weight_tiles * partial)));
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */
     for (int waves = 1; waves <= 3; waves++) {
@@ -220,5 +275,14 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
         t->splits = 1;
         t->partial_bytes = 0;
     }
+    t->seconds += packing;
     return true;
+}
+
+double cg_weight_tiling_merit(const cg_weight_tiling *t, size_t limit) {
+    static const double OVER_LIMIT_SECONDS = 1e6;
+    const size_t bytes = cg_weight_tiling_bytes(t);
+    if (bytes > limit)
+        return OVER_LIMIT_SECONDS + t->seconds;
+    return t->seconds * (t->packs && bytes > (size_t)CG_FRUGAL_BYTES ? CG_FRUGAL_SLOWDOWN : 1);
 }

@@ -9,6 +9,7 @@ typedef struct cg_weight_tiling {
     int tile_k, tile_c, block_taps[CG_MAX_SPATIAL];
     int bundle_groups;
     bool fused, gathers;
+    bool packs;   /* a first kernel copies y's chosen channels side by side, and edits them */
     cg_ring ring; /* its producers */
     int tile_h, tile_w;
 
@@ -26,16 +27,30 @@ typedef struct cg_weight_tiling {
     /* Set by cg_weight_tiling_share. */
     int64_t first_row, row_tiles_of_plane, column_tiles;
     int64_t bundles, blocks, splits;
-    bool delivers; /* see kernels/dense_weight_deliver.cuh */
-    size_t partial_bytes;
+    bool delivers;             /* see kernels/dense_weight_deliver.cuh */
+    bool rereads_x, rereads_y; /* whether several blocks load each element */
+    size_t packed_bytes, partial_bytes;
     double seconds;
 } cg_weight_tiling;
 
 /* Each is false if the choices do not fit: in the registers, in shared memory, or in `limit` bytes. */
-bool cg_weight_tiling_hold(cg_weight_tiling *tiling, const cg_gpu *gpu);
+bool cg_weight_tiling_hold(cg_weight_tiling *tiling, const cg_problem *problem, const cg_gpu *gpu);
 bool cg_weight_tiling_lay_out(cg_weight_tiling *tiling, const cg_problem *problem, const cg_gpu *gpu);
 bool cg_weight_tiling_share(cg_weight_tiling *tiling, const cg_problem *problem, const cg_gpu *gpu,
                             size_t limit);
+
+static inline size_t cg_weight_tiling_bytes(const cg_weight_tiling *tiling) {
+    return tiling->packed_bytes + tiling->partial_bytes;
+}
+
+/* The forecast, made worse where a tiling takes too much workspace. */
+double cg_weight_tiling_merit(const cg_weight_tiling *tiling, size_t limit);
+
+/* Whether a tiling may pack. In channels-last, chosen channels are otherwise gathered two bytes at a time. */
+bool cg_weight_can_pack(const cg_problem *problem);
+
+/* What the tiling loads as y: that operand, or its packed copy at `packed`. */
+cg_operand cg_weight_tiling_y(const cg_weight_tiling *tiling, const cg_problem *problem, void *packed);
 
 /* The rows that tiles of pixels have to cover, `*step` apart within a tile, from `*first` on. */
 int64_t cg_weight_tiling_rows(const cg_weight_tiling *tiling, const cg_problem *problem, int64_t *first,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ptx_wgmma.cuh"
+#include "split.cuh"
 
 template <int TILES, int SUMS> DEVICE void pin_all(float (&sums)[TILES][SUMS]) {
 #pragma unroll
@@ -10,18 +11,31 @@ template <int TILES, int SUMS> DEVICE void pin_all(float (&sums)[TILES][SUMS]) {
         pin(sums[i / SUMS][i % SUMS]);
 }
 
-/* Around all the batches of a stage. */
-template <int TILES, int SUMS> DEVICE void batches_begin(float (&sums)[TILES][SUMS]) {
+template <int TILES, int SUMS, class Batches>
+DEVICE void bracket(float (&sums)[TILES][SUMS], Batches batches) {
     if constexpr (USE_WGMMA) {
         expose_to_products(); /* not by the producers, whose later copies it would wait for */
         pin_all(sums);
     }
-}
-
-template <int TILES, int SUMS> DEVICE void batches_end(float (&sums)[TILES][SUMS]) {
+    batches(sums);
     if constexpr (USE_WGMMA) {
         products_wait<0>();
         pin_all(sums);
+    }
+}
+
+/* Calls batches(the sums to add to), for all the batches of a stage. The tensor cores round each addition
+ * towards zero, so if SPLIT they get fresh sums for each stage, which are then added with proper rounding. */
+template <int TILES, int SUMS, class Batches>
+DEVICE void run_batches(float (&sums)[TILES][SUMS], Batches batches) {
+    if constexpr (SPLIT) {
+        float fresh[TILES][SUMS] = {};
+        bracket(fresh, batches);
+#pragma unroll
+        for (int i = 0; i < TILES * SUMS; i++)
+            sums[i / SUMS][i % SUMS] += fresh[i / SUMS][i % SUMS];
+    } else {
+        bracket(sums, batches);
     }
 }
 

@@ -32,8 +32,10 @@ struct warp_place {
           column(threadIdx.x / WARP % WARPS_W * WARP_SEGMENTS * SEGMENT) {}
 };
 
+typedef float tile_sums[ROW_TILES][PHASES * PHASE_SUMS];
+
 struct consumer {
-    float sums[ROW_TILES][PHASES * PHASE_SUMS];
+    tile_sums sums;
     uint32_t x_offset;
     uint32_t thin_offsets[THIN ? STEPS : 1][2]
                          [WORD_ELEMENTS]; /* of the thread's summed indices, x_offset included */
@@ -74,42 +76,36 @@ struct consumer {
         }
     }
 
-    static METHOD void round_a(uint32_t (&a)[4]) {
-#pragma unroll
-        for (int word = 0; TYPE == FLOAT32 && word < 4; word++)
-            a[word] = round_to_tf32(a[word], word % 2);
-    }
-
-    METHOD void load_a(const char *x, int step, int row, int column, uint32_t (&a)[4]) const {
+    METHOD void load_a(const char *x, int step, int row, int column, a_words &a) const {
         x += x_offset + row * X_LINE_BYTES;
         if constexpr (x_box::CHANNELS_LAST) {
-            load_matrices<false>(a, shared_address(x) + x_box::offset(step * STEP_CHANNELS, column));
+            load_matrices<false>(a[HIGH], shared_address(x) + x_box::offset(step * STEP_CHANNELS, column));
         } else {
 #pragma unroll
             for (int word = 0; word < 4; word++)
-                a[word] = load_word(x, step * STEP_CHANNELS + word / 2 * (STEP_CHANNELS / 2),
-                                    X_PHASE + column + word % 2 * columns_axis::DOWN, word % 2);
+                a[HIGH][word] = load_word(x, step * STEP_CHANNELS + word / 2 * (STEP_CHANNELS / 2),
+                                          X_PHASE + column + word % 2 * columns_axis::DOWN, word % 2);
         }
-        round_a(a);
+        ready_a<true>(a);
     }
 
-    METHOD void load_thin_a(const char *x, int step, int tile, uint32_t (&a)[4]) const {
+    METHOD void load_thin_a(const char *x, int step, int tile, a_words &a) const {
         x += box_row(tile / WARP_SEGMENTS, 0) * X_LINE_BYTES + tile % WARP_SEGMENTS * SEGMENT * PIXEL_BYTES;
 #pragma unroll
         for (int word = 0; word < 4; word++) {
             const char *pixel = x + pixel_of_row(0, word % 2) * PIXEL_BYTES;
             const auto &offsets = thin_offsets[step][word / 2];
             if constexpr (ELEMENT_BYTES == 4)
-                a[word] = *(const uint32_t *)(pixel + offsets[0]);
+                a[HIGH][word] = *(const uint32_t *)(pixel + offsets[0]);
             else
-                a[word] = __byte_perm(*(const uint16_t *)(pixel + offsets[0]),
-                                      *(const uint16_t *)(pixel + offsets[WORD_ELEMENTS - 1]), 0x5410);
+                a[HIGH][word] = __byte_perm(*(const uint16_t *)(pixel + offsets[0]),
+                                            *(const uint16_t *)(pixel + offsets[WORD_ELEMENTS - 1]), 0x5410);
         }
-        round_a(a);
+        ready_a<true>(a);
     }
 
     /* Adds A times the stage's matrix number `matrix`. */
-    static METHOD void add_product(float *to, const uint32_t (&a)[4], uint32_t weights, int matrix) {
+    static METHOD void add_matrix(float *to, const uint32_t (&a)[4], uint32_t weights, int matrix) {
 #if USE_WGMMA
         constexpr uint64_t NEXT_HALF = 128, NEXT_COLUMNS = 256;
         const uint64_t first = NEXT_COLUMNS / 16 << 32 | NEXT_HALF / 16 << 16 | weights / 16;
@@ -124,9 +120,15 @@ struct consumer {
 #endif
     }
 
+    static METHOD void add_product(float *to, const a_words &a, uint32_t weights, int product) {
+        for_part_products(a, [&](const uint32_t (&words)[4], int part) {
+            add_matrix(to, words, weights, product * FACTOR_PARTS + part);
+        });
+    }
+
     /* The products of one row of the box and one column tap. */
-    METHOD void add_products(const uint32_t (&a)[4], uint32_t weights, int step, int row, int segment,
-                             int w) {
+    static METHOD void add_products(tile_sums &to, const a_words &a, uint32_t weights, int step, int row,
+                                    int segment, int w) {
 #pragma unroll
         for (int m = 0; m < WARP_ROWS; m++)
 #pragma unroll
@@ -134,7 +136,7 @@ struct consumer {
                 const int phase =
                     rows_axis::product_phase(h) * columns_axis::UP + columns_axis::product_phase(w);
                 if (box_row(m, rows_axis::product_reach(h)) == row)
-                    add_product(&sums[m * WARP_SEGMENTS + segment][phase * PHASE_SUMS], a, weights,
+                    add_product(&to[m * WARP_SEGMENTS + segment][phase * PHASE_SUMS], a, weights,
                                 (step * rows_axis::PRODUCTS + h) * columns_axis::PRODUCTS + w);
             }
     }
@@ -146,9 +148,9 @@ struct consumer {
         return reached;
     }
 
-    METHOD void multiply_dense(const char *x, uint32_t weights) {
+    METHOD void multiply_dense(tile_sums &to, const char *x, uint32_t weights) const {
         constexpr int ROWS = box_row(WARP_ROWS - 1, rows_axis::SPAN) + 1, TAPS = columns_axis::PRODUCTS;
-        uint32_t a[2][BATCH][4];
+        a_words a[2][BATCH];
         int batch = 0;
 #pragma unroll
         for (int i = 0; i < STEPS * WARP_SEGMENTS * ROWS; i++) {
@@ -165,15 +167,15 @@ struct consumer {
                 batch_begin();
 #pragma unroll
                 for (int w = first; w < first + BATCH && w < TAPS; w++)
-                    add_products(a[batch][w - first], weights, step, row, segment, w);
+                    add_products(to, a[batch][w - first], weights, step, row, segment, w);
                 batch_end();
             }
         }
     }
 
-    METHOD void multiply_thin(const char *x, uint32_t weights) {
+    METHOD void multiply_thin(tile_sums &to, const char *x, uint32_t weights) const {
         constexpr int COUNT = STEPS * ROW_TILES;
-        uint32_t a[2 * BATCH][4];
+        a_words a[2 * BATCH];
 #pragma unroll
         for (int first = 0; first < COUNT; first += BATCH) {
 #pragma unroll
@@ -182,17 +184,17 @@ struct consumer {
             batch_begin();
 #pragma unroll
             for (int i = first; i < first + BATCH && i < COUNT; i++)
-                add_product(sums[i % ROW_TILES], a[i % (2 * BATCH)], weights, i / ROW_TILES);
+                add_product(to[i % ROW_TILES], a[i % (2 * BATCH)], weights, i / ROW_TILES);
             batch_end();
         }
     }
 
     METHOD void multiply(const char *x, const char *weights) {
-        batches_begin(sums);
-        if constexpr (THIN)
-            multiply_thin(x, shared_address(weights));
-        else
-            multiply_dense(x, shared_address(weights));
-        batches_end(sums);
+        run_batches(sums, [&](tile_sums &to) {
+            if constexpr (THIN)
+                multiply_thin(to, x, shared_address(weights));
+            else
+                multiply_dense(to, x, shared_address(weights));
+        });
     }
 };

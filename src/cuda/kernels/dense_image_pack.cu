@@ -20,10 +20,16 @@ DEVICE uint32_t weight_bits(const dense_image_args &args, int bundle, int out, i
     const int64_t *strides = args.weight_strides;
     const int64_t offset = group * strides[0] + out * strides[1] + in * strides[2] + d * strides[3] +
                            h * strides[4] + w * strides[5];
-    if constexpr (TYPE == FLOAT32)
-        return round_to_tf32(((const uint32_t *)args.weight)[offset]);
-    else
-        return ((const uint16_t *)args.weight)[offset];
+    return TYPE == FLOAT32 ? ((const uint32_t *)args.weight)[offset]
+                           : ((const uint16_t *)args.weight)[offset];
+}
+
+DEVICE uint32_t part_of(uint32_t bits, int part) {
+    if (TYPE != FLOAT32)
+        return bits;
+    if (!SPLIT)
+        return round_to_tf32(bits);
+    return part == HIGH ? high_part(bits) : round_to_tf32(low_part(bits, high_part(bits)));
 }
 
 extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
@@ -35,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
     uint32_t rest = index;
     const int word = next_digit(rest, 4), within = next_digit(rest, 8), half = next_digit(rest, 2);
     const int column = next_digit(rest, WIDTH / 8) * 8 + within, phase = column / TILE_K;
+    const int part = next_digit(rest, FACTOR_PARTS);
     int w = columns_axis::tap_of(next_digit(rest, columns_axis::PRODUCTS), phase % columns_axis::UP);
     const int h = rows_axis::tap_of(next_digit(rest, rows_axis::PRODUCTS), phase / columns_axis::UP);
     int step = next_digit(rest, STEPS);
@@ -51,5 +58,5 @@ extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
         const thin_index at = THIN ? thin_index_of(summed) : thin_index{summed, d, h, w};
         bits |= weight_bits(args, bundle, out, at.channel, at.d, at.h, at.w) << 16 * e;
     }
-    args.packed[index] = bits;
+    args.packed[index] = part_of(bits, part);
 }

@@ -13,11 +13,12 @@
  * A long filter's taps along the width come in TAP_PARTS parts of PART_TAPS, with a stage each.
  *
  * The weights of a stage, for one depth tap and one chunk of STEPS * STEP_CHANNELS in channels, are
- * [step][row tap][column tap] matrices, each [8 columns][half of the summed index][column][16 bytes]. */
+ * [step][row tap][column tap][part] matrices, each [8 columns][half of the summed index][column][16 bytes].
+ */
 #pragma once
 
 #include "dense_image_args.h"
-#include "types.cuh"
+#include "split.cuh"
 
 constexpr int STEP_CHANNELS = 32 / sizeof(stored_t<TYPE>), WORD_ELEMENTS = STEP_CHANNELS / 8;
 
@@ -58,7 +59,7 @@ static_assert(TAP_PARTS == 1 || (columns_axis::UP == 1 && !THIN), "parts differ 
 constexpr int PHASES = rows_axis::UP * columns_axis::UP;
 constexpr int MATRIX_BYTES = WIDTH * 32;
 constexpr int WEIGHT_BYTES =
-    STEPS * rows_axis::PRODUCTS * columns_axis::PRODUCTS * MATRIX_BYTES; /* a stage's */
+    STEPS * rows_axis::PRODUCTS * columns_axis::PRODUCTS * FACTOR_PARTS * MATRIX_BYTES; /* a stage's */
 constexpr int STAGE_TAPS_D = THIN ? 1 : TAPS_D; /* THIN has all the depth taps in one stage */
 static_assert(WIDTH == (FOLDED ? PHASES : 1) * TILE_K && WIDTH % 8 == 0, "the columns of a product");
 

@@ -42,11 +42,19 @@ DEVICE share share_of_block(const dense_weight_args &args, const weight_split &s
     return mine;
 }
 
+DEVICE void write_low_parts(char *y) {
+    auto vector = *(const packet<uint32_t, Y_VECTOR> *)y;
+#pragma unroll
+    for (int e = 0; e < Y_VECTOR; e++)
+        vector.at[e] = low_part(vector.at[e], vector.at[e] & TF32_BITS);
+    *(decltype(vector) *)(y + y_box::BYTES) = vector;
+}
+
 /* The block's tiles of pixels. */
 struct stage_cursor {
     typedef loader_of<x_box, PRODUCER_THREADS>::type x_loader;
     typedef loader_of<y_box, PRODUCER_THREADS>::type y_loader;
-    static constexpr bool EDITED = x_loader::EDITED || y_loader::EDITED;
+    static constexpr bool EDITED = x_loader::EDITED || y_loader::EDITED || SPLIT;
 
     const dense_weight_args &args;
     const share mine;
@@ -84,6 +92,9 @@ struct stage_cursor {
         corners(x, y);
         y_loader{args.y, y}.edit(stage, thread);
         x_loader{args.x, x}.edit(stage + Y_BYTES, thread);
+        if constexpr (SPLIT)
+            y_loader{args.y, y}.for_own_vectors(thread,
+                                                [&](uint32_t offset) { write_low_parts(stage + offset); });
     }
 };
 

@@ -19,8 +19,10 @@ constexpr bool X_BY_MATRICES = ELEMENT_BYTES == 2 && x_box::CHANNELS_LAST;
 /* Steps whose A is loaded together. Two such batches are in registers at once. */
 constexpr int BATCH_STEPS = ROW_TILES == 1 ? 2 : 1;
 
+typedef float tile_sums[ROW_TILES][WIDTH / 2];
+
 struct consumer {
-    float sums[ROW_TILES][WIDTH / 2];
+    tile_sums sums;
     uint32_t x_offsets[ROW_TILES][2]; /* of the thread's first element in rows g and g + 8 */
     int lane, first_row;              /* the warp's, in its first tile */
 
@@ -68,11 +70,11 @@ struct consumer {
         });
     }
 
-    /* One word of A: a TF32 element, or two 16-bit neighbours along the summed pixels. */
+    /* One word of A: a float32 element, or two 16-bit neighbours along the summed pixels. */
     static METHOD uint32_t load_word(const char *box, uint32_t offset) {
         constexpr bool ALWAYS_ALIGNED = X_PHASE % 2 == 0 && (BLOCK_W == 1 || DILATION_W % 2 == 0);
         if constexpr (ELEMENT_BYTES == 4) {
-            return round_to_tf32(*(const uint32_t *)(box + offset));
+            return *(const uint32_t *)(box + offset);
         } else if constexpr (STRIDE_W > 1) {
             return __byte_perm(*(const uint16_t *)(box + offset),
                                *(const uint16_t *)(box + offset + PIXEL_BYTES), 0x5410);
@@ -84,26 +86,26 @@ struct consumer {
         }
     }
 
-    METHOD void load_a(const char *x, int step, uint32_t (&a)[ROW_TILES][4]) const {
+    METHOD void load_a(const char *x, int step, a_words (&a)[ROW_TILES]) const {
         x += step / ROW_STEPS * X_ROWS_PER_ROW * X_LINE_BYTES + step % ROW_STEPS * STEP_PIXELS * PIXEL_BYTES;
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
             if constexpr (X_BY_MATRICES) {
-                load_matrices<true>(a[tile], shared_address(x) + x_offsets[tile][0]);
+                load_matrices<true>(a[tile][HIGH], shared_address(x) + x_offsets[tile][0]);
             } else {
 #pragma unroll
                 for (int word = 0; word < 4; word++)
-                    a[tile][word] =
+                    a[tile][HIGH][word] =
                         load_word(x + word / 2 * (STEP_PIXELS / 2) * PIXEL_BYTES, x_offsets[tile][word % 2]);
+                ready_a<false>(a[tile]);
             }
         }
     }
 
 #if USE_WGMMA
-    METHOD void multiply(const char *x, const char *y) {
+    METHOD void multiply_steps(tile_sums &to, const char *x, const char *y) const {
         const uint64_t b = y_box::descriptor(shared_address(y));
-        uint32_t a[2][BATCH_STEPS][ROW_TILES][4];
-        batches_begin(sums);
+        a_words a[2][BATCH_STEPS][ROW_TILES];
 #pragma unroll
         for (int first = 0; first < STEPS; first += BATCH_STEPS) {
             auto &batch = a[first / BATCH_STEPS % 2];
@@ -117,31 +119,42 @@ struct consumer {
                                         y_box::unswizzled(0, step % ROW_STEPS * STEP_PIXELS);
 #pragma unroll
                 for (int tile = 0; tile < ROW_TILES; tile++)
-                    group_multiply<y_box::CHANNELS_LAST>(sums[tile], batch[step - first][tile],
-                                                         b + offset / 16);
+                    for_part_products(batch[step - first][tile], [&](const uint32_t (&words)[4], int part) {
+                        group_multiply<y_box::CHANNELS_LAST>(to[tile], words,
+                                                             b + (offset + part * y_box::BYTES) / 16);
+                    });
             }
             batch_end();
         }
-        batches_end(sums);
     }
 #else
-    METHOD void multiply(const char *x, const char *y) {
+    METHOD void multiply_steps(tile_sums &to, const char *x, const char *y) const {
         const int channel = y_box::CHANNELS_LAST ? 0 : lane % 8;
         const int column = y_box::CHANNELS_LAST ? lane % 16 : lane / 8 % 2 * (STEP_PIXELS / 2);
 #pragma unroll 2
         for (int step = 0; step < STEPS; step++) {
-            uint32_t a[ROW_TILES][4], b[2];
+            a_words a[ROW_TILES];
             load_a(x, step, a);
 #pragma unroll
             for (int first = 0; first < WIDTH; first += 8) {
-                load_matrices<y_box::CHANNELS_LAST>(
-                    b, shared_address(y) + (step / ROW_STEPS + first / TILE_K) * y_box::LINE_BYTES +
-                           y_box::offset(first % TILE_K + channel, step % ROW_STEPS * STEP_PIXELS + column));
+                const uint32_t row =
+                    shared_address(y) + (step / ROW_STEPS + first / TILE_K) * y_box::LINE_BYTES +
+                    y_box::offset(first % TILE_K + channel, step % ROW_STEPS * STEP_PIXELS + column);
+                uint32_t b[FACTOR_PARTS][2];
+#pragma unroll
+                for (int part = 0; part < FACTOR_PARTS; part++)
+                    load_matrices<y_box::CHANNELS_LAST>(b[part], row + part * y_box::BYTES);
 #pragma unroll
                 for (int tile = 0; tile < ROW_TILES; tile++)
-                    warp_multiply(&sums[tile][first / 2], a[tile], b);
+                    for_part_products(a[tile], [&](const uint32_t (&words)[4], int part) {
+                        warp_multiply(&to[tile][first / 2], words, b[part]);
+                    });
             }
         }
     }
 #endif
+
+    METHOD void multiply(const char *x, const char *y) {
+        run_batches(sums, [&](tile_sums &to) { multiply_steps(to, x, y); });
+    }
 };

@@ -12,15 +12,18 @@
  * Y_RUN_BYTES:
  *   channels first   [run of columns][line][channel][run]
  *   channels last    [line][run of channels][column][run]
- * Either way the next line continues the channels at the same stride, so one product can span several. */
+ * Either way the next line continues the channels at the same stride, so one product can span several.
+ * If SPLIT, the tensor cores take its elements' high parts by themselves, and the low parts follow the box.
+ */
 struct y_box {
     static constexpr int CHANNELS = TILE_K, PLANES = 1, ROWS = TILE_H + (FUSED ? BLOCK_H - 1 : 0),
                          COLUMNS = TILE_W;
     static constexpr int PLANE_STEP = 1, ROW_STEP = TILE_ROW_STEP;
     static constexpr int VECTOR = Y_VECTOR, PARTS = Y_PARTS, LANES = Y_LANES;
-    static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS, PADS_CHANNELS = false;
+    static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS && !Y_PACKED,
+                          PADS_CHANNELS = false;
     static constexpr bool REALIGNS = Y_REALIGNS;
-    static constexpr int SPARE_OFFSET = ROWS * TILE_K * TILE_W * ELEMENT_BYTES;
+    static constexpr int BYTES = ROWS * TILE_K * TILE_W * ELEMENT_BYTES, SPARE_OFFSET = BYTES;
     static constexpr int SCALE = Y_SCALE, SCALE_TYPE = Y_SCALE_TYPE, SHIFT = Y_SHIFT,
                          SHIFT_TYPE = Y_SHIFT_TYPE;
 

@@ -248,4 +248,17 @@ template <class Box, int THREADS> struct box_loader {
                 }
             });
     }
+
+    /* Calls visit(offset in the box) for each vector that the thread has copied. */
+    template <class Visit> METHOD void for_own_vectors(int thread, Visit visit) const {
+        constexpr int UNROLL = ITEM_LINES < 4 ? 4 / ITEM_LINES : 1;
+        for_positions(thread, [&](int along) {
+#pragma unroll UNROLL
+            for (int turn = 0; turn < TURNS; turn++) {
+                const item it = item_at(thread, along, turn);
+                if (it.wanted)
+                    for_lines(it, [&](int, int, int, uint32_t offset, bool) { visit(offset); });
+            }
+        });
+    }
 };
