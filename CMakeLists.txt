@@ -1,9 +1,11 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.22)
 
 file(STRINGS include/convgrad.h version_line REGEX "^#define CG_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
-project(convgrad VERSION ${version} LANGUAGES C)
+project(convgrad VERSION ${version} LANGUAGES C
+    DESCRIPTION "Each gradient of a convolution or a batch norm as a call of its own")
 
+option(CONVGRAD_INSTALL "Install the C libraries" ${PROJECT_IS_TOP_LEVEL})
 option(CONVGRAD_PYTHON "Build the Python extension" OFF)
 option(CONVGRAD_TESTS "Build the C tests" OFF)
 option(CONVGRAD_WERROR "Treat warnings as errors" OFF)
@@ -18,13 +20,19 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${CONVGRAD_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
+find_package(OpenMP COMPONENTS C)
+if(OpenMP_C_FOUND)
+    separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_C_FLAGS}") # for the few files that use it
+else()
+    message(WARNING "OpenMP was not found: the CPU engine will use one thread")
+endif()
 
-# Compiled once, for the shared library, the Python extension and the tests. Each folder adds its own files.
+# Compiled once, for the C libraries, the Python extension and the tests. Each folder adds its own files.
 add_library(convgrad_objects OBJECT)
 target_include_directories(convgrad_objects PUBLIC include PRIVATE src)
 target_compile_definitions(convgrad_objects PRIVATE _GNU_SOURCE)
-target_link_libraries(convgrad_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
-foreach(folder core reference cpu runtime cuda cudnn)
+target_link_libraries(convgrad_objects PUBLIC ${OpenMP_C_LIBRARIES} Threads::Threads ${CMAKE_DL_LIBS} m)
+foreach(folder core reference cpu runtime cuda cudnn query)
     add_subdirectory(src/${folder})
 endforeach()
 
@@ -33,10 +41,7 @@ if(CONVGRAD_PYTHON)
 endif()
 
 if(NOT SKBUILD)
-    add_library(convgrad SHARED)
-    target_link_libraries(convgrad PRIVATE convgrad_objects)
-    target_include_directories(convgrad PUBLIC include)
-    set_target_properties(convgrad PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+    include(cmake/libraries.cmake)
 endif()
 
 if(CONVGRAD_TESTS)

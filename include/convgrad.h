@@ -295,6 +295,17 @@ CG_API const char *cg_engine_name(cg_engine engine);
 /* CG_OK if the engine can run on the device; else cg_last_error tells what is missing. */
 CG_API cg_status cg_engine_probe(cg_engine engine, cg_device device);
 
+#define CG_QUERY_BYTES 4352 /* enough for any answer */
+
+/* Writes one line about what the library found into `text`, or fails with what is missing. `gpu` is an index.
+ *   "isa", "threads"            the CPU engine's instruction set, and its default number of threads
+ *   "openmp"                    the file of the OpenMP runtime
+ *   "gpus"                      how many GPUs the driver sees
+ *   "gpu"                       that GPU's name, architecture and size
+ *   "driver", "nvrtc", "cudnn"  the version and the file; NVRTC must also know that GPU
+ *   "kernel_cache"              the folder of compiled kernels, which is made if need be */
+CG_API cg_status cg_query(const char *name, int32_t gpu, char *text, size_t bytes);
+
 /* Process-wide switches for tests and experiments; a NULL value restores the default. Each starts from the
  * environment variable CONVGRAD_<NAME>, and calls fail while that gives it a wrong value.
  *   "kernel"       plan with this kernel family only

@@ -1,3 +1,4 @@
+cmake_minimum_required(VERSION 3.26) # for the limited API
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
@@ -8,6 +9,8 @@ target_link_libraries(_core PRIVATE convgrad_objects)
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic>)
 
 if(SKBUILD)
+    # PyTorch brings an OpenMP runtime. Whichever of the two is imported first, both then use that one.
+    set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/../torch/lib)
     install(TARGETS _core DESTINATION convgrad)
 else()
     # Leaves a whole package in this folder of the build tree, for PYTHONPATH.

@@ -112,6 +112,19 @@ static PyObject *engine_probe(PyObject *module, PyObject *arguments) {
     return status == CG_OK ? Py_NewRef(Py_None) : PyUnicode_FromString(cg_last_error());
 }
 
+static PyObject *query(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *name = NULL;
+    int gpu = 0;
+    char text[CG_QUERY_BYTES];
+    if (!PyArg_ParseTuple(arguments, "s|i", &name, &gpu))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    cg_status status = cg_query(name, gpu, text, sizeof text);
+    PyEval_RestoreThread(thread);
+    return cg_py_check(status) ? PyUnicode_DecodeFSDefault(text) : NULL;
+}
+
 #define GEOMETRY_TEXT "stride=1, padding=0, dilation=1, groups=1, *, "
 #define PARAMETER_TEXT "per_sample=False, compact=False, "
 #define OPTIONS_TEXT                                                                                         \
@@ -175,6 +188,7 @@ static PyMethodDef functions[] = {
     {"engine_probe", engine_probe, METH_VARARGS,
      "engine_probe(engine, gpu=-1, /)\n--\n\n"
      "None if the engine can run on that GPU, or on the CPU for -1; else what is missing."},
+    {"query", query, METH_VARARGS, "query(name, gpu=0, /)\n--\n\nThe answer of cg_query."},
     {NULL},
 };
 

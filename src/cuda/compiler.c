@@ -87,6 +87,11 @@ cg_status cg_compiler_open(const cg_gpu *gpu) {
     return CG_OK;
 }
 
+const void *cg_compiler_identify(int major_minor[2]) {
+    memcpy(major_minor, version, sizeof version);
+    return (const void *)nvrtc.version;
+}
+
 /* Everything that decides the machine code. */
 typedef struct job {
     const char *file;

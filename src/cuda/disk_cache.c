@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "core/error.h"
+
 enum { LARGEST_FILE = 64 << 20 };
 
 /* A file is the image, then this seal, so that damage and a misplaced file are both noticed. */
@@ -40,6 +42,20 @@ static void make_folders(char *path) {
 /* What is in the cache runs on the user's data, so nobody else may be able to write it. */
 static bool is_private(const struct stat *status) {
     return status->st_uid == geteuid() && !(status->st_mode & (S_IWGRP | S_IWOTH));
+}
+
+cg_status cg_disk_cache_folder(char folder[PATH_MAX]) {
+    if (!name_folder(folder))
+        return CG_FAIL(CG_UNSUPPORTED, "no folder is named for compiled kernels: set CONVGRAD_CACHE_DIR");
+    make_folders(folder);
+    struct stat status;
+    if (stat(folder, &status) == 0 && S_ISDIR(status.st_mode) && is_private(&status) &&
+        access(folder, W_OK) == 0)
+        return CG_OK;
+    return CG_FAIL(
+        CG_UNSUPPORTED,
+        "%s is not a folder that this user, and no other, can write to: mend that, or set CONVGRAD_CACHE_DIR",
+        folder);
 }
 
 static bool name_file(const char *label, cg_hash key, bool create, char path[PATH_MAX]) {

@@ -3,8 +3,9 @@
 #ifndef CG_CUDA_DISK_CACHE_H
 #define CG_CUDA_DISK_CACHE_H
 
-#include <stdbool.h>
+#include <limits.h>
 
+#include "convgrad.h"
 #include "cuda/hash.h"
 
 /* Machine code. Its owner frees `bytes`. */
@@ -12,6 +13,9 @@ typedef struct cg_image {
     char *bytes;
     size_t size;
 } cg_image;
+
+/* Names the folder, and makes it. Fails with the reason if no kernel can be kept there. */
+cg_status cg_disk_cache_folder(char folder[PATH_MAX]);
 
 /* `label` starts the file's name, for people who look into the folder. */
 bool cg_disk_cache_read(const char *label, cg_hash key, cg_image *image);

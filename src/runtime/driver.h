@@ -52,6 +52,7 @@ typedef struct cg_launch_config {
     X(error_text, cuGetErrorString, (int result, const char **text))                                         \
     X(device_count, cuDeviceGetCount, (int *count))                                                          \
     X(device_get, cuDeviceGet, (int *device, int index))                                                     \
+    X(device_name, cuDeviceGetName, (char *name, int length, int device))                                    \
     X(device_attribute, cuDeviceGetAttribute, (int *value, int attribute, int device))                       \
     X(context_retain, cuDevicePrimaryCtxRetain, (void **context, int device))                                \
     X(context_push, cuCtxPushCurrent_v2, (void *context))                                                    \

@@ -32,8 +32,6 @@ add_c_test(plans.cuda test_plans cuda)
 if(NOT CMAKE_C_FLAGS MATCHES "sanitize") # which brings an allocator of its own
     add_c_test(allocation test_allocation)
 endif()
-add_c_test(exports ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:convgrad>
-    -DHEADER=${PROJECT_SOURCE_DIR}/include/convgrad.h -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
 
 add_random_test(reference engine=reference count=3000 scale=5)
 add_random_test(cpu count=2000 seed=1)

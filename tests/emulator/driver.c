@@ -52,6 +52,10 @@ int cuDriverGetVersion(int *version) { return answer(version, 13000); }
 int cuDeviceGetCount(int *count) { return answer(count, 1); }
 int cuDeviceGet(int *device, int index) { return index ? INVALID_VALUE : answer(device, 0); }
 
+int cuDeviceGetName(char *name, int length, int device) {
+    return snprintf(name, (size_t)length, "Emulated card") < length ? SUCCESS : INVALID_VALUE;
+}
+
 int cuGetErrorName(int result, const char **name) {
     static _Thread_local char text[NAME_BYTES];
     (void)snprintf(text, sizeof text, "emulated error %d", result);
