@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import convgrad as cg
+from convgrad._bench.arguments import positive
 from convgrad._bench.modes import MODES
 from convgrad._bench.passes import PLAIN_PASSES
 
@@ -25,12 +26,6 @@ from .norm import NORM_PASSES
 from .passes import PASSES, applies
 from .results import Results
 from .run import Job, Run
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,11 +52,11 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--threads",
         nargs="+",
-        type=_positive,
+        type=positive,
         metavar="N",
         help="CPU threads; several counts show the scaling",
     )
-    add("--repeats", type=_positive, default=5, help="timed calls, of which the median counts (default: 5)")
+    add("--repeats", type=positive, default=5, help="timed calls, of which the median counts (default: 5)")
     add("--engine", choices=["reference", "cpu", "cuda", "cudnn"], help="force one of convgrad's engines")
     add("--benchmark", action="store_true", help="let convgrad time its candidates too")
     add("--json", type=Path, metavar="FILE", help="write the results here, for python -m bench.render")

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 import convgrad as cg
+from convgrad._bench.arguments import positive
 from convgrad._bench.compare import WrongResultError
 from convgrad._bench.modes import MODES
 
-from ..__main__ import _positive
 from . import first_step, steps, tiny
 from .networks import MODELS, Workload
 
@@ -52,9 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODE",
         help="16-bit ones use autocast; default: tf32-first bf16-last, or fp32-first fp32-last on a CPU",
     )
-    add("--batch", type=_positive, help="default: 128, or 2 for unet3d")
-    add("--size", type=_positive, help="of the images; default: 224, or 128 for unet3d")
-    add("--repeats", type=_positive, default=5, help="timed steps, of which the median counts (default: 5)")
+    add("--batch", type=positive, help="default: 128, or 2 for unet3d")
+    add("--size", type=positive, help="of the images; default: 224, or 128 for unet3d")
+    add("--repeats", type=positive, default=5, help="timed steps, of which the median counts (default: 5)")
     add("--benchmark", action="store_true", help="let convgrad time its candidates too")
     add("--profile", action="store_true", help="add each kernel's time to the JSON file")
     add("--json", type=Path, metavar="FILE", help="write the results here, anew after each row")

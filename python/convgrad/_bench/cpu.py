@@ -18,7 +18,7 @@ class CpuTimer:
     default_modes: tuple[str, ...] = ("fp32-first", "fp32-last")
 
     def __init__(self) -> None:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler complains where there is no GPU
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports its every start and stop
         info = Path("/proc/cpuinfo")
         model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         self.name = model[1] if model else platform.machine()

@@ -9,6 +9,8 @@ import torch
 
 from convgrad._bench.modes import Mode
 
+KEPT_SHARE = 4  # one channel in so many
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -120,7 +122,7 @@ def random_operands(conv: Convolution, mode: Mode, device: str) -> Operands:
         dy=normal(conv.output),
         scale=normal(per_channel),
         shift=normal(per_channel),
-        kept=torch.randperm(channels, generator=generator, device=device)[: channels // 4],
+        kept=torch.randperm(channels, generator=generator, device=device)[: channels // KEPT_SHARE],
         stride=per_axis(conv.stride, 1),
         padding=per_axis(conv.padding, 0),
         dilation=per_axis(conv.dilation, 1),

@@ -80,7 +80,10 @@ def per_sample(data: Operands) -> Contest:
         x, dy = (tensor.reshape(batch, groups, -1, columns.shape[-1]) for tensor in (columns, data.dy))
         return torch.einsum("ngkp,ngcp->ngkc", dy, x).reshape(batch, *data.w.shape)
 
-    contest = _weight_contest(data, lambda: data.dy, {"groups": data.grad_weight_by_sample, "unfold": unfold})
+    recipes: dict[str, Call] = {"groups": data.grad_weight_by_sample}
+    if data.x.ndim == 4 and not data.conv.transposed:
+        recipes["unfold"] = unfold
+    contest = _weight_contest(data, lambda: data.dy, recipes)
     keywords = contest.keywords | {"per_sample": True}
     return replace(contest, keywords=keywords, bytes=contest.bytes + (batch - 1) * data.w.nbytes)
 

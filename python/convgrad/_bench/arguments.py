@@ -1,0 +1,121 @@
+"""The command line of `python -m convgrad bench`, and the layer that it describes."""
+
+import argparse
+import re
+
+import torch
+
+import convgrad as cg
+from convgrad._bench.modes import MODES
+from convgrad._bench.operands import KEPT_SHARE, Convolution
+from convgrad._bench.passes import CONV_PASSES, PLAIN_PASSES
+
+DESCRIPTION = """\
+Times one convolution in convgrad and in PyTorch, on random data. Both results are checked first,
+against PyTorch in strict float32. The exit status is 1 if any row fails."""
+
+EPILOG = """\
+passes:
+  forward, grad_input, grad_weight
+  keep25       the weight gradient of a random quarter of the output channels
+  affine       the weight gradient of grad_output with a scale and a shift for each channel
+  per_sample   each sample's weight gradient
+
+A mode is a type and a layout: channels first, or last. tf32 is float32 with TF32 allowed.
+
+Times are medians. On a GPU they are the device's, with a cold L2 cache. PyTorch runs the fastest of
+its recipes, with cudnn.benchmark on. The speedup is its time over convgrad's. The error is convgrad's
+largest, over the largest value.
+
+examples:
+  %(prog)s --input 8x64x56x56 --weight 128x64x3x3 --stride 2 --padding 1
+  %(prog)s --input 4x96x4000 --weight 96x1x31 --groups 96 --modes bf16-last --passes all"""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _integers(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+([x,] ?\d+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} should be whole numbers joined by x, as in 8x64x56x56")
+    return [int(number) for number in re.split("[x,]", text)]
+
+
+def _shape(text: str) -> list[int]:
+    shape = _integers(text)
+    if not 3 <= len(shape) <= 5 or 0 in shape:
+        raise argparse.ArgumentTypeError(f"{text!r} should be 3 to 5 positive sizes, as in 8x64x56x56")
+    return shape
+
+
+def _bytes_of_mib(text: str) -> int:
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a number of MiB, such as 0, 0.5 or 64")
+    return int(float(text) * 2**20)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m convgrad bench",
+        usage="%(prog)s --input SHAPE --weight SHAPE [options]",
+        description=DESCRIPTION,
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument_group("the layer").add_argument
+    add("--input", type=_shape, required=True, metavar="SHAPE", help="batch, channels and 1 to 3 sizes")
+    add("--weight", type=_shape, required=True, metavar="SHAPE", help="out, in / groups, and the taps")
+    for name, default in ("stride", 1), ("padding", 0), ("dilation", 1):
+        text = f"one for all axes, or one each, as in 2x1 (default: {default})"
+        add(f"--{name}", type=_integers, default=[default], metavar="N", help=text)
+    add("--groups", type=positive, default=1, metavar="N", help="default: 1")
+    add("--transposed", action="store_true", help="the weight is then in, out / groups, and the taps")
+
+    add = parser.add_argument_group("what to time").add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    text = f"{', '.join(MODES)} (default: the usual ones on the device)"
+    add("--modes", nargs="+", choices=MODES, metavar="MODE", help=text)
+    text = "those below, or all (default: the first three)"
+    add("--passes", nargs="+", choices=[*CONV_PASSES, "all"], default=PLAIN_PASSES, metavar="PASS", help=text)
+    add("--threads", type=positive, metavar="N", help="CPU threads, for both (default: PyTorch's)")
+    add("--repeats", type=positive, default=9, metavar="N", help="timed calls (default: %(default)s)")
+
+    add = parser.add_argument_group("convgrad's options").add_argument
+    add("--workspace-limit", type=_bytes_of_mib, metavar="MIB", help="most scratch memory (default: 256)")
+    add("--engine", choices=["reference", "cpu", "cuda", "cudnn"], help="default: the planner's choice")
+    add("--benchmark", action="store_true", help="let convgrad time its candidates too")
+    return parser
+
+
+def convolution_of(args: argparse.Namespace) -> Convolution:
+    """Raises ValueError, mostly with convgrad's own words for what does not fit."""
+    if len(args.input) != len(args.weight):
+        raise ValueError(f"--input has {len(args.input)} sizes, but --weight has {len(args.weight)}")
+    stride, padding, dilation = (
+        values * (len(args.input) - 2) if len(values) == 1 else values
+        for values in (args.stride, args.padding, args.dilation)
+    )
+    try:
+        x, w = (torch.zeros(()).expand(shape) for shape in (args.input, args.weight))
+    except (RuntimeError, TypeError) as error:
+        raise ValueError("--input or --weight has too many elements") from error
+    cg.explain(cg.conv, x, w, None, stride, padding, dilation, args.groups, transposed=args.transposed)
+    no_padding = [0] * len(stride)
+    output = torch.convolution(
+        x.to("meta"), w.to("meta"), None, stride, padding, dilation, args.transposed, no_padding, args.groups
+    )
+    return Convolution(
+        args.input, args.weight, output.shape, stride, padding, dilation, args.groups, args.transposed
+    )
+
+
+def passes_of(args: argparse.Namespace, conv: Convolution) -> list[str]:
+    can_keep = not conv.transposed and conv.groups == 1 and conv.output[1] >= KEPT_SHARE
+    if "keep25" in args.passes and not can_keep:
+        raise ValueError(f"keep25 needs {KEPT_SHARE} or more output channels, no groups and no --transposed")
+    if "all" in args.passes:
+        return [name for name in CONV_PASSES if name != "keep25" or can_keep]
+    return list(args.passes)
