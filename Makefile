@@ -3,12 +3,14 @@
 #   make run        train a small network through convgrad, and time a large layer beside PyTorch
 #   make build      the library, the Python package (in build/python) and the C tests
 #   make test       all tests; test-c and test-python run one half
+#   make test-wheel an sdist, a wheel from it, and the main job from that wheel in a new environment
+#   make test-git   the same job after pip install git+file://... of the last commit
 #   make sanitize   the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-arm   the C tests for AArch64, under qemu; needs gcc-aarch64-linux-gnu and qemu-user
 #   make soak       20,000 seeded random problems on the CPU, each kernel family forced in turn
 #   make fuzz       libFuzzer for FUZZ_SECONDS on one core; needs clang and its runtime (libclang-rt-dev)
 #   make bench      the benchmark; pass its options in ARGS
-#   make lint       formatters, clang-tidy, ruff and mypy
+#   make lint       formatters, clang-tidy, ruff, mypy, and the stubs against the extension
 #   make format     reformat the sources
 #   make clean      remove the build
 
@@ -34,7 +36,7 @@ FORMATTED = $(shell find include src python tests examples bench \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: build package configure run test test-c test-python test-arm sanitize soak fuzz bench lint format clean
+.PHONY: build package configure run test test-c test-python test-wheel test-git test-arm sanitize soak fuzz bench lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -60,6 +62,9 @@ test-c: build
 # Few workers, as they share one GPU's memory.
 test-python: build
 	$(use_package) $(call with,test) python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-wheel test-git: test-%:
+	$(call with,release) python -m pytest tests/install/check_package.py -k $* $(ARGS)
 
 sanitize:
 	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)"
@@ -99,6 +104,7 @@ lint: build
 	$(call with,lint) python -m ruff check
 	$(call with,lint) python -m ruff format --check
 	$(call with,lint) python -m mypy
+	$(use_package) $(call with,lint) python -m mypy.stubtest --mypy-config-file pyproject.toml convgrad._core
 	$(call with,lint) python scripts/tidy.py $(BUILD)
 
 format:
