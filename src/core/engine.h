@@ -37,7 +37,8 @@ typedef struct cg_family {
     bool wide;
 
     /* Whether it serves the problem, and at what cost within `limit` bytes if it can keep to that. Called
-     * many times for one plan, so it compiles and allocates nothing. */
+     * many times for one plan, so it compiles and allocates nothing, and also when the engine's library is
+     * missing. */
     bool (*estimate)(const cg_problem *problem, size_t limit, cg_estimate *estimate);
 
     /* Gets ready for a problem that `estimate` accepted, within `limit` bytes. Variant 0 is the family's own
@@ -49,6 +50,8 @@ typedef struct cg_family {
     cg_status (*run)(const void *state, const cg_problem *problem, void *workspace, void *stream);
 
     void (*release)(void *state); /* NULL if there is no state */
+
+    bool last_resort; /* it serves every problem, slowly */
 } cg_family;
 
 typedef struct cg_engine_info {

@@ -12,7 +12,7 @@ typedef struct cg_advice {
 } cg_advice;
 
 /* Compares the chosen route's forecast with those under a higher limit, and of the engines that are missing.
- */
+ * To be called right after choosing. */
 void cg_advise(const cg_request *request, const cg_route *chosen, cg_advice *advice);
 
 #endif

@@ -244,21 +244,24 @@ static cg_status explain_no_route(const cg_request *request) {
     return CG_FAIL(CG_UNSUPPORTED, "no engine that is present can serve this call: %s", cg_last_error());
 }
 
+void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+    const char *forced = request->overrides.kernel;
+    for (const cg_family *const *family = engine->families; *family; family++)
+        if (forced[0] == '\0' || strcmp(forced, (*family)->name) == 0)
+            add_family(request, engine->id, *family, routes);
+}
+
 cg_status cg_routes_find(const cg_request *request, cg_routes *routes) {
     const cg_device device = request->problem.device;
-    const char *forced = request->overrides.kernel;
     routes->count = 0;
     if (request->engine != CG_ENGINE_ANY)
         CG_TRY(cg_engine_probe(request->engine, device));
     for (const cg_engine_info *const *engine = cg_engines; *engine; engine++) {
         const cg_engine_info *info = *engine;
-        if (info->device_kind != device.kind ||
-            (request->engine != CG_ENGINE_ANY && request->engine != info->id) ||
-            cg_engine_probe(info->id, device) != CG_OK)
-            continue;
-        for (const cg_family *const *family = info->families; *family; family++)
-            if (forced[0] == '\0' || strcmp(forced, (*family)->name) == 0)
-                add_family(request, info->id, *family, routes);
+        if (info->device_kind == device.kind &&
+            (request->engine == CG_ENGINE_ANY || request->engine == info->id) &&
+            cg_engine_probe(info->id, device) == CG_OK)
+            cg_routes_add_engine(request, info, routes);
     }
     return routes->count > 0 ? CG_OK : explain_no_route(request);
 }

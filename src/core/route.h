@@ -38,6 +38,9 @@ typedef struct cg_routes {
 /* Finds at least one route, or fails. Compiles nothing, so a route may yet fail to be prepared. */
 cg_status cg_routes_find(const cg_request *request, cg_routes *routes);
 
+/* Adds one engine's routes, even if its library is missing. */
+void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes);
+
 static inline cg_queue cg_queue_for(const cg_problem *problem, void *stream, bool rehearsal) {
     return (cg_queue){problem->device, problem->threads, rehearsal, stream};
 }

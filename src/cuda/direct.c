@@ -198,4 +198,4 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
     return cg_gradient_finish(plan->adder, &args.result, stream);
 }
 
-const cg_family cg_cuda_direct_family = {"direct", true, estimate, prepare, run, free};
+const cg_family cg_cuda_direct_family = {"direct", true, estimate, prepare, run, free, .last_resort = true};

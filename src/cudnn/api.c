@@ -26,6 +26,8 @@ cg_status cg_cudnn_open(void) {
     return cg_once_run(&once, load, &cg_cudnn);
 }
 
+size_t cg_cudnn_version(void) { return cg_cudnn.GetVersion ? cg_cudnn.GetVersion() : SIZE_MAX; }
+
 typedef struct meaning {
     cg_cudnn_enum code;
     cg_status status;

@@ -138,6 +138,9 @@ extern cg_cudnn_api cg_cudnn;
 /* Loads the library, once. Fails with the reason and the remedy. */
 cg_status cg_cudnn_open(void);
 
+/* As 91500 for 9.15.0. Without the library it is SIZE_MAX, so that forecasts tell what a new one would do. */
+size_t cg_cudnn_version(void);
+
 /* Turns a cuDNN status into ours, with a message that reads "cuDNN could not <action>: ...". */
 cg_status cg_cudnn_check(cg_cudnn_enum status, const char *action);
 

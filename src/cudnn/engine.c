@@ -31,7 +31,7 @@ static cg_status probe(int device_index) {
 }
 
 static bool describe(const cg_problem *problem, cg_cudnn_layer *layer) {
-    return cg_cudnn_layer_of(problem, cg_cudnn.GetVersion(), cg_gpu_get(problem->device.index)->arch, layer);
+    return cg_cudnn_layer_of(problem, cg_cudnn_version(), cg_gpu_get(problem->device.index)->arch, layer);
 }
 
 static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *result) {

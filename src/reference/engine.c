@@ -25,8 +25,12 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
     return CG_OK;
 }
 
-static const cg_family reference = {
-    .name = "reference", .wide = true, .estimate = estimate, .prepare = prepare, .run = run};
+static const cg_family reference = {.name = "reference",
+                                    .wide = true,
+                                    .estimate = estimate,
+                                    .prepare = prepare,
+                                    .run = run,
+                                    .last_resort = true};
 
 static const cg_family *const families[] = {&reference, NULL};
 
