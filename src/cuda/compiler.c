@@ -1,7 +1,5 @@
 #include "cuda/compiler.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,7 +9,14 @@
 #include "runtime/library.h"
 #include "runtime/once.h"
 
-enum { CUDA_13 = 13000, HOPPER = 90, MOST_ARCHS = 128, OPTION_BYTES = 48, INCLUDE_BYTES = 128 };
+enum {
+    CUDA_13 = 13000,
+    HOPPER = 90,
+    MOST_ARCHS = 128,
+    OPTION_BYTES = 48,
+    SONAME_BYTES = 48,
+    INCLUDE_BYTES = 128
+};
 
 static cg_nvrtc_calls nvrtc;
 static int version[2];
@@ -26,12 +31,9 @@ static cg_status check(int result, const char *action) {
 
 /* NVRTC opens its built-ins by bare name, which fails in a wheel unless they are loaded already. */
 static void preload_builtins(void) {
-    Dl_info info;
-    const char *slash = dladdr((void *)nvrtc.version, &info) ? strrchr(info.dli_fname, '/') : NULL;
-    char path[PATH_MAX];
-    if (slash && snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - info.dli_fname),
-                          info.dli_fname, version[0], version[1]) < PATH_MAX)
-        (void)dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    char soname[SONAME_BYTES];
+    (void)snprintf(soname, sizeof soname, "libnvrtc-builtins.so.%d.%d", version[0], version[1]);
+    (void)cg_library_open_companion((const void *)nvrtc.version, soname);
 }
 
 #define SYMBOL(name, symbol, parameters) {#symbol, offsetof(cg_nvrtc_calls, name)},

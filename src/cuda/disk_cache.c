@@ -24,7 +24,8 @@ static bool name_folder(char folder[PATH_MAX]) {
                                             {NULL, NULL}};
     for (int i = 0; places[i][0]; i++) {
         const char *base = secure_getenv(places[i][0]);
-        if (base && *base)
+        const bool is_xdg = i == 1; /* whose specification has a relative path ignored */
+        if (base && (is_xdg ? *base == '/' : *base != '\0'))
             return fits(snprintf(folder, PATH_MAX, "%s%s", base, places[i][1]));
     }
     return false;

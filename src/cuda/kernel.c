@@ -50,7 +50,10 @@ static cg_status load_module(cg_image image, cg_kernel *kernel) {
         kernel->module = sibling->module;
         return CG_OK;
     }
-    return cg_driver_check(cg_driver.module_load(&kernel->module, image.bytes), "loading a kernel");
+    void *module = NULL;
+    CG_TRY(cg_driver_check(cg_driver.module_load(&module, image.bytes), "loading a kernel"));
+    kernel->module = module;
+    return CG_OK;
 }
 
 static cg_status load_function(const cg_gpu *gpu, cg_kernel *kernel) {
@@ -78,6 +81,8 @@ static cg_status add(const cg_gpu *gpu, cg_image image, cg_kernel wanted) {
     cg_status status = load_module(image, kernel);
     if (status == CG_OK)
         status = load_function(gpu, kernel);
+    if (status != CG_OK && kernel->module && !find(kernel->module_key, NULL))
+        (void)cg_driver.module_unload(kernel->module);
     (void)cg_driver.exchange_capture_mode(&mode);
 
     if (status != CG_OK) {

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/integer.h"
+#include "runtime/driver.h"
 #include "runtime/library.h"
 #include "runtime/once.h"
 
@@ -19,11 +20,23 @@ static const cg_library library = {
     .symbols = (const cg_symbol[]){CG_CUDNN_FUNCTIONS(SYMBOL){NULL, 0}},
 };
 
-static cg_status load(void *table) { return cg_library_open(&library, table); }
+/* libcudnn only passes each call on to this library, and aborts the process if it cannot load it. */
+static const char GRAPH_LIBRARY[] = "libcudnn_graph.so.9";
+
+static cg_status load(void *unused) {
+    (void)unused;
+    cg_cudnn_api found;
+    CG_TRY(cg_library_open(&library, &found));
+    if (!cg_library_open_companion((const void *)found.GetVersion, GRAPH_LIBRARY))
+        return CG_FAIL(CG_UNSUPPORTED, "cuDNN 9 is incomplete, as its %s cannot be loaded: %s", GRAPH_LIBRARY,
+                       library.remedy);
+    cg_cudnn = found;
+    return CG_OK;
+}
 
 cg_status cg_cudnn_open(void) {
     static cg_once once;
-    return cg_once_run(&once, load, &cg_cudnn);
+    return cg_once_run(&once, load, NULL);
 }
 
 size_t cg_cudnn_version(void) { return cg_cudnn.GetVersion ? cg_cudnn.GetVersion() : SIZE_MAX; }
@@ -95,7 +108,7 @@ cg_status cg_cudnn_make(cg_cudnn_enum kind, const cg_cudnn_attribute *attributes
 }
 
 void cg_cudnn_destroy(cg_cudnn_descriptor *descriptor) {
-    if (*descriptor)
+    if (*descriptor && !cg_driver_is_inherited()) /* a child's CPU calls may evict its parent's plans */
         cg_cudnn.BackendDestroyDescriptor(*descriptor);
     *descriptor = NULL;
 }

@@ -1,5 +1,7 @@
 #include "runtime/driver.h"
 
+#include <pthread.h>
+
 #include "runtime/library.h"
 #include "runtime/once.h"
 
@@ -16,6 +18,8 @@ static const cg_library library = {
     .symbols = (const cg_symbol[]){CG_DRIVER_CALLS(SYMBOL){NULL}},
 };
 
+#define FORK_ADVICE "a forked process cannot use a GPU once its parent has, so spawn it instead"
+
 cg_status cg_driver_check(int result, const char *action) {
     if (result == CG_CUDA_SUCCESS)
         return CG_OK;
@@ -24,9 +28,7 @@ cg_status cg_driver_check(int result, const char *action) {
         cg_driver.error_text(result, &text) != CG_CUDA_SUCCESS)
         return CG_FAIL(CG_DEVICE_FAILURE, "%s failed with code %d, which the CUDA driver does not explain",
                        action, result);
-    const char *hint = result == CG_CUDA_ERROR_NOT_INITIALIZED
-                           ? "; a forked process cannot use a GPU once its parent has, so spawn it instead"
-                           : "";
+    const char *hint = result == CG_CUDA_ERROR_NOT_INITIALIZED ? "; " FORK_ADVICE : "";
     return CG_FAIL(result == CG_CUDA_ERROR_OUT_OF_MEMORY ? CG_OUT_OF_MEMORY : CG_DEVICE_FAILURE,
                    "%s failed: %s (%s)%s", action, text, name, hint);
 }
@@ -34,10 +36,23 @@ cg_status cg_driver_check(int result, const char *action) {
 static cg_status start(void *unused) {
     (void)unused;
     CG_TRY(cg_library_open(&library, &cg_driver));
-    return cg_driver_check(cg_driver.init(0), "starting the CUDA driver") == CG_OK ? CG_OK : CG_UNSUPPORTED;
+    const cg_status status = cg_driver_check(cg_driver.init(0), "starting the CUDA driver");
+    return status == CG_DEVICE_FAILURE ? CG_UNSUPPORTED : status;
 }
 
+static cg_once started;
+static bool inherited;
+
+/* Every use of a GPU begins with cg_driver_open. So a child that it refuses never meets the driver's state,
+ * or a lock that one of the parent's threads held during the fork. */
+static void note_fork(void) { inherited = !atomic_load(&started.done) || started.status == CG_OK; }
+
+static void watch_forks(void) { (void)pthread_atfork(NULL, NULL, note_fork); }
+
+bool cg_driver_is_inherited(void) { return inherited; }
+
 cg_status cg_driver_open(void) {
-    static cg_once once;
-    return cg_once_run(&once, start, NULL);
+    static pthread_once_t watching = PTHREAD_ONCE_INIT;
+    pthread_once(&watching, watch_forks);
+    return inherited ? CG_FAIL(CG_DEVICE_FAILURE, FORK_ADVICE) : cg_once_run(&started, start, NULL);
 }

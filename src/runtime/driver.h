@@ -58,6 +58,7 @@ typedef struct cg_launch_config {
     X(context_push, cuCtxPushCurrent_v2, (void *context))                                                    \
     X(context_pop, cuCtxPopCurrent_v2, (void **context))                                                     \
     X(module_load, cuModuleLoadData, (void **module, const void *image))                                     \
+    X(module_unload, cuModuleUnload, (void *module))                                                         \
     X(module_function, cuModuleGetFunction, (void **function, void *module, const char *name))               \
     X(function_attribute, cuFuncGetAttribute, (int *value, int attribute, void *function))                   \
     X(function_set_attribute, cuFuncSetAttribute, (void *function, int attribute, int value))                \
@@ -85,6 +86,9 @@ extern cg_driver_calls cg_driver;
 
 /* Loads and starts the driver, once. Fails with the reason and the remedy. */
 cg_status cg_driver_open(void);
+
+/* Whether this process was forked from one that had started the driver. It must then leave the GPU alone. */
+bool cg_driver_is_inherited(void);
 
 /* CG_OK for success; else explains the result, as in "<action> failed: <reason>". */
 cg_status cg_driver_check(int result, const char *action);

@@ -106,3 +106,14 @@ cg_status cg_library_open(const cg_library *library, void *table) {
     }
     return CG_OK;
 }
+
+bool cg_library_open_companion(const void *function, const char *soname) {
+    if (dlopen(soname, OPEN_FLAGS | RTLD_NOLOAD))
+        return true;
+    Dl_info info;
+    const char *slash = dladdr(function, &info) ? strrchr(info.dli_fname, '/') : NULL;
+    char path[PATH_MAX];
+    const bool named = slash && snprintf(path, sizeof path, "%.*s/%s", (int)(slash - info.dli_fname),
+                                         info.dli_fname, soname) < PATH_MAX;
+    return (named && dlopen(path, OPEN_FLAGS)) || dlopen(soname, OPEN_FLAGS);
+}

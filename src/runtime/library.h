@@ -22,4 +22,9 @@ typedef struct cg_library {
  * wheel, then the loader's search path. Fails with CG_UNSUPPORTED. */
 cg_status cg_library_open(const cg_library *library, void *table);
 
+/* Loads for good the library `soname`, which the one that holds `function` will open by itself: a copy
+ * already in the process, else the file beside that one, else from the loader's search path. False if there
+ * is none. */
+bool cg_library_open_companion(const void *function, const char *soname);
+
 #endif

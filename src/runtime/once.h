@@ -1,4 +1,5 @@
-/* Set-up that is tried once, and whose failure every later caller is told about. */
+/* Set-up that is tried once, and whose failure every later caller is told about. Only a lack of memory,
+ * which can pass, has it tried again. */
 #ifndef CG_RUNTIME_ONCE_H
 #define CG_RUNTIME_ONCE_H
 

@@ -3,11 +3,11 @@ set_directory_properties(PROPERTIES LABELS c)
 
 add_library(test_support STATIC
     support/array.c support/call.c support/case.c support/device.c support/draw.c support/number.c
-    support/oracle.c support/settings.c support/trial.c)
+    support/oracle.c support/process.c support/settings.c support/trial.c)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC convgrad Threads::Threads ${CMAKE_DL_LIBS} m)
 
-foreach(program allocation errors extremes known norm plans random)
+foreach(program errors extremes known norm plans random)
     add_executable(test_${program} test_${program}.c)
     target_link_libraries(test_${program} PRIVATE test_support)
 endforeach()
@@ -29,9 +29,6 @@ add_c_test(norm test_norm)
 add_c_test(norm.cuda test_norm cuda)
 add_c_test(known.cuda test_known cuda)
 add_c_test(plans.cuda test_plans cuda)
-if(NOT CMAKE_C_FLAGS MATCHES "sanitize") # which brings an allocator of its own
-    add_c_test(allocation test_allocation)
-endif()
 
 add_random_test(reference engine=reference count=3000 scale=5)
 add_random_test(cpu count=2000 seed=1)
@@ -54,6 +51,14 @@ target_include_directories(test_staging PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_staging PRIVATE convgrad_objects test_support)
 target_link_options(test_staging PRIVATE LINKER:--wrap=cg_reference_engine)
 add_c_test(random.staging test_staging kernel=picky count=4000 scale=3 seed=6)
+
+# So does this one, to stand between the library and the allocator.
+add_executable(test_allocation test_allocation.c)
+target_link_libraries(test_allocation PRIVATE convgrad_objects test_support)
+foreach(function malloc calloc posix_memalign free)
+    target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})
+endforeach()
+add_c_test(allocation test_allocation)
 
 # For scripts/tidy.py, and to plan for a GPU without compiling.
 add_library(nvrtc_recorder MODULE nvrtc_recorder.c)

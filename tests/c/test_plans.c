@@ -5,11 +5,12 @@
 
 #include "support/check.h"
 #include "support/device.h"
+#include "support/process.h"
 #include "support/trial.h"
 
 #define LAYER "pass=weight n=3 c=16 k=16 size=12x16 taps=3 pad=1 "
 
-enum { THREADS = 6, ROUNDS = 8, MORE_THAN_THE_CACHE_HOLDS = 1500, REPEATS = 5, FORK_SECONDS = 60 };
+enum { THREADS = 6, ROUNDS = 8, REPEATS = 5, FORK_SECONDS = 60 };
 
 static cg_plan *plan_for(const char *line) {
     call *c = call_from(line);
@@ -148,23 +149,11 @@ static void test_same_bits(void) {
     call_destroy(c);
 }
 
-/* Plans that differ in their limit alone, so that none needs a kernel of its own. */
-static void flood_the_cache(void) {
-    call *c = call_from("pass=bias k=2 size=4");
-    for (size_t i = 0; i < MORE_THAN_THE_CACHE_HOLDS; i++) {
-        cg_plan *plan = NULL;
-        c->conv.workspace_limit++;
-        CHECK_OK(cg_plan_create(&c->conv, NULL, &plan));
-        cg_plan_destroy(plan);
-    }
-    call_destroy(c);
-}
-
 static void test_eviction(void) {
     cg_plan *held = plan_for(LAYER), *cached = plan_for(LAYER);
     CHECK(cached == held);
     cg_plan_destroy(cached);
-    flood_the_cache();
+    process_flood_plans();
     cg_plan *fresh = plan_for(LAYER);
     CHECK(fresh != held && strcmp(cg_plan_kernel(fresh), cg_plan_kernel(held)) == 0);
     check_runs(held, call_from(LAYER));
@@ -192,7 +181,7 @@ static void test_threads(void) {
     pthread_t threads[THREADS];
     for (int i = 0; i < THREADS; i++)
         CHECK(pthread_create(&threads[i], NULL, share_and_make_plans, shared) == 0);
-    flood_the_cache();
+    process_flood_plans();
     for (int i = 0; i < THREADS; i++)
         CHECK(pthread_join(threads[i], NULL) == 0);
     cg_plan_destroy(shared);

@@ -14,12 +14,16 @@ endif()
 include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 add_compile_definitions(_GNU_SOURCE)
 
-# One library plays both the driver and NVRTC. It switches stacks, which sanitizers and hardening would reject.
-add_library(emulator SHARED block.c driver.c nvrtc.c scratch.c)
+# One library plays the driver, NVRTC and cuDNN. It switches stacks, which sanitizers and hardening would reject.
+add_library(emulator SHARED block.c cudnn.c driver.c nvrtc.c scratch.c)
 target_compile_definitions(emulator PRIVATE EMULATOR_COMPILER="${EMULATOR_COMPILER}"
                                             EMULATOR_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_options(emulator PRIVATE -Wno-unused-parameter -fno-sanitize=all -U_FORTIFY_SOURCE)
 target_link_libraries(emulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# cuDNN counts as present only beside a library of this name.
+add_custom_command(TARGET emulator POST_BUILD
+                   COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE_NAME:emulator> libcudnn_graph.so.9)
 
 # Further arguments are settings of the environment, which override these.
 function(emulate test)
@@ -73,9 +77,17 @@ add_executable(test_picks test_picks.c)
 target_link_libraries(test_picks PRIVATE convgrad_objects)
 add_executable(test_faults test_faults.c)
 target_link_libraries(test_faults PRIVATE emulator)
-foreach(name cache lengths picks faults)
+foreach(name cards missing)
+    add_executable(test_${name} test_${name}.c)
+    target_link_libraries(test_${name} PRIVATE test_support emulator)
+endforeach()
+foreach(name cache cards lengths missing picks faults)
     add_test(NAME emulated.${name} COMMAND test_${name})
     emulate(emulated.${name})
+endforeach()
+add_test(NAME emulated.allocation COMMAND test_allocation cuda)
+foreach(name allocation cards missing)
+    emulate(emulated.${name} CONVGRAD_CUDNN=$<TARGET_FILE:emulator> CONVGRAD_EMULATED_CARDS=2)
 endforeach()
 emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 

@@ -1,4 +1,4 @@
-/* A CUDA driver for one made-up card whose memory is the host's. Launches run at once, one at a time. */
+/* A CUDA driver for made-up cards whose memory is the host's. Launches run at once, one at a time. */
 #include "runtime/driver.h"
 
 #include <dlfcn.h>
@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "block.h"
+#include "ledger.h"
 #include "scratch.h"
 
 enum {
@@ -19,24 +20,48 @@ enum {
     OUT_OF_MEMORY = 2,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     LAUNCH_FAILED = 719,
     NOT_SUPPORTED = 801
 };
 enum { MULTIPROCESSORS = 3, RESERVED_SHARED = 1024, THREADS_PER_MULTIPROCESSOR = 2048, ALIGNMENT = 256 };
-enum { NAME_BYTES = 256 };
+enum { NAME_BYTES = 256, MOST_PUSHES = 8, MOST_FUNCTIONS = 16 };
 
 #define DECLARE(name, symbol, parameters) CG_API int symbol parameters;
 CG_DRIVER_CALLS(DECLARE)
 
-/* ---- The card ---- */
+/* ---- The cards ---- */
 
-static _Thread_local int contexts_pushed;
+emulator_ledger ledger;
 
-static int arch(void) {
-    const char *text = getenv("CONVGRAD_EMULATED_ARCH");
-    return text ? (int)strtol(text, NULL, 10) : 90;
+/* A card's context is its address here. */
+static char contexts[EMULATOR_MOST_CARDS];
+
+static _Thread_local int contexts_pushed, pushed_cards[MOST_PUSHES];
+
+int emulator_current_card(void) { return contexts_pushed ? pushed_cards[contexts_pushed - 1] : -1; }
+
+int emulator_setting(const char *variable, int usual) {
+    const char *text = getenv(variable);
+    return text ? (int)strtol(text, NULL, 10) : usual;
 }
+
+bool emulator_queue(void *handle) {
+    emulator_stream *stream = handle;
+    const int card = emulator_current_card();
+    if (card < 0 || (stream && stream->card != card))
+        return false;
+    (stream ? stream : &ledger.default_streams[card])->queued++;
+    return true;
+}
+
+static int arch(void) { return emulator_setting("CONVGRAD_EMULATED_ARCH", 90); }
+static int cards(void) { return emulator_setting("CONVGRAD_EMULATED_CARDS", 1); }
+
+#define MAY_RUN_OUT()                                                                                        \
+    if (emulator_runs_out())                                                                                 \
+    return OUT_OF_MEMORY
 
 static int shared_per_block(void) {
     return arch() >= 90 ? EMULATOR_MOST_SHARED : (arch() == 80 ? 163 : 99) << 10;
@@ -47,10 +72,16 @@ static int answer(int *place, int value) {
     return SUCCESS;
 }
 
-int cuInit(unsigned flags) { return flags ? INVALID_VALUE : SUCCESS; }
+int cuInit(unsigned flags) {
+    MAY_RUN_OUT();
+    return flags ? INVALID_VALUE : SUCCESS;
+}
 int cuDriverGetVersion(int *version) { return answer(version, 13000); }
-int cuDeviceGetCount(int *count) { return answer(count, 1); }
-int cuDeviceGet(int *device, int index) { return index ? INVALID_VALUE : answer(device, 0); }
+int cuDeviceGetCount(int *count) { return answer(count, cards()); }
+int cuDeviceGet(int *device, int index) {
+    MAY_RUN_OUT();
+    return index < cards() ? answer(device, index) : INVALID_VALUE;
+}
 
 int cuDeviceGetName(char *name, int length, int device) {
     return snprintf(name, (size_t)length, "Emulated card") < length ? SUCCESS : INVALID_VALUE;
@@ -77,10 +108,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
         return answer(value, arch() / 10);
     case CG_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
         return answer(value, arch() % 10);
-    case CG_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: {
-        const char *text = getenv("CONVGRAD_EMULATED_MULTIPROCESSORS");
-        return answer(value, text ? (int)strtol(text, NULL, 10) : MULTIPROCESSORS);
-    }
+    case CG_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        return answer(value, emulator_setting("CONVGRAD_EMULATED_MULTIPROCESSORS", MULTIPROCESSORS));
     case CG_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
         return answer(value, shared_per_block());
     case CG_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
@@ -97,13 +126,16 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
-    static char primary;
-    *context = &primary;
+    MAY_RUN_OUT();
+    *context = &contexts[device];
     return SUCCESS;
 }
 
 int cuCtxPushCurrent_v2(void *context) {
-    return context ? answer(&contexts_pushed, contexts_pushed + 1) : INVALID_CONTEXT;
+    MAY_RUN_OUT();
+    if (!context || contexts_pushed == MOST_PUSHES)
+        return INVALID_CONTEXT;
+    return answer(&pushed_cards[contexts_pushed++], (int)((char *)context - contexts));
 }
 
 int cuCtxPopCurrent_v2(void **context) {
@@ -112,53 +144,91 @@ int cuCtxPopCurrent_v2(void **context) {
 
 /* ---- Kernels ---- */
 
-/* A module is the handle of a shared object that the mock NVRTC made, or this: real machine code, which
- * can be planned with but not launched. */
-static char real_code;
-
 /* What builtins.cuh exports for each kernel. */
 typedef struct kernel {
     void (*entry)(const void *);
     char *statics, *statics_end;
 } kernel;
 
+typedef struct loaded_function {
+    struct loaded_module *module;
+    const kernel *code;
+} loaded_function;
+
+/* Holds a shared object that the mock NVRTC made, or none for real machine code, which can be planned with
+ * but not launched. */
+typedef struct loaded_module {
+    void *library;
+    int card, count;
+    bool used;
+    loaded_function functions[MOST_FUNCTIONS];
+} loaded_module;
+
+static void *open_image(const Elf64_Ehdr *header) {
+    scratch folder;
+    if (!scratch_create(&folder))
+        return NULL;
+    const size_t size = header->e_shoff + (size_t)header->e_shnum * header->e_shentsize;
+    const bool written = scratch_write(&folder, "kernel.so", header, size);
+    void *library = written ? dlopen(scratch_path(&folder, "kernel.so"), RTLD_NOW | RTLD_LOCAL) : NULL;
+    if (written && !library)
+        (void)fprintf(stderr, "emulator: %s\n", dlerror());
+    scratch_remove(&folder);
+    return library;
+}
+
 int cuModuleLoadData(void **module, const void *image) {
     const Elf64_Ehdr *header = image;
+    MAY_RUN_OUT();
     if (!contexts_pushed)
         return INVALID_CONTEXT;
     if (memcmp(header->e_ident, ELFMAG, SELFMAG) != 0)
         return INVALID_IMAGE;
-    *module = &real_code;
-    if (header->e_machine == EM_CUDA)
-        return SUCCESS;
-
-    scratch folder;
-    if (!scratch_create(&folder))
+    void *library = header->e_machine == EM_CUDA ? NULL : open_image(header);
+    if (!library && header->e_machine != EM_CUDA)
+        return INVALID_IMAGE;
+    loaded_module *self = *module = malloc(sizeof *self);
+    if (!self)
         return OUT_OF_MEMORY;
-    const size_t size = header->e_shoff + (size_t)header->e_shnum * header->e_shentsize;
-    const bool written = scratch_write(&folder, "kernel.so", image, size);
-    *module = written ? dlopen(scratch_path(&folder, "kernel.so"), RTLD_NOW | RTLD_LOCAL) : NULL;
-    if (written && !*module)
-        (void)fprintf(stderr, "emulator: %s\n", dlerror());
-    scratch_remove(&folder);
-    return *module ? SUCCESS : INVALID_IMAGE;
+    *self = (loaded_module){library, emulator_current_card()};
+    ledger.held++; /* until one of its kernels is ready */
+    return SUCCESS;
+}
+
+int cuModuleUnload(void *module) {
+    ledger.held -= !((loaded_module *)module)->used;
+    free(module);
+    return SUCCESS;
 }
 
 int cuModuleGetFunction(void **function, void *module, const char *name) {
+    MAY_RUN_OUT();
+    loaded_module *self = module;
     char symbol[NAME_BYTES];
     (void)snprintf(symbol, sizeof symbol, "emulated_%s", name);
-    *function = module == &real_code ? module : dlsym(module, symbol);
-    return *function ? SUCCESS : NOT_FOUND;
+    const kernel *code = self->library ? dlsym(self->library, symbol) : NULL;
+    if ((self->library && !code) || self->count == MOST_FUNCTIONS)
+        return NOT_FOUND;
+    self->functions[self->count] = (loaded_function){self, code};
+    *function = &self->functions[self->count++];
+    return SUCCESS;
 }
 
 int cuFuncGetAttribute(int *value, int attribute, void *function) {
+    MAY_RUN_OUT();
     return attribute == CG_CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? answer(value, 0) : INVALID_VALUE;
 }
 
+/* The last step of loading a kernel. */
 int cuFuncSetAttribute(void *function, int attribute, int value) {
-    return attribute == CG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= shared_per_block()
-               ? SUCCESS
-               : INVALID_VALUE;
+    MAY_RUN_OUT();
+    if (attribute != CG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > shared_per_block())
+        return INVALID_VALUE;
+    loaded_module *module = ((loaded_function *)function)->module;
+    ledger.held -= !module->used;
+    module->used = true;
+    ledger.kernels++;
+    return SUCCESS;
 }
 
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *function, int threads,
@@ -182,20 +252,24 @@ int cuLaunchKernelEx(const void *config, void *function, void **arguments, void 
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     const cg_launch_config *launch = config;
     const unsigned grid_x = launch->grid[0], block_x = launch->block[0], shared_bytes = launch->shared_bytes;
-    if (!contexts_pushed)
+    const loaded_function *self = function;
+    MAY_RUN_OUT();
+    if (!emulator_queue(launch->stream))
         return INVALID_CONTEXT;
-    if (function == &real_code ||
-        launch->grid[1] * launch->grid[2] * launch->block[1] * launch->block[2] != 1)
+    if (self->module->card != emulator_current_card())
+        return INVALID_HANDLE;
+    if (!self->code || launch->grid[1] * launch->grid[2] * launch->block[1] * launch->block[2] != 1)
         return NOT_SUPPORTED;
     if (!grid_x || grid_x > INT32_MAX || !block_x || block_x > EMULATOR_MOST_THREADS ||
         shared_bytes > (unsigned)shared_per_block())
         return INVALID_VALUE;
 
+    ledger.launches++;
     pthread_mutex_lock(&lock);
     gridDim = (emulator_dim){grid_x, 1, 1};
     blockDim = (emulator_dim){block_x, 1, 1};
     emulator_shared_bytes = shared_bytes;
-    const char *failure = run_grid(function, arguments[0]);
+    const char *failure = run_grid(self->code, arguments[0]);
     if (failure)
         (void)fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, failure);
     pthread_mutex_unlock(&lock);
@@ -204,7 +278,7 @@ int cuLaunchKernelEx(const void *config, void *function, void **arguments, void 
 
 /* ---- Memory, streams and events ---- */
 
-int cuMemAllocAsync(void **memory, size_t bytes, void *stream) {
+static int allocate(void **memory, size_t bytes) {
     if (!contexts_pushed)
         return INVALID_CONTEXT;
     if (posix_memalign(memory, ALIGNMENT, bytes) != 0)
@@ -213,14 +287,29 @@ int cuMemAllocAsync(void **memory, size_t bytes, void *stream) {
     return SUCCESS;
 }
 
+int cuMemAllocAsync(void **memory, size_t bytes, void *stream) {
+    MAY_RUN_OUT();
+    const int result = emulator_queue(stream) ? allocate(memory, bytes) : INVALID_CONTEXT;
+    ledger.held += result == SUCCESS;
+    return result;
+}
+
 int cuMemFreeAsync(void *memory, void *stream) {
+    if (!emulator_queue(stream))
+        return INVALID_CONTEXT;
+    ledger.held--;
     free(memory);
     return SUCCESS;
 }
 
 /* The tests' own calls. */
-CG_API int cuMemAlloc_v2(void **memory, size_t bytes) { return cuMemAllocAsync(memory, bytes, NULL); }
-CG_API int cuMemFree_v2(void *memory) { return cuMemFreeAsync(memory, NULL); }
+CG_API int cuMemAlloc_v2(void **memory, size_t bytes) { return allocate(memory, bytes); }
+
+CG_API int cuMemFree_v2(void *memory) {
+    free(memory);
+    return SUCCESS;
+}
+
 CG_API int cuCtxSynchronize(void) { return SUCCESS; }
 
 CG_API int cuMemcpyHtoD_v2(void *target, const void *source, size_t bytes) {
@@ -239,13 +328,22 @@ int cuStreamIsCapturing(void *stream, int *capture_status) {
 int cuThreadExchangeStreamCaptureMode(int *mode) { return SUCCESS; }
 
 int cuEventCreate(void **event, unsigned flags) {
+    MAY_RUN_OUT();
     *event = calloc(1, sizeof(struct timespec));
+    ledger.held += *event != NULL;
     return *event ? SUCCESS : OUT_OF_MEMORY;
 }
 
-int cuEventRecord(void *event, void *stream) { return clock_gettime(CLOCK_MONOTONIC, event); }
+int cuEventRecord(void *event, void *stream) {
+    MAY_RUN_OUT();
+    return emulator_queue(stream) ? clock_gettime(CLOCK_MONOTONIC, event) : INVALID_CONTEXT;
+}
 int cuEventSynchronize(void *event) { return SUCCESS; }
-int cuEventDestroy_v2(void *event) { return cuMemFreeAsync(event, NULL); }
+
+int cuEventDestroy_v2(void *event) {
+    ledger.held--;
+    return cuMemFree_v2(event);
+}
 
 int cuEventElapsedTime(float *milliseconds, void *start, void *stop) {
     const struct timespec *from = start, *to = stop;

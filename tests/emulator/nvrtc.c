@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "cuda/hash.h"
+#include "ledger.h"
 #include "scratch.h"
 
 #define DECLARE(name, symbol, parameters) CG_API int symbol parameters;
@@ -50,7 +51,8 @@ int nvrtcVersion(int *major, int *minor) {
 }
 
 const char *nvrtcGetErrorString(int result) {
-    return result == CG_NVRTC_ERROR_COMPILATION ? "the host compiler failed" : "no room for temporary files";
+    return result == CG_NVRTC_ERROR_COMPILATION ? "the host compiler failed"
+                                                : "out of memory, or of room for files";
 }
 
 int nvrtcGetNumSupportedArchs(int *count) {
@@ -59,15 +61,20 @@ int nvrtcGetNumSupportedArchs(int *count) {
 }
 
 int nvrtcGetSupportedArchs(int *archs) {
+    if (emulator_runs_out())
+        return CG_NVRTC_ERROR_OUT_OF_MEMORY;
     memcpy(archs, ARCHS, sizeof ARCHS);
     return CG_NVRTC_SUCCESS;
 }
 
 int nvrtcCreateProgram(void **program, const char *source, const char *name, int header_count,
                        const char *const *headers, const char *const *header_names) {
+    if (emulator_runs_out())
+        return CG_NVRTC_ERROR_OUT_OF_MEMORY;
     job *self = *program = calloc(1, sizeof *self);
     if (!self)
         return CG_NVRTC_ERROR_OUT_OF_MEMORY;
+    ledger.held++;
     bool written =
         scratch_create(&self->files) && scratch_write(&self->files, "main", source, strlen(source));
 
@@ -113,6 +120,8 @@ static bool append_entries(job *self) {
 }
 
 int nvrtcCompileProgram(void *program, int option_count, const char *const *options) {
+    if (emulator_runs_out())
+        return CG_NVRTC_ERROR_OUT_OF_MEMORY;
     job *self = program;
     char arch[sizeof "-D__CUDA_ARCH__=" + 24] = "";
     for (int i = 0; i < option_count; i++)
@@ -154,6 +163,8 @@ int nvrtcGetCUBINSize(void *program, size_t *size) {
 }
 
 int nvrtcGetCUBIN(void *program, char *cubin) {
+    if (emulator_runs_out())
+        return CG_NVRTC_ERROR_OUT_OF_MEMORY;
     const job *self = program;
     memcpy(cubin, self->image, self->image_size);
     return CG_NVRTC_SUCCESS;
@@ -162,6 +173,7 @@ int nvrtcGetCUBIN(void *program, char *cubin) {
 int nvrtcDestroyProgram(void **program) {
     job *self = *program;
     scratch_remove(&self->files);
+    ledger.held--;
     free(self->log);
     free(self->image);
     free(self);

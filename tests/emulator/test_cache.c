@@ -1,7 +1,9 @@
 /* The disk cache of kernels. Each step is a process of its own, which makes one call and checks its result.
  */
 #include <glob.h>
+#include <linux/capability.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,6 +18,13 @@ static const char ONE_KERNEL[] = "pass=bias type=f32 n=2 c=1 k=3 size=5",
                   OTHER_KERNEL[] = "pass=bias type=f64 size=5";
 
 static scratch cache;
+
+/* Root writes wherever it likes, unless it gives up its capabilities. */
+static void obey_permissions(void) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {{0}};
+    CHECK(syscall(SYS_capset, &header, none) == 0);
+}
 
 static void start_call(const char *line) {
     const pid_t child = fork();
@@ -92,12 +101,21 @@ static void test_misplaced_file(const char *file) {
     CHECK(call_compiles(file));
 }
 
-static void test_unusable_folders(const char *file) {
+static void test_read_only_folder(const char *file) {
     char found[PATH_MAX];
     CHECK(chmod(cache.folder, S_IRUSR | S_IXUSR) == 0);
+    CHECK(!scratch_write(&cache, "probe", "", 0));
     make_call(OTHER_KERNEL);
+    CHECK(find_files("*", found) == 1);
+    CHECK(truncate(file, 1) == 0); /* and cannot be replaced */
+    CHECK(!call_compiles(file) && status_of(file).st_size == 1);
     CHECK(chmod(cache.folder, S_IRWXU) == 0);
-    CHECK(setenv("CONVGRAD_CACHE_DIR", file, 1) == 0); /* no folder at all, which stops root too */
+    CHECK(call_compiles(file));
+}
+
+static void test_unusable_folders(const char *file) {
+    char found[PATH_MAX];
+    CHECK(setenv("CONVGRAD_CACHE_DIR", file, 1) == 0); /* no folder at all */
     make_call(ONE_KERNEL);
 
     CHECK(unlink(file) == 0 && chmod(cache.folder, ACCESSPERMS) == 0);
@@ -115,19 +133,29 @@ static void test_default_folder(void) {
     CHECK(find_files("new/convgrad/*", file) == 1);
     CHECK((status_of(scratch_path(&cache, "new/convgrad")).st_mode & ACCESSPERMS) == S_IRWXU);
     CHECK(unlink(file) == 0 && rmdir(cache.path) == 0 && rmdir(scratch_path(&cache, "new")) == 0);
+
+    /* A relative XDG_CACHE_HOME counts for nothing. */
+    CHECK(chdir(cache.folder) == 0 && setenv("XDG_CACHE_HOME", "new", 1) == 0 &&
+          setenv("HOME", cache.folder, 1) == 0);
+    make_call(ONE_KERNEL);
+    CHECK(find_files(".cache/convgrad/*", file) == 1 && unlink(file) == 0);
+    CHECK(rmdir(".cache/convgrad") == 0 && rmdir(".cache") == 0);
 }
 
 int main(void) {
+    obey_permissions();
+    umask(0); /* the cache is private all the same */
     CHECK(scratch_create(&cache) && setenv("CONVGRAD_CACHE_DIR", cache.folder, 1) == 0);
     for (int i = 0; i < RIVALS; i++)
         start_call(ONE_KERNEL);
     for (int i = 0; i < RIVALS; i++)
         finish_call();
     char file[PATH_MAX];
-    CHECK(find_files("*", file) == 1);
+    CHECK(find_files("*", file) == 1 && (status_of(file).st_mode & (S_IRWXG | S_IRWXO)) == 0);
 
     test_damage(file);
     test_misplaced_file(file);
+    test_read_only_folder(file);
     test_unusable_folders(file);
     test_default_folder();
     scratch_remove(&cache);
