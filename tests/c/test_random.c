@@ -13,7 +13,9 @@ static const char usage[] =
     "usage: test_random [key=value ...]\n"
     "\n"
     "Draws `count` cases that the engine or kernel family serves, for at most `seconds`. Keys of a case\n"
-    "hold in every draw. `scale` is the percentage of the usual amount of arithmetic.\n"
+    "hold in every draw. `scale` is the percentage of the usual amount of arithmetic. With\n"
+    "`telling=1`, cases whose results are mostly zero are run but not counted. `siblings` more cases follow\n"
+    "each draw, with the same layer on other sizes and data.\n"
     "    test_random engine=cpu isa=avx2 layer=dense pass=weight count=500 seed=7\n"
     "With `size`, runs that one case.\n"
     "    test_random kernel=reference type=bf16 n=2 c=64 k=32 size=9x16 taps=3 pad=1 layout=last "
@@ -26,7 +28,7 @@ static const char usage[] =
 enum { LINE_BYTES = 2048, MOST_FAMILIES = 32, MOST_DECLINED_IN_A_ROW = 3000, ENOUGH_TO_JUDGE_DATA = 100 };
 
 typedef struct options {
-    int64_t device, engine, count, seconds, failures, verbose;
+    int64_t device, engine, count, seconds, failures, verbose, telling, siblings;
     draw_options draw;
     const char *kernel, *isa;
 } options;
@@ -40,6 +42,8 @@ static const setting option_settings[] = {
     {"seconds", offsetof(options, seconds)},
     {"failures", offsetof(options, failures)}, /* to stop at */
     {"verbose", offsetof(options, verbose)},
+    {"telling", offsetof(options, telling)},
+    {"siblings", offsetof(options, siblings)},
     {"layer", offsetof(options, draw.layer), SETTING_NAME, "any|dense|thin|grouped|depthwise"},
     {"plain", offsetof(options, draw.plain)},
     {"scale", offsetof(options, draw.scale)},
@@ -145,15 +149,22 @@ static bool try_case(const char *program, const options *o, const test_case *t, 
     return true;
 }
 
+static bool is_done(const options *o, const tally *sums, time_t start) {
+    const int64_t counted = sums->served - (o->telling ? sums->mostly_zero : 0);
+    const bool late = o->seconds && time(NULL) - start >= o->seconds;
+    return late || counted >= o->count || sums->failed >= o->failures || !device_wait();
+}
+
 static void try_random_cases(const char *program, const options *o, uint64_t seed, tally *sums) {
     rng r = {seed};
     const time_t start = time(NULL);
-    for (int declined = 0; declined < MOST_DECLINED_IN_A_ROW;) {
+    for (int declined = 0; declined < MOST_DECLINED_IN_A_ROW && !is_done(o, sums, start);) {
         const test_case t = draw_case(&o->draw, &r);
         declined = try_case(program, o, &t, sums) ? 0 : declined + 1;
-        const bool late = o->seconds && time(NULL) - start >= o->seconds;
-        if (late || sums->served >= o->count || sums->failed >= o->failures || !device_wait())
-            return;
+        for (int64_t i = 0; !declined && i < o->siblings && !is_done(o, sums, start); i++) {
+            const test_case sibling = draw_sibling(&o->draw, t, &r);
+            try_case(program, o, &sibling, sums);
+        }
     }
 }
 

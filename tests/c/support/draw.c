@@ -7,6 +7,7 @@
 static const double LEAST_BUDGET = 3e4, MOST_BUDGET = 8e6, ELEMENT_COST = 20;
 
 enum { SHRINK_TRIES = 200, LEAST_SLICE_BYTES = 256, MOST_SEED = 999999 };
+enum { ROW_ALIGNMENT = 8 }; /* elements; kernels are compiled for their rows' alignment */
 
 /* At, just below or just above a likely tile size, or anything small. */
 static int64_t draw_extent(rng *r) {
@@ -189,6 +190,18 @@ test_case draw_case(const draw_options *options, rng *r) {
     }
     t.c *= t.groups;
     t.k *= t.groups;
+    case_read(&t, options->pinned);
+    case_settle(&t);
+    return t;
+}
+
+test_case draw_sibling(const draw_options *options, test_case t, rng *r) {
+    t.seed = random_between(r, 0, MOST_SEED);
+    t.n += t.n > 1 ? random_between(r, 0, 2) : 0;
+    for (int axis = 0; axis < t.axes; axis++) {
+        const int64_t step = axis == t.axes - 1 ? ROW_ALIGNMENT * t.stride[axis] : 1;
+        t.size[axis] += step * random_between(r, 0, t.size[axis] / step / 2);
+    }
     case_read(&t, options->pinned);
     case_settle(&t);
     return t;

@@ -17,4 +17,8 @@ typedef struct draw_options {
 
 test_case draw_case(const draw_options *options, rng *r);
 
+/* The same layer, types and kinds of edits, on another batch and image, with other data and choices. On a GPU
+ * it can often use the same compiled kernels. */
+test_case draw_sibling(const draw_options *options, test_case t, rng *r);
+
 #endif
