@@ -193,13 +193,14 @@ static void test_binding_and_messages(void) {
 }
 
 int main(void) {
+    test_declines();
     const cg_cudnn_attribute json = {CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
                                      sizeof h100_json, h100_json};
     if (cg_cudnn_open() != CG_OK ||
         cg_cudnn_make(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &json, 1, "describe a card", &card) != CG_OK) {
         puts(cg_last_error());
         /* Recent releases load their engines only where there is a driver. */
-        return strstr(cg_last_error(), "SUBLIBRARY_LOADING_FAILED") ? 77 : 1;
+        return !failures && strstr(cg_last_error(), "SUBLIBRARY_LOADING_FAILED") ? 77 : 1;
     }
     real = cg_cudnn;
     cg_cudnn.BackendSetAttribute = set_without_handle;
@@ -214,7 +215,6 @@ int main(void) {
         test_forecast_covers_the_best_kernel(op, &wide, CG_BFLOAT16, CG_CHANNELS_FIRST);
         test_forecast_covers_the_best_kernel(op, &wide, CG_FLOAT16, CG_CHANNELS_LAST);
     }
-    test_declines();
     test_binding_and_messages();
     cg_cudnn_destroy(&card);
     return failures != 0;
