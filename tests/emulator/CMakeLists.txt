@@ -87,7 +87,8 @@ foreach(name cache cards lengths missing picks faults)
 endforeach()
 add_test(NAME emulated.allocation COMMAND test_allocation cuda)
 foreach(name allocation cards missing)
-    emulate(emulated.${name} CONVGRAD_CUDNN=$<TARGET_FILE:emulator> CONVGRAD_EMULATED_CARDS=2)
+    emulate(emulated.${name} CONVGRAD_CUDNN=$<TARGET_FILE:emulator> CONVGRAD_EMULATED_CARDS=2
+            CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 endforeach()
 emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 

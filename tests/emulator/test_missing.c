@@ -18,7 +18,7 @@ typedef struct layer {
 } layer;
 
 static const layer dense = {CG_FLOAT64, 32, 1, 56, 3, 1}, tiny = {CG_FLOAT64, 1, 1, 8, 3, 1},
-                   volume = {CG_FLOAT16, 2, 32, 56, 3, 1}, depthwise = {CG_FLOAT32, 1024, 1, 56, 7, 64};
+                   volume = {CG_FLOAT16, 2, 32, 56, 3, 1}, depthwise = {CG_FLOAT32, 256, 1, 56, 7, 64};
 
 typedef struct machine {
     char *settings[2];
