@@ -8,6 +8,7 @@
 #   make sanitize   the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-arm   the C tests for AArch64, under qemu; needs gcc-aarch64-linux-gnu and qemu-user
 #   make soak       20,000 seeded random problems on the CPU, each kernel family forced in turn
+#   make soak-gpu   2,000 of them on a GPU; pass the options of tests/c/soak.py in ARGS
 #   make fuzz       libFuzzer for FUZZ_SECONDS on one core; needs clang and its runtime (libclang-rt-dev)
 #   make bench      the benchmark; pass its options in ARGS
 #   make lint       formatters, clang-tidy, ruff, mypy, and the stubs against the extension
@@ -36,7 +37,7 @@ FORMATTED = $(shell find include src python tests examples bench \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: build package configure run test test-c test-python test-wheel test-git test-arm sanitize soak fuzz bench lint format clean
+.PHONY: build package configure run test test-c test-python test-wheel test-git test-arm sanitize soak soak-gpu fuzz bench lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -72,15 +73,9 @@ sanitize:
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
 
-SOAKS = 'kernel=cpu_dense count=5000' 'kernel=cpu_winograd layer=dense taps=3 stride=1 dilation=1 count=2000' \
-	'kernel=cpu_thin count=3000' 'kernel=cpu_grouped layer=grouped count=3000' \
-	'kernel=cpu_depthwise layer=depthwise count=3000' 'kernel=cpu_bias pass=bias count=1000' \
-	'kernel=reference scale=5 count=1000' 'count=2000'
-
-soak: build
-	@for run in $(SOAKS); do echo "$$run"; \
-		OMP_WAIT_POLICY=passive $(BUILD)/tests/c/test_random "$$run" real=0 unguarded=0 seed=$(SEED) $(ARGS) || exit; \
-	done
+soak soak-gpu: configure
+	@$(call compile,$(BUILD)) --target test_random
+	$(PYTHON) tests/c/soak.py $(BUILD)/tests/c/test_random --device $(if $(findstring gpu,$@),cuda,cpu) --seed $(SEED) $(ARGS)
 
 # A finding is left in $(BUILD)/fuzz; give its file to fuzz_conv to repeat it.
 fuzz:
