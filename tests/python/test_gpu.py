@@ -196,3 +196,76 @@ def test_one_call_uses_one_device():
         cg.lazy(x, channels=torch.tensor([3]))
     with pytest.raises(cg.UnsupportedError, match="cpu"):
         cg.conv_bias(x, engine="cpu")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@on(CUDA, CUDNN)
+def test_a_call_runs_on_its_operands_device(target):
+    x = torch.ones(4, 32, 16, 16, device="cuda:1")
+    with torch.cuda.device(0):
+        dw = cg.conv_weight(x, (32, 32, 1, 1), x, engine=target.engine)
+        mean, _ = cg.batch_norm_statistics(x)
+        assert torch.cuda.current_device() == 0
+    assert dw.device == mean.device == x.device
+    assert (dw == 4 * 16 * 16).all()
+    assert (mean == 1).all()
+
+
+def test_batch_norm_runs_on_the_current_stream():
+    x = torch.zeros(8, 4, 64, 64, device="cuda")
+    cg.batch_norm_statistics(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES // 10)
+        mean, _ = cg.batch_norm_statistics(x.fill_(3))
+        assert mean.tolist() == [3] * 4
+
+
+NO_MEMORY_THEN_FORK = """
+import os, signal, pytest, torch, convgrad as cg
+x, out = torch.ones(2, 1024, 64, device="cuda"), torch.zeros(2, device="cuda")
+norms = lambda x, **options: cg.conv_weight_norms(x, (len(x[0]), len(x[0]), 1), x, **options)
+assert cg.explain(cg.conv_weight_norms, x, (1024, 1024, 1), x).workspace > 2**21  # more than is spare
+held = torch.cuda.memory_allocated()
+torch.cuda.set_per_process_memory_fraction(1e-9)
+with pytest.raises(torch.OutOfMemoryError):
+    norms(x, out=out)
+torch.cuda.set_per_process_memory_fraction(1.0)
+assert torch.cuda.memory_allocated() == held
+assert out.tolist() == [0, 0]
+assert norms(x, out=out).tolist() == pytest.approx([1024 * 64] * 2)
+
+on_cpu = x[:, :8].cpu().numpy()
+child = os.fork()
+if child == 0:
+    signal.alarm(60)
+    os._exit(not ((norms(on_cpu) == 8 * 64).all() and "spawn it" in cg._core.engine_probe("cuda", 0)))
+assert os.waitpid(child, 0)[1] == 0
+assert norms(x).tolist() == pytest.approx([1024 * 64] * 2)
+"""
+
+
+def test_calls_work_after_memory_ran_out_and_after_a_fork(python):
+    python(NO_MEMORY_THEN_FORK)
+
+
+WITHOUT = """
+import os, sys, warnings
+variable, dtype, batch, taps, groups = *sys.argv[1:3], *map(int, sys.argv[3:])
+os.environ[variable] = "/no/such/file"
+import torch, convgrad as cg
+x = torch.ones(batch, 64, 56, 56, dtype=getattr(torch, dtype), device="cuda")
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        dw = cg.conv_weight(x, (64, 64 // groups, taps, taps), x, 1, "same", 1, groups, allow_tf32=False)
+        assert (dw[..., taps // 2, taps // 2] == batch * 56 * 56).all()
+print(*(each.message for each in caught if each.category is cg.PerformanceWarning), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize("case", ["CONVGRAD_CUDNN float64 32 3 1", "CONVGRAD_NVRTC float32 256 7 64"])
+def test_the_other_engine_serves_with_one_warning(python, case):
+    (warning,) = python(WITHOUT, *case.split()).splitlines()
+    assert "falls back" in warning
+    assert case.split()[0] in warning

@@ -52,7 +52,7 @@ def test_strided_depthwise_of_ones(target):
 
 
 @every_engine
-@pytest.mark.parametrize("name", ["conv_input", "conv_weight", "conv_bias"])
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "conv"])
 def test_grad_output_is_one_expanded_scalar(target, rng, allocator, name):
     problem = Problem(rng, target, name, Layer((3, 8, 9, 10), (16, 8, 3, 3), padding=1), torch.float32)
     problem.dy = torch.tensor(3.0, device=target.device).expand(problem.dy.shape)

@@ -129,6 +129,40 @@ def test_calls_work_on_both_sides_of_a_fork(python):
     assert python(FORK) == "0\n"
 
 
+LOADER = """
+import signal, threading, torch, convgrad as cg
+signal.alarm(120)
+torch.set_num_threads(2)
+x = torch.ones(8, 32, 32, 32)
+
+def right(length):
+    part = x[..., :length]
+    dw = cg.conv_weight(part, (32, 32, 1, 1), part)
+    return bool((dw == 8 * 32 * length).all() and (cg.batch_norm_statistics(part)[0] == 1).all())
+
+class Lengths(torch.utils.data.Dataset):
+    __len__, __getitem__ = lambda _: 8, lambda _, index: right(index + 1)
+
+def keep_busy():
+    while not done.is_set():
+        outcomes.append(right(32))
+
+done, outcomes = threading.Event(), [right(32)]
+other = threading.Thread(target=keep_busy)
+other.start()
+for _ in range(2):
+    loader = torch.utils.data.DataLoader(Lengths(), None, num_workers=2, multiprocessing_context="fork")
+    outcomes.extend(list(loader))
+done.set()
+other.join()
+assert all(outcomes)
+"""
+
+
+def test_data_loader_workers_forked_during_another_threads_call(python):
+    python(LOADER)
+
+
 MANY_LENGTHS = """
 import resource, numpy as np, convgrad as cg
 x, w = np.zeros(256 * 10_010, np.float32), np.zeros((256, 256, 7), np.float32)
