@@ -11,7 +11,8 @@
 #   make soak-gpu   2,000 of them on a GPU; pass the options of tests/c/soak.py in ARGS
 #   make fuzz       libFuzzer for FUZZ_SECONDS on one core; needs clang and its runtime (libclang-rt-dev)
 #   make bench      the benchmark; pass its options in ARGS
-#   make lint       formatters, clang-tidy, ruff, mypy, and the stubs against the extension
+#   make lint       formatters, clang-tidy, ruff, mypy, and the stubs against the extension;
+#                   with ARGS=--deep, clang's analyzer follows more paths
 #   make format     reformat the sources
 #   make clean      remove the build
 
@@ -67,8 +68,10 @@ test-python: build
 test-wheel test-git: test-%:
 	$(call with,release) python -m pytest tests/install/check_package.py -k $* $(ARGS)
 
+# It looks at no Python package, so those can be installed meanwhile.
 sanitize:
-	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)"
+	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)" \
+		-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON --no-warn-unused-cli
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
@@ -100,7 +103,7 @@ lint: build
 	$(call with,lint) python -m ruff format --check
 	$(call with,lint) python -m mypy
 	$(use_package) $(call with,lint) python -m mypy.stubtest --mypy-config-file pyproject.toml convgrad._core
-	$(call with,lint) python scripts/tidy.py $(BUILD)
+	$(call with,lint) python scripts/tidy.py $(BUILD) $(ARGS)
 
 format:
 	@$(call with,lint) clang-format -i $(FORMATTED)

@@ -1,9 +1,9 @@
 """Runs clang-tidy on the C sources and the CUDA kernels, after a build with the tests.
 
-    python scripts/tidy.py build [PART OF A PATH ...]
+    python scripts/tidy.py build [--deep] [PART OF A PATH ...]
 
 A kernel is read as C++ through the emulator's headers, with the constants that the planner gives it for
-the calls of tests/emulator/test_compiles.c.
+the calls of tests/emulator/test_compiles.c. --deep gives the static analyzer its full budget.
 """
 
 import json
@@ -27,6 +27,12 @@ KERNEL_CHECKS = (
     "--checks=-bugprone-branch-clone,-misc-redundant-expression,-bugprone-narrowing-conversions,"
     "-clang-analyzer-deadcode.DeadStores,-clang-analyzer-security.PointerSub,-clang-analyzer-unix.Malloc"
 )
+
+# Nearly all the time goes to the few functions whose paths exhaust the analyzer's budget. This is a third of
+# its default.
+SHORT_ANALYSIS = [
+    f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000")
+]
 
 Job = list[str]  # a file, then clang-tidy's other arguments
 
@@ -86,11 +92,13 @@ def kernel_jobs(build: Path, scratch: Path) -> list[Job]:
     return jobs
 
 
-def main(build: Path, wanted: list[str]) -> int:
+def main(build: Path, arguments: list[str]) -> int:
+    wanted = [argument for argument in arguments if argument != "--deep"]
+    depth = [] if "--deep" in arguments else SHORT_ANALYSIS
     with tempfile.TemporaryDirectory() as scratch:
 
         def passes(job: Job) -> bool:
-            command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *job]
+            command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *depth, *job]
             outcome = subprocess.run(command, capture_output=True, text=True)
             if outcome.returncode != 0:
                 print((outcome.stdout or outcome.stderr).replace(scratch, str(ROOT)), flush=True)

@@ -73,6 +73,7 @@ class Environment:
         self.folder = cache / "convgrad" / f"tools-{identity}"
         self.python = self.folder / "bin" / "python"
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
+        self.link = self.packages / "outer-packages.pth"
         programs = [str(self.python.parent), sysconfig.get_path("scripts"), *os.get_exec_path()]
         self.variables = os.environ | {"PATH": os.pathsep.join(programs)}
         # Without bytecode, each process that imports PyTorch compiles it again. Keep ours out of the way.
@@ -80,12 +81,11 @@ class Environment:
             self.variables.setdefault("PYTHONPYCACHEPREFIX", str(self.folder / "bytecode"))
 
     def create(self) -> None:
-        link = self.packages / "outer-packages.pth"
-        if link.exists():
+        if self.link.exists():
             return
         venv.create(self.folder, symlinks=True)
         outer = ([site.getusersitepackages()] if site.ENABLE_USER_SITE else []) + site.getsitepackages()
-        link.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in outer))
+        self.link.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in outer))
 
     def has_package(self, requirement: str) -> bool:
         path = [str(self.packages), *sys.path]
@@ -114,6 +114,8 @@ class Environment:
         )
 
     def provide(self, packages: list[str]) -> None:
+        if not packages and self.link.exists() and all(map(self.has_program, PROGRAMS)):
+            return  # without waiting for another process that installs packages
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
