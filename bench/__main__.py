@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import convgrad as cg
-from convgrad._bench.arguments import positive
+from convgrad._bench.arguments import positive, runs_on_gpu
 from convgrad._bench.modes import MODES
 from convgrad._bench.passes import PLAIN_PASSES
 
@@ -105,11 +105,7 @@ def _setup(machine: Machine, argv: list[str]) -> dict[str, str]:
 def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    on_gpu = args.device != "cpu" and torch.cuda.is_available()
-    if args.device == "cuda" and not on_gpu:
-        parser.error("PyTorch finds no GPU")
-    if on_gpu and args.threads:
-        parser.error("--threads needs --device cpu")
+    on_gpu = runs_on_gpu(parser, args)
     machine: Machine = Gpu() if on_gpu else Cpu()
     try:
         jobs = _jobs(args, machine)

@@ -90,6 +90,15 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def runs_on_gpu(parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool:
+    on_gpu = args.device != "cpu" and torch.cuda.is_available()
+    if args.device == "cuda" and not on_gpu:
+        parser.error("PyTorch finds no GPU; python -m convgrad tells more")
+    if on_gpu and args.threads:
+        parser.error("--threads needs --device cpu")
+    return on_gpu
+
+
 def convolution_of(args: argparse.Namespace) -> Convolution:
     """Raises ValueError, mostly with convgrad's own words for what does not fit."""
     if len(args.input) != len(args.weight):

@@ -9,7 +9,7 @@ import torch
 
 import convgrad as cg
 from convgrad import _core
-from convgrad._bench.arguments import convolution_of, make_parser, passes_of
+from convgrad._bench.arguments import convolution_of, make_parser, passes_of, runs_on_gpu
 from convgrad._bench.compare import compare, strict_result
 from convgrad._bench.cpu import CpuTimer
 from convgrad._bench.gpu import GpuTimer
@@ -68,11 +68,7 @@ def _heading(conv: Convolution, timer: Timer) -> str:
 def main(argv: list[str]) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
-    on_gpu = args.device != "cpu" and torch.cuda.is_available()
-    if args.device == "cuda" and not on_gpu:
-        parser.error("PyTorch finds no GPU; python -m convgrad tells more")
-    if on_gpu and args.threads:
-        parser.error("--threads needs --device cpu")
+    on_gpu = runs_on_gpu(parser, args)
     if args.engine and (missing := _core.engine_probe(args.engine, 0 if on_gpu else -1)):
         parser.error(missing)
     try:
