@@ -13,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from commands import ROOT, code_blocks, needed_libraries, run
 
@@ -46,11 +47,11 @@ class Environment:
         return run(self.executable, *arguments, cwd=self.folder, **STRANGER | variables)
 
     def borrow_packages(self):
-        """Links to PyTorch and the rest, which would take minutes and gigabytes to install again."""
-        for folder in map(Path, sys.path):
-            for entry in folder.iterdir() if folder.name.endswith("-packages") and folder.is_dir() else []:
-                if entry.suffix != ".pth" and not (self.packages / entry.name).exists():
-                    (self.packages / entry.name).symlink_to(entry)
+        """PyTorch and the rest would take minutes and gigabytes to install again."""
+        folders = [folder for folder in sys.path if folder.endswith("-packages")]
+        (self.packages / "borrowed.pth").write_text("\n".join(folders))
+        (self.packages / "torch").mkdir()  # its libraries go where pip would put them
+        (self.packages / "torch/lib").symlink_to(Path(torch.__file__).with_name("lib"))
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])

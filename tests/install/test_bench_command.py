@@ -115,9 +115,11 @@ def test_it_says_that_it_needs_pytorch():
 
 def test_the_commands_in_the_help_and_the_manual_describe_layers():
     parser = arguments.make_parser()
-    text = parser.format_help() + "".join(code_blocks("docs/installing.md", "sh"))
+    text = parser.format_help() + "".join(
+        code_blocks("README.md", "sh") + code_blocks("docs/installing.md", "sh")
+    )
     commands = re.findall(r"python -m convgrad bench (--input \d.*)", text)
-    assert len(commands) >= 3
+    assert len(commands) >= 4
     for flags in commands:
         args = parser.parse_args(shlex.split(flags, comments=True))
         assert arguments.passes_of(args, arguments.convolution_of(args))

@@ -11,6 +11,7 @@ import torch
 from support.targets import every_device
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_SCRIPT = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
@@ -24,11 +25,21 @@ def run_page(page):
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["docs/python.md", "docs/batch-norm.md", "docs/editing.md", "docs/pytorch.md", "docs/migrating.md"],
+    "page", [str(page.relative_to(ROOT)) for page in PAGES if "```python\n" in page.read_text()]
 )
 def test_code_in_the_manual(page):
     run_page(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_manual(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.gpu
