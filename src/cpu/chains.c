@@ -1,22 +1,33 @@
 #include "cpu/chains.h"
 
+/* How far a kernel that streams prefetches. Further ahead, many rows would push each other out of the cache.
+ */
+enum { LEAD_UNITS = 4 };
+
 /* The cells, counted from the site's first, at which a tap meets the source. */
 static cg_range cells_met(const cg_axis *axis, int64_t first_cell, int64_t tap) {
     const cg_range cells = cg_axis_cells_met(axis, tap);
     return (cg_range){cells.first - first_cell, cells.end - first_cell};
 }
 
+/* Of the cells before `cell`, how many belong to the comb. Negative ones count downwards. */
+static int64_t teeth_before(const cg_tiling *t, int64_t comb, int64_t cell) {
+    return cg_ceil_div(cell - comb, t->combs);
+}
+
 /* Backward, later taps meet earlier positions, so a chain starts from its last tap. */
-static int64_t list_chains(const cg_tiling *t, const cg_site *site, int64_t phase, int64_t a_step,
-                           cg_chain *chains) {
+static int64_t list_chains(const cg_tiling *t, const cg_site *site, int64_t phase, int64_t comb,
+                           int64_t a_step, cg_chain *chains) {
     const cg_axis *axis = &t->pairing.axes[CG_W];
-    const int64_t stride = cg_chain_step(axis);
+    const int64_t stride = cg_chain_step(t);
     int64_t count = 0;
     for (int64_t i = 0; i < cg_min(stride, axis->taps); i++) {
         const int64_t tap = t->pairing.backward ? axis->taps - 1 - i : i,
                       taps = cg_ceil_div(axis->taps - i, stride);
-        cg_range width = cells_met(axis, site->first[CG_W], tap);
-        width.end = cg_min(width.end, site->cells[CG_W] + taps - 1);
+        const cg_range met = cells_met(axis, site->first[CG_W], tap);
+        const cg_range width = {
+            teeth_before(t, comb, met.first),
+            cg_min(teeth_before(t, comb, met.end), teeth_before(t, comb, site->cells[CG_W]) + taps - 1)};
         if (cg_axis_phase(axis, tap) == phase && width.first < width.end)
             chains[count++] = (cg_chain){
                 {cg_tap_position(t, CG_W, tap) * a_step, tap * t->pairing.panel_width}, taps, width};
@@ -40,21 +51,29 @@ static int64_t list_rows(const cg_tiling *t, const cg_site *site, const int64_t 
     return count;
 }
 
-void cg_site_chains(const cg_tiling *t, const cg_site *site, int64_t phase, const cg_tile *source,
-                    const cg_tile *dense, cg_chain *chains, cg_tap_row *rows, cg_slide *slide) {
+void cg_site_chains(const cg_tiling *t, const cg_site *site, int64_t phase, int64_t comb,
+                    const cg_tile *source, const cg_tile *dense, cg_chain *chains, cg_tap_row *rows,
+                    cg_slide *slide) {
     const cg_pairing *p = &t->pairing;
-    const cg_axis *width = &p->axes[CG_W];
     const cg_grid grid = cg_site_grid(t, site, phase, source, dense);
     for (int i = 0; i < CG_AXES; i++) {
         slide->cells[i] = grid.cells[i];
         slide->a_steps[i] = grid.steps[i].a;
         slide->c_steps[i] = grid.steps[i].other;
     }
-    slide->a = source->data;
-    slide->c = dense->data + grid.origin * p->simd->bytes;
-    slide->b_step = (p->backward ? -1 : 1) * cg_chain_step(width) * p->panel_width;
+    slide->cells[CG_W] = teeth_before(t, comb, grid.cells[CG_W]);
+    slide->a_steps[CG_W] *= t->combs;
+    slide->c_steps[CG_W] *= t->combs;
+    slide->a = source->data + comb * grid.steps[CG_W].a * p->simd->bytes;
+    slide->c = dense->data + (grid.origin + comb * grid.steps[CG_W].other) * p->simd->bytes;
+    slide->b_step = (p->backward ? -1 : 1) * cg_chain_step(t) * p->panel_width;
+    slide->fetches = p->streams;
+    slide->lead.strips = LEAD_UNITS / slide->units;
+    slide->lead.units = LEAD_UNITS % slide->units;
     slide->chains = chains;
-    slide->chain_count = list_chains(t, site, grid.phases[CG_W], source->strides[CG_W], chains);
+    slide->chain_count = list_chains(t, site, grid.phases[CG_W], comb, source->strides[CG_W], chains);
+    slide->stretches = (cg_stretch *)(chains + slide->chain_count);
     slide->rows = rows;
     slide->row_count = list_rows(t, site, grid.phases, source, rows);
+    slide->met_rows = (cg_offsets *)(rows + slide->row_count);
 }

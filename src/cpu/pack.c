@@ -58,8 +58,7 @@ static void pack_box(const cg_pairing *p, const cg_chosen *chosen, const cg_chan
 static bool borrow(const cg_job *job, const cg_operand *operand, const cg_channels *channels,
                    const cg_box *box, cg_tile *tile) {
     const cg_pairing *p = job->pairing;
-    if (tile->strides[CG_C] != 1 || operand->view.strides[CG_C] != 1 || cg_operand_has_terms(operand) ||
-        operand->picks[CG_C].kind != CG_PICK_ALL)
+    if (tile->strides[CG_C] != 1 || !cg_pairing_can_borrow(p, operand))
         return false;
     const int64_t in_vectors = p->lanes == CG_LANES_GROUPS ? channels->groups : channels->count;
     const bool overlaps = p->method == CG_SLIDING && job->problem->op != CG_OP_WEIGHT; /* see cg_slide */

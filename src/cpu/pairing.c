@@ -3,7 +3,8 @@
 #include "cpu/winograd.h"
 
 /* Beyond these, offsets within a tile could overflow, and no tile would fit a cache anyway. */
-static const int64_t MOST_TAPS = 1 << 20, MOST_STRIDE = 1 << 12, MOST_REACH = INT32_MAX;
+static const int64_t MOST_TAPS = 1 << 20, MOST_STRIDE = 1 << 12, MOST_REACH = INT32_MAX,
+                     MOST_STREAMED_REACH = 1 << 16;
 
 bool cg_pairing_serves(const cg_problem *problem) {
     if (problem->op == CG_OP_NORMS || cg_problem_is_compact(problem) ||
@@ -80,6 +81,17 @@ static cg_layout source_layout(const cg_pairing *p, const cg_problem *problem) {
                                                                            : CG_CHANNELS_LAST;
 }
 
+static bool streams(const cg_pairing *p, const cg_problem *problem) {
+    for (int i = 0; i < CG_MAX_SPATIAL; i++)
+        if (cg_problem_reach(problem, i) > MOST_STREAMED_REACH)
+            return false;
+    const int64_t lanes = p->simd->lanes;
+    return p->method == CG_SLIDING && cg_pairing_can_borrow(p, &problem->x) &&
+           cg_pairing_can_borrow(p, &problem->y) &&
+           (problem->op == CG_OP_WEIGHT ? p->groups % lanes == 0
+                                        : p->groups >= lanes && !problem->accumulate);
+}
+
 bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_approach approach, bool backward) {
     if (!suits(problem, approach, backward))
         return false;
@@ -112,5 +124,6 @@ bool cg_pairing_init(cg_pairing *p, const cg_problem *problem, cg_approach appro
         cg_view_layout(&dense->view, dense->view.shape[CG_C] == 1 ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST);
     p->dense_layout = p->lanes == CG_LANES_PIXELS ? CG_CHANNELS_FIRST : CG_CHANNELS_LAST;
     p->source_layout = source_layout(p, problem);
+    p->streams = streams(p, problem);
     return true;
 }

@@ -56,6 +56,10 @@ typedef struct cg_pairing {
 
     cg_layout source_memory, dense_memory; /* of the tensors */
     cg_layout source_layout, dense_layout; /* of their tiles */
+
+    /* A depthwise pass over plain channels-last tensors packs nothing: its kernels go through the tensors in
+     * order, and prefetch for themselves. */
+    bool streams;
 } cg_pairing;
 
 /* Whether the drivers take the problem at all. */
@@ -72,11 +76,17 @@ static inline const cg_operand *cg_pairing_dense(const cg_pairing *pairing, cons
     return pairing->backward ? &problem->x : &problem->y;
 }
 
-/* A depthwise pass along one axis of channels-last tensors reads and writes them in place and in order, which
- * the hardware prefetches best by itself. */
-static inline bool cg_pairing_streams(const cg_pairing *pairing) {
-    return pairing->method == CG_SLIDING && pairing->taps == pairing->axes[CG_W].taps &&
-           pairing->source_memory == CG_CHANNELS_LAST && pairing->dense_memory == CG_CHANNELS_LAST;
+/* A larger filter visits each pixel so often that it pays to pack it, out of the way of its neighbours in the
+ * cache. */
+enum { CG_MOST_TAPS_IN_PLACE = 128 };
+
+/* Whether the kernels should use the operand's pixels where they lie, as far as that does not depend on the
+ * tile. */
+static inline bool cg_pairing_can_borrow(const cg_pairing *pairing, const cg_operand *operand) {
+    if (pairing->method == CG_SLIDING && pairing->taps > CG_MOST_TAPS_IN_PLACE)
+        return false;
+    return operand->view.dtype == pairing->simd->dtype && operand->view.strides[CG_C] == 1 &&
+           !cg_operand_has_terms(operand) && operand->picks[CG_C].kind == CG_PICK_ALL;
 }
 
 static inline int64_t cg_axis_shift(const cg_axis *axis, int64_t tap) {

@@ -144,11 +144,18 @@ static int64_t lay_out_regions(cg_schedule *s) {
 static double passing_share(const cg_pairing *p, const cg_problem *problem) {
     if (p->method == CG_WINOGRAD)
         return 0.25;
-    if (cg_pairing_streams(p))
-        return -0.5; /* not even the tiles are used */
     if (p->method == CG_SLIDING && p->source_memory == CG_CHANNELS_LAST)
         return 0.75;
     return problem->op == CG_OP_WEIGHT ? 3 : 1.5;
+}
+
+/* Of a tensor that is streamed, only the rows that the next line meets again should stay in the cache. */
+static double revisited_bytes(const cg_tiling *t) {
+    const cg_pairing *p = &t->pairing;
+    const int64_t rows = p->taps / p->axes[CG_W].taps - p->axes[CG_D].taps;
+    return p->streams ? (double)rows * (double)t->source_shape[CG_W] *
+                            (double)(t->source_shape[CG_C] * p->simd->bytes)
+                      : 0;
 }
 
 /* Seconds, raised steeply beyond the cache and the limit so that the search is drawn back within them. */
@@ -166,8 +173,8 @@ static double assess(const search *q, cg_schedule *s) {
                  (workers > 1 ? WAKE_SECONDS : 0);
 
     const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
-    const double hot =
-        (double)s->offsets[CG_TOTALS] - shared + tiles * passing_share(&s->tiling.pairing, q->problem);
+    const double hot = (double)s->offsets[CG_TOTALS] - shared +
+                       tiles * passing_share(&s->tiling.pairing, q->problem) + revisited_bytes(&s->tiling);
     return s->seconds * fmax(1, hot / q->budget) * (workspace > q->reserve ? UNRESERVED_COST : 1) *
            (workspace > q->limit ? pow(4 + own / fmax(q->limit - shared, CG_STACK_BYTES), 2) : 1);
 }

@@ -67,6 +67,13 @@ typedef struct cg_chain {
     cg_range width; /* it meets the source where the cell plus the tap's number in the chain lies in here */
 } cg_chain;
 
+/* The taps of a chain that a strip of cells takes at once. */
+typedef struct cg_stretch {
+    cg_offsets start;
+    int32_t taps;
+    uint32_t missing; /* bit j is set if the source has no position j steps from the start */
+} cg_stretch;
+
 typedef struct cg_tap_row {
     cg_offsets start;
     cg_range depth, height; /* the cells at which it meets the source */
@@ -78,16 +85,23 @@ typedef struct cg_tap_row {
  * units ends at the last channel, so it may overlap the one before. Nothing outside the ranges is read.
  *
  * `correlate` is its gradient: it adds each such element of a, times the cell's c, to the tap's b. It takes
- * whole units only. */
+ * whole units only, and no cells[CG_C]. */
 typedef struct cg_slide {
     const char *a;
     char *b, *c;
     const cg_chain *chains;
     const cg_tap_row *rows;
+    cg_stretch *stretches; /* scratch, one for each tap of the chains */
+    cg_offsets *met_rows;  /* scratch, one for each row */
     int64_t chain_count, row_count, b_step, unit_step;
     int64_t cells[CG_AXES], a_steps[CG_AXES], c_steps[CG_AXES];
+    int64_t units;
+    struct {
+        int64_t strips, units;
+    } lead;          /* from a unit of a strip to the one that it prefetches for */
+    bool fetches;    /* whether it does */
     bool bias;       /* the sums start from the vector before each unit's b */
-    cg_ahead *ahead; /* has a turn for each row and chain of each strip */
+    cg_ahead *ahead; /* has a turn for each strip of each unit */
 } cg_slide;
 
 /* Rows and columns of pixels, and the CG_POINTS values that Winograd's method has for each cell of them. Both

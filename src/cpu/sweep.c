@@ -40,14 +40,20 @@ static int64_t taps_per_call(const cg_pairing *p, int64_t channels) {
 
 static int64_t cells_per_row(const cg_pairing *p) { return p->lanes == CG_LANES_PIXELS ? p->simd->lanes : 1; }
 
+static int64_t strip_count(const cg_tiling *t, int64_t strip) {
+    const int64_t teeth = t->sizes[CG_W] / t->combs, longer = t->sizes[CG_W] % t->combs;
+    return t->lines *
+           (longer * cg_ceil_div(teeth + 1, strip) + (t->combs - longer) * cg_ceil_div(teeth, strip));
+}
+
 /* For one panel, phase and point. */
 static double panel_cycles(const cg_tiling *t, bool cached) {
     const cg_pairing *p = &t->pairing;
     const double taps = cg_tiling_taps(t), channels = (double)t->sizes[CG_C];
     if (p->method == CG_SLIDING) {
-        const double strips = (double)(t->lines * cg_ceil_div(t->sizes[CG_W], p->simd->strip));
-        const double cells = (double)(t->lines * cg_round_up(t->sizes[CG_W], CG_SHORT_STRIP));
-        const double chains = taps / (double)cg_chain_taps(&p->axes[CG_W]);
+        const double strips = (double)strip_count(t, p->simd->strip);
+        const double cells = (double)(strip_count(t, CG_SHORT_STRIP) * CG_SHORT_STRIP);
+        const double chains = taps / (double)cg_chain_taps(t);
         return cells * (1 + fmax(taps / 2, chains)) + strips * chains * CYCLES_PER_CHAIN;
     }
     const double calls = fmax(1, ceil(taps / (double)taps_per_call(p, t->sizes[CG_C])));
@@ -250,16 +256,18 @@ static void slide_phase(cg_worker *worker, const stage *k, int64_t phase) {
     const cg_job *job = worker->job;
     const cg_simd *simd = job->pairing->simd;
     cg_slide slide = {.b = k->weights.filters,
+                      .units = k->part.units,
                       .unit_step = k->weights.panel_bytes / simd->bytes,
                       .bias = job->problem->bias.dtype != CG_ABSENT,
                       .ahead = &worker->ahead};
-    cg_site_chains(job->tiling, &k->site, phase, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
-                   cg_worker_region(worker, CG_ROWS), &slide);
-    slide.cells[CG_C] = k->part.dense.groups;
-    slide.chain_count *= k->part.source.count;
-    const int64_t strips = k->part.units * job->tiling->lines * cg_ceil_div(slide.cells[CG_W], simd->strip);
-    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count);
-    simd->slide(&slide);
+    cg_ahead_pace(slide.ahead, k->part.units * strip_count(job->tiling, simd->strip));
+    for (int64_t comb = 0; comb < job->tiling->combs; comb++) {
+        cg_site_chains(job->tiling, &k->site, phase, comb, &k->source, &k->dense,
+                       cg_worker_region(worker, CG_TAPS), cg_worker_region(worker, CG_ROWS), &slide);
+        slide.cells[CG_C] = k->part.dense.groups;
+        slide.chain_count *= k->part.source.count;
+        simd->slide(&slide);
+    }
 }
 
 /* Fetches what `next` reads and what is written next, spread over the kernel calls of `k`. */
@@ -267,7 +275,7 @@ static void foresee(cg_worker *worker, const stage *k, const stage *next) {
     const cg_tiling *t = worker->job->tiling;
     const cg_pairing *p = &t->pairing;
     cg_ahead_clear(&worker->ahead);
-    if (cg_pairing_streams(p))
+    if (p->streams)
         return;
     const bool in_place = k->dense.data != cg_worker_region(worker, CG_DENSE_TILE);
     const stage *written = in_place ? next : k;

@@ -22,20 +22,29 @@ static bool lanes_are_cells(const cg_pairing *p, int axis) {
     return axis == CG_W && p->lanes == CG_LANES_PIXELS;
 }
 
+/* Combs pay once each fills half a strip. */
+static int64_t comb_count(const cg_pairing *p, int64_t cells) {
+    const cg_axis *axis = &p->axes[CG_W];
+    const int64_t dilation = cg_abs(axis->tap_step);
+    const bool suits = p->method == CG_SLIDING && axis->taps > 1 && axis->advance * axis->divisor == 1;
+    return suits && cells >= dilation * CG_SHORT_STRIP / 2 ? dilation : 1;
+}
+
 static int64_t cut_size(const cg_pairing *p, int cut, int64_t parts) {
     const int64_t extent = cg_cut_extent(p, cut), size = cg_ceil_div(extent, parts), lanes = p->simd->lanes;
     if (lanes_are_cells(p, cut))
         return cg_round_up(size, lanes);
     if (cut == CG_W && p->method == CG_SLIDING)
-        return cg_min(cg_round_up(size, p->simd->strip), extent);
+        return cg_min(cg_round_up(size, p->simd->strip * comb_count(p, size)), extent);
     const bool moves_as_vectors = (cut == CG_W && p->method == CG_DIRECT) || cut == CG_C;
     return moves_as_vectors && size > lanes ? cg_min(cg_round_up(size, lanes), extent) : size;
 }
 
-static cg_span span_of(const cg_axis *axis, int64_t cells, bool contiguous_cells) {
+static cg_span span_of(const cg_pairing *p, int index, int64_t cells) {
+    const cg_axis *axis = &p->axes[index];
     const int64_t step = axis->taps == 1 ? axis->advance : cg_gcd(axis->advance, cg_abs(axis->tap_step));
     const int64_t halo = ((cells - 1) * axis->advance + axis->most_shift - axis->least_shift) / step + 1;
-    if (halo > axis->taps * cells || (contiguous_cells && step != axis->advance))
+    if ((halo > axis->taps * cells && !p->streams) || (lanes_are_cells(p, index) && step != axis->advance))
         return (cg_span){.segments = axis->taps, .length = cells, .step = axis->advance, .cell_step = 1};
     return (cg_span){.segments = 1, .length = halo, .step = step, .cell_step = axis->advance / step};
 }
@@ -44,6 +53,10 @@ static bool cuts_are_allowed(const cg_tiling *t) {
     const cg_pairing *p = &t->pairing;
     const bool whole_units = t->counts[CG_C] == 1 && t->counts[CG_CUT_PANELS] == 1;
     if (p->picks_samples && t->sizes[CG_N] > 1)
+        return false;
+    const int64_t last_groups =
+        p->groups - (t->counts[CG_CUT_UNITS] - 1) * t->sizes[CG_CUT_UNITS] * p->unit_groups;
+    if (p->streams && last_groups < p->unit_groups) /* they would have to be packed */
         return false;
     if (p->lanes == CG_LANES_GROUPS)
         return whole_units;
@@ -68,6 +81,11 @@ static void lay_out_tiles(cg_tiling *t) {
     t->source_shape[CG_C] = groups * t->sizes[CG_C];
     /* A group's last column may reach into the next group, and the last group's into spare channels. */
     t->dense_shape[CG_C] = (groups - 1) * dense_channels + cg_round_up(dense_channels, p->column_channels);
+    if (p->streams) {
+        t->source = t->dense = (cg_tile){.strides = {[CG_C] = 1}, .padded = true};
+        t->source_size = t->dense_size = t->pixels_size = 0;
+        return;
+    }
     t->source_size = cg_tile_layout(p->simd, t->source_shape, p->source_layout,
                                     p->lanes == CG_LANES_GROUPS || p->method == CG_WINOGRAD, &t->source);
     t->dense_size =
@@ -86,13 +104,14 @@ bool cg_tiling_init(cg_tiling *t, const cg_pairing *p, const int64_t parts[CG_CU
     t->tiles = t->cells = 1;
     for (int i = 0; i < CG_AXES; i++)
         if (i != CG_C) {
-            t->spans[i] = span_of(&p->axes[i], t->sizes[i], lanes_are_cells(p, i));
+            t->spans[i] = span_of(p, i, t->sizes[i]);
             t->source_shape[i] = t->spans[i].segments * t->spans[i].length;
             t->dense_shape[i] = t->sizes[i] * p->axes[i].phases;
             t->tiles *= t->counts[i];
             t->cells *= t->sizes[i];
         }
     t->lines = t->cells / t->sizes[CG_W];
+    t->combs = comb_count(p, t->sizes[CG_W]);
     t->runs = t->lines;
     for (int i = CG_H;
          i >= CG_D && t->source_shape[i + 1] == t->sizes[i + 1] && t->dense_shape[i + 1] == t->sizes[i + 1];

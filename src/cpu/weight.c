@@ -20,12 +20,15 @@ enum {
     CALL_PIXELS = 256,
     PIXELS_PER_TOTAL = 1 << 16,
     STRIPS_PER_TOTAL = 512,
+    MOST_STREAMED_STRIPS = 4 * STRIPS_PER_TOTAL, /* in a tile, which no cache bounds */
     PARTS_PER_WORKER = 4,
+    PARTIAL_BYTES_PER_WORKER = 512 << 10,
     ADDED_AT_ONCE = 2048
 };
 
 static const double CYCLES_PER_TILE = 400, CYCLES_PER_WRITTEN_WEIGHT = 1, CYCLES_PER_ADDED_WEIGHT = 0.7,
                     CYCLES_PER_CHAIN = 10;
+static const double SPLITTING_SHARE = 0.01; /* of the time, for adding more partial gradients than needed */
 
 static int64_t part_count(const cg_tiling *t) {
     return t->counts[CG_C] * t->counts[CG_CUT_PANELS] * t->counts[CG_CUT_UNITS];
@@ -36,14 +39,14 @@ static int64_t block_count(const cg_tiling *t) { return t->sizes[CG_CUT_UNITS] *
 static int64_t block_size(const cg_tiling *t) { return cg_filters_size(&t->pairing, t->sizes[CG_C]); }
 static int64_t part_size(const cg_tiling *t) { return block_count(t) * block_size(t); }
 
-static int64_t strip_count(const cg_tiling *t, int64_t lines, int64_t width) {
-    const int64_t strip = t->pairing.simd->strip;
-    return lines * (width / strip + width % strip / CG_TAIL_STRIP + width % CG_TAIL_STRIP);
+static int64_t strip_count(const cg_tiling *t) {
+    const int64_t strip = t->pairing.simd->strip, width = cg_ceil_div(t->sizes[CG_W], t->combs);
+    return t->lines * t->combs * (width / strip + width % strip / CG_TAIL_STRIP + width % CG_TAIL_STRIP);
 }
 
 static int64_t tiles_per_total(const cg_tiling *t) {
     if (t->pairing.method == CG_SLIDING)
-        return cg_ceil_div(STRIPS_PER_TOTAL, strip_count(t, t->lines, t->sizes[CG_W]));
+        return cg_ceil_div(STRIPS_PER_TOTAL, strip_count(t));
     return cg_ceil_div(PIXELS_PER_TOTAL, cg_max(t->cells, CALL_PIXELS));
 }
 
@@ -52,14 +55,30 @@ static double summing_cycles(const cg_tiling *t) {
     const cg_pairing *p = &t->pairing;
     const double taps = cg_tiling_taps(t), blocks = (double)(block_count(t) * p->points);
     if (p->method == CG_SLIDING) {
-        const double chains = taps / (double)cg_chain_taps(&p->axes[CG_W]);
-        return blocks *
-               ((double)t->cells * (1 + fmax(taps / 2, chains)) +
-                (double)strip_count(t, t->lines, t->sizes[CG_W]) * (taps + chains * CYCLES_PER_CHAIN));
+        const double chains = taps / (double)cg_chain_taps(t);
+        return blocks * ((double)t->cells * (1 + fmax(taps / 2, chains)) +
+                         (double)strip_count(t) * (taps + chains * CYCLES_PER_CHAIN));
     }
     const double rows = taps * (double)t->sizes[CG_C], width = (double)t->cells / (double)t->runs;
     const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
     return 2 * rows + blocks * calls * cg_product_cycles(p, rows, (double)t->runs / calls, width);
+}
+
+/* As many as keep the threads busy; then more, while they cost little, so that a slow thread holds up no
+ * other. */
+static int64_t split_count(const cg_tiling *t, int64_t workers, double tile_cycles) {
+    const int64_t parts = part_count(t), wanted = PARTS_PER_WORKER * workers;
+    if (workers == 1 || parts >= wanted)
+        return 1;
+    const double most_by_time =
+        SPLITTING_SHARE * tile_cycles * (double)t->tiles / (CYCLES_PER_ADDED_WEIGHT * (double)part_size(t));
+    const int64_t most_by_size =
+        workers * PARTIAL_BYTES_PER_WORKER / (parts * part_size(t) * t->pairing.simd->bytes);
+    const double most = fmin(most_by_time, (double)cg_min(most_by_size, t->tiles));
+    int64_t splits = cg_min(workers / cg_gcd(workers, parts), t->tiles);
+    while (splits * parts < wanted && (double)(2 * splits) <= most)
+        splits *= 2;
+    return splits;
 }
 
 bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
@@ -67,8 +86,9 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     const cg_pairing *p = &t->pairing;
     const int64_t gradients = problem->per_sample ? p->axes[CG_N].cells : 1, parts = part_count(t);
     const int64_t tiles = cg_max(t->tiles / gradients, 1), part_bytes = part_size(t) * p->simd->bytes;
-    const bool enough = !s->shares || problem->per_sample || parts >= (int64_t)PARTS_PER_WORKER * s->workers;
-    s->splits = enough ? 1 : cg_min(s->workers / cg_gcd(s->workers, parts), tiles);
+    const double phase = CYCLES_PER_TILE + summing_cycles(t);
+    const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
+    s->splits = s->shares && !problem->per_sample ? split_count(t, s->workers, tile) : 1;
     s->tasks = parts * gradients * s->splits;
     s->bytes[CG_OWN_FILTERS] = part_bytes;
     s->bytes[CG_TOTALS] = s->splits == 1 && tiles > tiles_per_total(t) ? part_bytes : 0;
@@ -79,14 +99,13 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
         s->bytes[CG_ROWS] = cg_tap_rows_bytes(p);
     }
 
-    const double phase = CYCLES_PER_TILE + summing_cycles(t);
-    const double tile = cg_source_cycles(t) + cg_dense_cycles(t) + (double)p->phases * phase;
     const double weights = (double)part_size(t) * (double)parts * (double)gradients;
     s->cycles =
         tile * (double)s->tasks * (double)cg_ceil_div(tiles, s->splits) + weights * CYCLES_PER_WRITTEN_WEIGHT;
     s->serial_cycles =
         s->splits == 1 ? 0 : weights * (double)s->splits * CYCLES_PER_ADDED_WEIGHT / s->workers;
-    return !problem->per_sample || t->sizes[CG_N] == 1;
+    return (!problem->per_sample || t->sizes[CG_N] == 1) &&
+           (!p->streams || strip_count(t) <= MOST_STREAMED_STRIPS);
 }
 
 static bool is_empty(const cg_part *q) { return q->source.count == 0 || q->dense.count == 0; }
@@ -141,7 +160,7 @@ static void multiply_points(const cg_tiling *t, cg_product product, int64_t colu
 static void foresee(cg_worker *worker, const cg_part *q, int64_t tile) {
     const cg_tiling *t = worker->job->tiling;
     cg_ahead_clear(&worker->ahead);
-    if (tile == t->tiles || cg_pairing_streams(&t->pairing))
+    if (tile == t->tiles || t->pairing.streams)
         return;
     const cg_site site = cg_tiling_site(t, tile);
     cg_foresee_source(worker, &site, &q->source);
@@ -161,14 +180,14 @@ typedef struct stage {
 /* Sliding is only ever paired forward, where there is one phase. */
 static void correlate_tile(cg_worker *worker, const cg_part *q, const stage *k, char *sums) {
     const cg_tiling *t = worker->job->tiling;
-    cg_slide slide = {.unit_step = block_size(t), .ahead = &worker->ahead};
+    cg_slide slide = {.unit_step = block_size(t), .units = q->units, .ahead = &worker->ahead};
     slide.b = sums;
-    cg_site_chains(t, &k->site, 0, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
-                   cg_worker_region(worker, CG_ROWS), &slide);
-    slide.cells[CG_C] = q->units * t->pairing.unit_groups;
-    const int64_t strips = q->units * strip_count(t, t->lines, slide.cells[CG_W]);
-    cg_ahead_pace(slide.ahead, strips * slide.row_count * slide.chain_count);
-    t->pairing.simd->correlate(&slide);
+    cg_ahead_pace(slide.ahead, q->units * strip_count(t));
+    for (int64_t comb = 0; comb < t->combs; comb++) {
+        cg_site_chains(t, &k->site, 0, comb, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
+                       cg_worker_region(worker, CG_ROWS), &slide);
+        t->pairing.simd->correlate(&slide);
+    }
 }
 
 static void multiply_phase(cg_worker *worker, const cg_part *q, const stage *k, int64_t phase, char *sums) {
