@@ -222,6 +222,16 @@ CG_API cg_fallback cg_plan_fallback(const cg_plan *plan, const char **advice);
 CG_API cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace,
                              size_t workspace_bytes, void *stream);
 
+#define CG_MAX_TOGETHER 3
+
+/* As cg_plan_create and cg_plan_run, for several gradients of one layer. Where it is bound by memory, one
+ * kernel then computes two or three of them, and reads grad_output once; those calls get the same plan, which
+ * runs only in their company. Destroy each entry of `plans`; after a failure all are NULL. One workspace, as
+ * large as the largest plan's, serves all. No result may overlap a tensor of another call. */
+CG_API cg_status cg_plans_create(int32_t count, const cg_conv *const *convs, void *stream, cg_plan **plans);
+CG_API cg_status cg_plans_run(int32_t count, cg_plan *const *plans, const cg_conv *const *convs,
+                              void *workspace, size_t workspace_bytes, void *stream);
+
 /* ---- Batch norm ---- */
 
 /* With xhat = (input - mean) * invstd, and sums over every axis but the channels. The last four passes are

@@ -9,6 +9,7 @@ target_sources(convgrad_objects PRIVATE
     geometry.c
     hint.c
     interrupt.c
+    joint.c
     lock.c
     lower.c
     materialize.c

@@ -11,10 +11,6 @@
 static const cg_operand_names input_names = CG_OPERAND_NAMES("input");
 static const cg_operand_names grad_output_names = CG_OPERAND_NAMES("grad_output");
 
-static bool reads_input(cg_pass pass) { return pass != CG_GRAD_INPUT && pass != CG_GRAD_BIAS; }
-static bool reads_weight(cg_pass pass) { return pass == CG_FORWARD || pass == CG_GRAD_INPUT; }
-static bool reads_grad_output(cg_pass pass) { return pass != CG_FORWARD; }
-
 static cg_status check_options(const cg_conv *conv) {
     if (!conv)
         return CG_FAIL(CG_INVALID_VALUE, "conv is NULL");
@@ -45,15 +41,15 @@ static cg_status check_operand(const cg_tensor *tensor, const char *name, cg_cal
 
 static cg_status check_tensors(const cg_conv *conv, cg_call *call) {
     const char *first = NULL;
-    if (reads_input(conv->pass))
+    if (cg_pass_reads_input(conv->pass))
         CG_TRY(check_operand(&conv->input, "input", call, &first));
     else if (conv->pass == CG_GRAD_INPUT)
         CG_TRY(cg_tensor_check_shape(&conv->input, "input_size"));
-    if (reads_weight(conv->pass))
+    if (cg_pass_reads_weight(conv->pass))
         CG_TRY(check_operand(&conv->weight, "weight", call, &first));
     else
         CG_TRY(cg_tensor_check_shape(&conv->weight, "weight_size"));
-    if (reads_grad_output(conv->pass))
+    if (cg_pass_reads_grad_output(conv->pass))
         return check_operand(&conv->grad_output, "grad_output", call, &first);
     return conv->bias.dtype == CG_ABSENT ? CG_OK : check_operand(&conv->bias, "bias", call, &first);
 }
@@ -78,12 +74,12 @@ static cg_status check_operands(const cg_conv *conv, cg_call *call) {
     const bool exchanged = conv->transposed && !bias_pass;
     cg_operand *input = exchanged ? &problem->y : &problem->x,
                *output = exchanged ? &problem->x : &problem->y;
-    if (reads_input(conv->pass))
+    if (cg_pass_reads_input(conv->pass))
         CG_TRY(cg_operand_from(&conv->input, conv->input_edits, geometry->batched, &input_names, &call->site,
                                input));
     else if (!bias_pass)
         input->view = cg_tensor_outline(&conv->input, geometry->batched);
-    if (reads_grad_output(conv->pass))
+    if (cg_pass_reads_grad_output(conv->pass))
         CG_TRY(cg_operand_from(&conv->grad_output, conv->grad_output_edits, geometry->batched,
                                &grad_output_names, &call->site, output));
     else
@@ -92,8 +88,8 @@ static cg_status check_operands(const cg_conv *conv, cg_call *call) {
     if (bias_pass)
         problem->w = (cg_view){.shape = {output->view.shape[CG_C], 1, 1, 1, 1}};
     else
-        problem->w = reads_weight(conv->pass) ? cg_tensor_view(&conv->weight, true)
-                                              : cg_tensor_outline(&conv->weight, true);
+        problem->w = cg_pass_reads_weight(conv->pass) ? cg_tensor_view(&conv->weight, true)
+                                                      : cg_tensor_outline(&conv->weight, true);
     if (conv->pass == CG_FORWARD && conv->bias.dtype != CG_ABSENT)
         problem->bias = cg_tensor_view(&conv->bias, false);
     return cg_lower_operation(conv, geometry, problem);

@@ -14,6 +14,10 @@ typedef struct cg_call {
     cg_problem problem;
 } cg_call;
 
+static inline bool cg_pass_reads_input(cg_pass pass) { return pass != CG_GRAD_INPUT && pass != CG_GRAD_BIAS; }
+static inline bool cg_pass_reads_weight(cg_pass pass) { return pass == CG_FORWARD || pass == CG_GRAD_INPUT; }
+static inline bool cg_pass_reads_grad_output(cg_pass pass) { return pass != CG_FORWARD; }
+
 /* Checks all of `conv`, and fills in everything. */
 cg_status cg_call_check(const cg_conv *conv, cg_call *call);
 

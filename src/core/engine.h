@@ -51,6 +51,9 @@ typedef struct cg_family {
 
     void (*release)(void *state); /* NULL if there is no state */
 
+    /* Whether it is offered problems with riders (cg_riders), which come whole and unstaged. */
+    bool takes_riders;
+
     bool last_resort; /* it serves every problem, slowly */
 } cg_family;
 

@@ -1,9 +1,9 @@
 /* The public calls that plan and run: check, canonical problem, plan, run. */
-#include "core/call.h"
+#include "core/plan.h"
+
 #include "core/choose.h"
 #include "core/error.h"
 #include "core/integer.h"
-#include "core/plan_cache.h"
 #include "core/registry.h"
 
 #include <stdlib.h>
@@ -29,23 +29,27 @@ static cg_status build_plan(const cg_request *request, const cg_problem *problem
     return CG_OK;
 }
 
-static cg_status plan_call(cg_call *call, void *stream, cg_plan **plan) {
+void cg_request_of(const cg_call *call, cg_request *request) {
     const cg_conv *conv = call->conv;
-    const cg_backend *backend = cg_backend_of(call->problem.device);
-    call->problem.threads = backend->threads(conv->threads);
     const int64_t limit =
         conv->workspace_limit > CG_MAX_ELEMENTS ? CG_MAX_ELEMENTS : (int64_t)conv->workspace_limit;
     /* Timing could pick another order of summation in another process. */
-    const bool benchmark = conv->benchmark && !conv->deterministic;
-    cg_request request = {call->problem, cg_current_overrides(), cg_max(limit - ALIGNMENT_SLACK, 0),
-                          conv->engine, benchmark};
-    cg_problem_strip(&request.problem);
+    *request = (cg_request){call->problem, cg_current_overrides(), cg_max(limit - ALIGNMENT_SLACK, 0),
+                            conv->engine, conv->benchmark && !conv->deterministic};
+    cg_problem_strip(&request->problem);
+}
+
+cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan) {
+    const cg_backend *backend = cg_backend_of(call->problem.device);
+    call->problem.threads = backend->threads(call->conv->threads);
+    cg_request request;
+    cg_request_of(call, &request);
     *plan = cg_plan_cache_find(&request);
     if (*plan)
         return CG_OK;
 
     CG_TRY(backend->enter(call->problem.device.index));
-    if (benchmark && (call->site.unbound || !cg_can_time(&call->problem, stream))) {
+    if (request.benchmark && (call->site.unbound || !cg_can_time(&call->problem, stream))) {
         request.benchmark = false;
         *plan = cg_plan_cache_find(&request);
     }
@@ -60,7 +64,7 @@ cg_status cg_plan_create(const cg_conv *conv, void *stream, cg_plan **plan) {
     *plan = NULL;
     cg_call call;
     CG_TRY(cg_call_check(conv, &call));
-    return plan_call(&call, stream, plan);
+    return cg_plan_call(&call, stream, plan);
 }
 
 size_t cg_plan_workspace(const cg_plan *plan) {
@@ -79,8 +83,7 @@ static void restore_numbers(const cg_operand *planned, cg_operand *operand) {
         operand->shift = (cg_term){.kind = CG_TERM_NUMBER, .number = 0};
 }
 
-/* Makes the call's problem the planned one with pointers, if that is all that differs. */
-static cg_status match_plan(const cg_plan *plan, cg_call *call) {
+cg_status cg_plan_match(const cg_plan *plan, cg_call *call) {
     if (call->site.unbound)
         return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", call->site.unbound);
     cg_problem planned = plan->request.problem, *problem = &call->problem;
@@ -114,26 +117,34 @@ static cg_status run_entered(const cg_plan *plan, const cg_call *call, char *wor
     return cg_schedule_run(&plan->schedule, &call->problem, workspace, stream);
 }
 
+cg_status cg_plan_check_workspace(const cg_plan *plan, const void *workspace, size_t workspace_bytes) {
+    const size_t given = workspace ? workspace_bytes : 0, needed = cg_plan_workspace(plan);
+    if (given < needed)
+        return CG_FAIL(CG_INVALID_VALUE, "workspace has %zu bytes, but the plan needs %zu", given, needed);
+    return CG_OK;
+}
+
+cg_status cg_plan_run_matched(const cg_plan *plan, const cg_call *call, void *workspace, void *stream) {
+    const cg_backend *backend = cg_backend_of(call->problem.device);
+    CG_TRY(backend->enter(call->problem.device.index));
+    const cg_status status = run_entered(plan, call, plan->schedule.workspace ? workspace : NULL, stream);
+    backend->leave();
+    return status;
+}
+
 cg_status cg_plan_run(const cg_plan *plan, const cg_conv *conv, void *workspace, size_t workspace_bytes,
                       void *stream) {
     if (!plan)
         return CG_FAIL(CG_INVALID_VALUE, "plan is NULL");
     cg_call call;
     CG_TRY(cg_call_check(conv, &call));
-    CG_TRY(match_plan(plan, &call));
-    const size_t given = workspace ? workspace_bytes : 0, needed = cg_plan_workspace(plan);
-    if (given < needed)
-        return CG_FAIL(CG_INVALID_VALUE, "workspace has %zu bytes, but the plan needs %zu", given, needed);
-
-    const cg_backend *backend = cg_backend_of(call.problem.device);
-    CG_TRY(backend->enter(call.problem.device.index));
-    const cg_status status = run_entered(plan, &call, needed ? workspace : NULL, stream);
-    backend->leave();
-    return status;
+    CG_TRY(cg_plan_match(plan, &call));
+    CG_TRY(cg_plan_check_workspace(plan, workspace, workspace_bytes));
+    return cg_plan_run_matched(plan, &call, workspace, stream);
 }
 
 static cg_status run_with_own_workspace(const cg_plan *plan, cg_call *call, void *stream) {
-    CG_TRY(match_plan(plan, call));
+    CG_TRY(cg_plan_match(plan, call));
     const cg_backend *backend = cg_backend_of(call->problem.device);
     const cg_queue queue = cg_queue_for(&call->problem, stream, false);
     const size_t bytes = (size_t)plan->schedule.workspace;
@@ -152,7 +163,7 @@ cg_status cg_conv_run(const cg_conv *conv, void *stream) {
     cg_call call;
     cg_plan *plan = NULL;
     CG_TRY(cg_call_check(conv, &call));
-    CG_TRY(plan_call(&call, stream, &plan));
+    CG_TRY(cg_plan_call(&call, stream, &plan));
     const cg_status status = run_with_own_workspace(plan, &call, stream);
     cg_plan_destroy(plan);
     return status;

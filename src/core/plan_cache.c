@@ -68,6 +68,13 @@ cg_plan *cg_plan_cache_add(cg_plan *plan) {
     return shared;
 }
 
+cg_plan *cg_plan_share(cg_plan *plan) {
+    cg_core_lock();
+    plan->references++;
+    cg_core_unlock();
+    return plan;
+}
+
 void cg_plan_destroy(cg_plan *plan) {
     if (!plan)
         return;

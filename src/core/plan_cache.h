@@ -19,4 +19,7 @@ cg_plan *cg_plan_cache_find(const cg_request *request);
  * thread, if it was quicker. The plan used longest ago makes room. */
 cg_plan *cg_plan_cache_add(cg_plan *plan);
 
+/* Another reference to a plan. */
+cg_plan *cg_plan_share(cg_plan *plan);
+
 #endif

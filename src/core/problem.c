@@ -1,6 +1,6 @@
 #include "core/problem.h"
 
-_Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) + 3 * sizeof(cg_view) +
+_Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) + 6 * sizeof(cg_view) +
                                          11 * sizeof(int64_t) + 8 * sizeof(bool),
                "cg_problem is compared by its bytes, so it must have no padding");
 
@@ -44,7 +44,10 @@ void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]) {
     }
     *views++ = &problem->w;
     *views++ = &problem->bias;
-    *views = &problem->norms;
+    *views++ = &problem->norms;
+    *views++ = &problem->also.x;
+    *views++ = &problem->also.filters;
+    *views = &problem->also.bias;
 }
 
 static void strip_edits(cg_operand *operand) {

@@ -25,6 +25,13 @@ typedef enum cg_op {
     CG_OP_NORMS    /* writes norms from x and y; w has a shape only */
 } cg_op;
 
+/* Other gradients that a CG_OP_WEIGHT overwrites, from the same reading of y; mostly absent. With any of them
+ * there are no picks, and the result is neither compact nor per sample. See core/joint.c. */
+typedef struct cg_riders {
+    cg_view x, filters; /* the gradient of x, which has x's shape, and the weight that it comes from */
+    cg_view bias;       /* as the w of a CG_OP_BIAS */
+} cg_riders;
+
 typedef struct cg_problem {
     cg_op op;
     cg_device device;
@@ -35,6 +42,7 @@ typedef struct cg_problem {
     cg_view w;
     cg_view bias;  /* optional: [1, channels of the result, 1, 1, 1] */
     cg_view norms; /* [N, 1, 1, 1, 1] */
+    cg_riders also;
 
     int64_t groups;
     int64_t stride[CG_MAX_SPATIAL], dilation[CG_MAX_SPATIAL], pad[CG_MAX_SPATIAL];
@@ -66,7 +74,12 @@ static inline bool cg_problem_reduces(const cg_problem *problem) {
     return problem->op != CG_OP_FORWARD && problem->op != CG_OP_DATA;
 }
 
-enum { CG_PROBLEM_VIEWS = 9 };
+static inline bool cg_problem_also_x(const cg_problem *problem) { return problem->also.x.dtype != CG_ABSENT; }
+static inline bool cg_problem_also_bias(const cg_problem *problem) {
+    return problem->also.bias.dtype != CG_ABSENT;
+}
+
+enum { CG_PROBLEM_VIEWS = 12 };
 
 /* Lists every view in the problem, absent ones too. */
 void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]);

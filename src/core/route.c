@@ -209,6 +209,11 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
     cg_problem problem = request->problem;
     cg_route whole = {
         .engine = engine, .family = family, .limit = request->limit, .slicing = cg_slicing_whole(&problem)};
+    if (cg_problem_also_x(&problem) || cg_problem_also_bias(&problem)) {
+        if (family->takes_riders && judge(request, &whole) == FITS)
+            insert(routes, &whole);
+        return;
+    }
     cg_estimate estimate = {0};
     if (within_reach(family, &problem) && family->estimate(&problem, (size_t)request->limit, &estimate)) {
         const bool starved = estimate.workspace > (size_t)request->limit;

@@ -126,9 +126,12 @@ static void describe(cg_schedule *schedule, const cg_problem *problem) {
     char slices[48] = "";
     if (count > 1)
         (void)snprintf(slices, sizeof slices, ", in %" PRId64 " slices", count);
-    (void)snprintf(schedule->description, sizeof schedule->description, "%s%s%s%s%s",
+    static const char *const riders[2][2] = {{"", ", with grad_bias"},
+                                             {", with grad_input", ", with grad_input and grad_bias"}};
+    (void)snprintf(schedule->description, sizeof schedule->description, "%s%s%s%s%s%s",
                    route->family ? route->family->name : "fill", detail[0] ? " " : "", detail,
-                   route->staging ? ", staged" : "", slices);
+                   route->staging ? ", staged" : "", slices,
+                   riders[cg_problem_also_x(problem)][cg_problem_also_bias(problem)]);
 }
 
 cg_status cg_schedule_prepare(const cg_request *request, const cg_route *route, int variant,

@@ -50,6 +50,8 @@ endforeach()
 add_emulated_test(dense_samples 90 kernel=dense-weight pass=weight per_sample=1 plain=1 count=12 scale=4 seed=8)
 add_emulated_test(dense_thin 90 kernel=dense-image layer=thin plain=1 type=bf16 count=15 scale=4 seed=7)
 add_emulated_test(dense_parts 90 kernel=dense-image type=bf16 n=2 c=20 k=12 pass=input size=300 taps=48 pad=5)
+add_emulated_test(dense_packed 90 kernel=dense-weight type=bf16 n=2 c=192 k=128 pass=weight size=14x14 taps=3 pad=1
+                  layout=last dy.channels=quarter dy.scale=channel)
 add_emulated_test(dense_rounds 90 kernel=dense-weight type=f32 tf32=1 n=2 c=8 k=8 pass=weight size=60000 taps=1)
 add_emulated_test(depthwise 90 kernel=depthwise layer=depthwise count=50 scale=5 seed=6)
 add_emulated_test(depthwise_parts 90 kernel=depthwise type=bf16 n=2 c=10 k=10 groups=10 pass=weight size=28x28
@@ -64,6 +66,8 @@ add_emulated_test(copy 90 pass=materialize count=100 seed=5)
 
 add_test(NAME emulated.plans COMMAND test_plans cuda)
 emulate(emulated.plans)
+add_test(NAME emulated.together COMMAND test_together cuda)
+emulate(emulated.together)
 add_test(NAME emulated.norm COMMAND test_norm cuda)
 emulate(emulated.norm CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_SPLIT_LANES = 16 };
+enum { WARP = 32, MOST_SPLIT_LANES = 16 };
 
 /* Below this, not even the smallest tile's partial fits. */
 enum { LEAST_WORKSPACE = 4096 };
@@ -43,6 +43,9 @@ static int64_t result_count(const cg_problem *problem) {
 static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg_weight_tiling tilings[2]) {
     const cg_operand *x = &problem->x, *y = &problem->y;
     const size_t lists = lists_bytes(problem);
+    /* A bias gradient is a plain sum, which nobody expects TF32 to round. */
+    if (cg_problem_also_x(problem) || (cg_problem_also_bias(problem) && problem->allow_tf32))
+        return 0;
     if (problem->op != CG_OP_WEIGHT || cg_problem_is_compact(problem) || !cg_tile_serves(problem) ||
         (x->picks[CG_N].kind != CG_PICK_ALL && y->picks[CG_N].kind != CG_PICK_ALL) ||
         result_count(problem) > INT32_MAX || limit < lists + LEAST_WORKSPACE)
@@ -79,6 +82,7 @@ static void define_weight_tile(cg_defines *defines, const cg_weight_tiling *t, c
     cg_define(defines, "TILE_K", t->tile_k);
     cg_define(defines, "TILE_C", t->tile_c);
     cg_define(defines, "FUSED", t->fused);
+    cg_define(defines, "BIAS", cg_problem_also_bias(problem));
     cg_define(defines, "X_GATHERS", t->x.box.gathers);
     cg_define(defines, "Y_GATHERS", t->y.gathers || t->packs);
 }
@@ -189,7 +193,11 @@ static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_probl
                                .accumulate = problem->accumulate,
                                .result = w->data,
                                .result_strides = {problem->sample_stride, w->strides[0], w->strides[1],
-                                                  w->strides[CG_D], w->strides[CG_H], w->strides[CG_W]}};
+                                                  w->strides[CG_D], w->strides[CG_H], w->strides[CG_W]},
+                               .bias = problem->also.bias.data,
+                               .bias_stride = problem->also.bias.strides[0],
+                               .bias_type = problem->also.bias.dtype,
+                               .bias_column = cg_weight_tiling_bias_column(t, problem)};
 }
 
 /* Many partials a weight: read them in their own order, by several threads. Few: write in the result's order.
@@ -202,7 +210,9 @@ static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem
     while (args->split_lanes < MOST_SPLIT_LANES && args->split_lanes * 8 <= splits)
         args->split_lanes *= 2;
     args->taps_fastest = splits < 8 && has_taps_fastest(problem);
-    return (cg_launch){(uint32_t)cg_ceil_div(runs * args->split_lanes, DENSE_WEIGHT_SUM_THREADS),
+    args->bias_block = (int32_t)cg_ceil_div(runs * args->split_lanes, DENSE_WEIGHT_SUM_THREADS);
+    const int64_t bias_threads = cg_problem_also_bias(problem) ? problem->w.shape[0] * WARP : 0;
+    return (cg_launch){(uint32_t)(args->bias_block + cg_ceil_div(bias_threads, DENSE_WEIGHT_SUM_THREADS)),
                        DENSE_WEIGHT_SUM_THREADS, .early = true};
 }
 
@@ -227,4 +237,4 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     return t->delivers ? CG_OK : cg_kernel_launch(s->sum, sums, &args, stream);
 }
 
-const cg_family cg_cuda_dense_weight_family = {"dense-weight", true, estimate, prepare, run, free};
+const cg_family cg_cuda_dense_weight_family = {"dense-weight", true, estimate, prepare, run, free, true};

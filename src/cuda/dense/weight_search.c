@@ -132,6 +132,8 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
     /* Poorly aligned rows need more shared memory than the nominal ones did. */
     for (int i = 0; i < s.ranking.count; i++) {
         *found = s.kept[s.ranking.slots[i]];
+        if (cg_problem_also_bias(problem) && cg_weight_tiling_bias_column(found, &merged) < 0)
+            continue;
         if (cg_weight_tiling_lay_out(found, &merged, s.gpu) &&
             cg_weight_tiling_share(found, &merged, s.gpu, limit) && rank-- == 0)
             return true;

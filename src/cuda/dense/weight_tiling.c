@@ -16,7 +16,8 @@ enum { CONSUMER_REGISTERS = 32, ROW_TILE_REGISTERS = 10 };
 
 bool cg_weight_tiling_hold(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu) {
     const int *taps = t->block_taps;
-    const int64_t rows = (int64_t)taps[0] * (t->fused ? 1 : taps[1]) * taps[2] * t->tile_c;
+    const int64_t rows =
+        (int64_t)taps[0] * (t->fused ? 1 : taps[1]) * taps[2] * t->tile_c + cg_problem_also_bias(problem);
     const int64_t columns = (int64_t)(t->fused ? taps[1] : 1) * t->tile_k;
     const int64_t tiles = cg_ceil_div(rows, CG_PRODUCT_ROWS);
     if (columns > CG_WIDEST_PRODUCT || tiles > (int64_t)CG_MOST_CONSUMERS * MOST_ROW_TILES)
@@ -50,6 +51,17 @@ int64_t cg_weight_tiling_rows(const cg_weight_tiling *t, const cg_problem *probl
         return y_rows;
     *first = cg_clamp(-problem->pad[1], 0, x_rows - 1);
     return cg_clamp(y_rows - problem->pad[1] + cg_problem_reach(problem, 1) - 1, *first + 1, x_rows) - *first;
+}
+
+int cg_weight_tiling_bias_column(const cg_weight_tiling *t, const cg_problem *problem) {
+    if (!t->fused)
+        return 0;
+    int64_t first = 0;
+    int step = 1;
+    const int64_t rows = cg_weight_tiling_rows(t, problem, &first, &step);
+    const int64_t top = first + problem->pad[1] - (cg_problem_reach(problem, 1) - 1);
+    const int64_t tap = cg_min(cg_floor_div(-top, step), t->block_taps[1] - 1);
+    return tap >= 0 && top + tap * step + rows >= problem->y.view.shape[CG_H] ? (int)tap * t->tile_k : -1;
 }
 
 static bool gathers(const cg_weight_tiling *t, const cg_operand *operand) {

@@ -56,6 +56,9 @@ cg_operand cg_weight_tiling_y(const cg_weight_tiling *tiling, const cg_problem *
 int64_t cg_weight_tiling_rows(const cg_weight_tiling *tiling, const cg_problem *problem, int64_t *first,
                               int *step);
 
+/* The first of tile_k columns of the matrix whose tap meets every row of y; negative if there is none. */
+int cg_weight_tiling_bias_column(const cg_weight_tiling *tiling, const cg_problem *problem);
+
 /* The tiling with the best forecast (rank 0), or a later one. False if there is none. One that `gathers`
  * takes only the chosen channels; the others multiply all, and what is not chosen is dropped from the sums.
  */

@@ -1,5 +1,5 @@
 /* The families "depthwise" and "depthwise-band": layers whose groups have one input channel each. The first
- * serves all three passes, and the second writes images on tensor cores. */
+ * serves all three passes, the gradients also together, and the second writes images on tensor cores. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,8 +14,18 @@ typedef struct plan {
     cg_depthwise_tiling tiling;
 } plan;
 
+static cg_problem bias_problem(const cg_problem *problem) {
+    return (cg_problem){
+        .op = CG_OP_BIAS, .device = problem->device, .y = problem->y, .w = problem->also.bias};
+}
+
+/* The weight's partials, then the bias's. */
 static size_t workspace_of(const cg_problem *problem, const cg_depthwise_tiling *tiling) {
-    return problem->op == CG_OP_WEIGHT ? cg_gradient_workspace(problem, tiling->splits) : 0;
+    const size_t bytes = problem->op == CG_OP_WEIGHT ? cg_gradient_workspace(problem, tiling->splits) : 0;
+    if (!cg_problem_also_bias(problem))
+        return bytes;
+    const cg_problem bias = bias_problem(problem);
+    return bytes + cg_gradient_workspace(&bias, tiling->splits);
 }
 
 static bool estimate(const cg_problem *problem, size_t limit, bool banded, cg_estimate *forecast) {
@@ -48,8 +58,9 @@ static cg_status prepare_tiling(const cg_problem *problem, size_t limit, const c
     const cg_defines defines = cg_depthwise_defines(problem, &tiling->form);
     static const char *const sources[][2] = {{"depthwise_image.cu", "depthwise_image"},
                                              {"depthwise_weight.cu", "depthwise_weight"},
+                                             {"depthwise_backward.cu", "depthwise_backward"},
                                              {"depthwise_band.cu", "depthwise_band"}};
-    const char *const *source = sources[tiling->form.banded ? 2 : weight];
+    const char *const *source = sources[tiling->form.banded ? 3 : weight + cg_problem_also_x(problem)];
     CG_TRY(cg_kernel_get(gpu, source[0], source[1], &defines, &self.kernel));
 
     /* The compiler may have left room for more blocks than the allowance of registers promised. */
@@ -128,27 +139,36 @@ static void place_boxes(const cg_problem *problem, const cg_depthwise_tiling *ti
 static cg_status run(const void *state, const cg_problem *problem, void *workspace, void *stream) {
     const plan *self = state;
     const cg_depthwise_tiling *tiling = &self->tiling;
+    const cg_view *filters = cg_problem_also_x(problem) ? &problem->also.filters : &problem->w;
     cg_depthwise_args args = {.tile_count = tiling->tile_count,
                               .patch_count = tiling->patch_count,
                               .owners = tiling->owners,
                               .team = tiling->team,
                               .splits = tiling->splits,
                               .stage_bytes = tiling->stage_bytes,
-                              .weight = problem->w.data,
+                              .weight = filters->data,
                               .bias = problem->bias.dtype == CG_ABSENT ? NULL : problem->bias.data,
                               .bias_stride = problem->bias.strides[CG_C],
-                              .bias_type = (int32_t)problem->bias.dtype};
+                              .bias_type = (int32_t)problem->bias.dtype,
+                              .x_result = problem->also.x.data};
     place_boxes(problem, tiling, &args);
     for (int axis = 0; axis < CG_AXES; axis++) {
         args.tiles[axis] = cg_divisor_of(tiling->tiles[axis]);
         args.patches[axis] = small_divisor(axis == CG_C ? tiling->patched.size[CG_C] / tiling->form.vector
                                                         : tiling->patches[axis]);
-        args.weight_strides[axis] = problem->w.strides[axis];
+        args.weight_strides[axis] = filters->strides[axis];
     }
     if (problem->op == CG_OP_WEIGHT)
         args.result = cg_gradient_of(problem, tiling->splits, workspace);
+    if (cg_problem_also_bias(problem)) {
+        const cg_problem bias = bias_problem(problem);
+        char *partials =
+            workspace ? (char *)workspace + cg_gradient_workspace(problem, tiling->splits) : NULL;
+        args.bias_result = cg_gradient_of(&bias, tiling->splits, partials);
+    }
     CG_TRY(cg_kernel_launch(self->kernel, launch_of(tiling), &args, stream));
-    return cg_gradient_finish(self->adder, &args.result, stream);
+    CG_TRY(cg_gradient_finish(self->adder, &args.result, stream));
+    return cg_problem_also_bias(problem) ? cg_gradient_finish(self->adder, &args.bias_result, stream) : CG_OK;
 }
 
 static bool estimate_plain(const cg_problem *problem, size_t limit, cg_estimate *forecast) {
@@ -167,6 +187,7 @@ static cg_status prepare_banded(const cg_problem *problem, size_t limit, int var
     return prepare(problem, limit, true, variant, prepared);
 }
 
-const cg_family cg_cuda_depthwise_family = {"depthwise", true, estimate_plain, prepare_plain, run, free};
+const cg_family cg_cuda_depthwise_family = {"depthwise", true, estimate_plain, prepare_plain, run,
+                                            free,        true};
 const cg_family cg_cuda_depthwise_band_family = {"depthwise-band", true, estimate_banded,
                                                  prepare_banded,   run,  free};

@@ -40,6 +40,24 @@ static bool is_served(const cg_operand *operand) {
            !cg_term_is_spatial(&operand->shift);
 }
 
+/* The first tap of an axis that meets no padding before x. */
+static int64_t first_inner_tap(const cg_problem *problem, int spatial) {
+    return cg_max(cg_ceil_div(problem->pad[spatial], problem->dilation[spatial]), 0);
+}
+
+/* kernels/depthwise_backward.cu writes x's gradient as if it were x, and sums y along one tap. */
+static bool can_write_all(const cg_problem *problem) {
+    const cg_view *x = &problem->x.view, *result = &problem->also.x;
+    for (int s = 0; cg_problem_also_bias(problem) && s < CG_MAX_SPATIAL; s++) {
+        const int64_t tap = first_inner_tap(problem, s), last = problem->y.view.shape[CG_D + s] - 1;
+        if (tap >= problem->w.shape[CG_D + s] ||
+            last * problem->stride[s] + tap * problem->dilation[s] - problem->pad[s] >= x->shape[CG_D + s])
+            return false;
+    }
+    return problem->w.shape[CG_N] == problem->groups && result->dtype == x->dtype &&
+           result->alignment >= x->alignment && cg_same_bytes(result->strides, x->strides, sizeof x->strides);
+}
+
 static bool is_depthwise(const cg_problem *problem) {
     const cg_dtype dtype = cg_problem_dtype(problem);
     if (problem->op == CG_OP_BIAS || problem->op == CG_OP_NORMS || problem->w.shape[CG_C] != 1 ||
@@ -53,7 +71,8 @@ static bool is_depthwise(const cg_problem *problem) {
             problem->dilation[s] > MOST_REACH || cg_problem_reach(problem, s) > MOST_REACH ||
             cg_abs(problem->pad[s]) > MOST_EXTENT / 2)
             return false;
-    return is_served(&problem->x) && is_served(&problem->y);
+    return is_served(&problem->x) && is_served(&problem->y) &&
+           (!cg_problem_also_x(problem) || can_write_all(problem));
 }
 
 static bool runs_along(const cg_problem *problem, int axis) {
@@ -67,7 +86,7 @@ static cg_depthwise_axis axis_of(const cg_problem *problem, int axis) {
     if (axis < CG_D)
         return (cg_depthwise_axis){1, 1, 1, 1, 1, 0, 1, 0};
     const int s = axis - CG_D, taps = (int)problem->w.shape[axis], stride = (int)problem->stride[s];
-    const bool data = problem->op == CG_OP_DATA;
+    const bool data = cg_depthwise_is_data(problem);
     const int up = data ? stride : 1;
     const int64_t start = data ? problem->pad[s] + 1 - cg_problem_reach(problem, s) : -problem->pad[s];
     const int origin = (int)cg_floor_div(start, up);
@@ -180,10 +199,12 @@ static bool allow_registers(const cg_problem *problem, cg_depthwise_form *form) 
         cg_axis_window(d) * cg_axis_window(h) > MOST_WINDOW_ROWS)
         return false;
     int patch = cg_form_patch_values(form);
+    const int row = form->vector * (int)cg_min(cg_axis_window(w), w->patch * w->taps);
+    if (cg_problem_also_x(problem))
+        return cg_form_parts(form) == 1 && allow(form, 2 * (cg_form_part_values(form) + patch) + row);
     if (problem->op == CG_OP_WEIGHT) /* a row of y is held only while the taps pass over it */
         patch = patch / h->patch *
                 (int)cg_min(h->patch, d->part > 1 ? h->patch : (h->part - 1) * h->dilation / h->down + 1);
-    const int row = form->vector * (int)cg_min(cg_axis_window(w), w->patch * w->taps);
     return allow(form, cg_form_part_values(form) + patch + row);
 }
 
@@ -287,7 +308,7 @@ static void define_axis(cg_defines *defines, char letter, const cg_depthwise_axi
 }
 
 cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_form *form) {
-    const bool data = problem->op == CG_OP_DATA;
+    const bool data = cg_depthwise_is_data(problem);
     cg_defines defines = {0};
     cg_define(&defines, "TYPE", cg_problem_dtype(problem));
     cg_define(&defines, "DATA", data);
@@ -303,5 +324,11 @@ cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_fo
     cg_define(&defines, "MOST_THREADS", cg_form_most_threads(form));
     for (int s = 0; s < CG_MAX_SPATIAL; s++)
         define_axis(&defines, "DHW"[s], &form->axes[CG_D + s]);
+    static const char *const bias_taps[] = {"BIAS_D", "BIAS_H", "BIAS_W"};
+    const bool bias = cg_problem_also_bias(problem);
+    cg_define(&defines, "BIAS", bias);
+    for (int s = 0; cg_problem_also_x(problem) && s < CG_MAX_SPATIAL; s++)
+        cg_define(&defines, bias_taps[s],
+                  bias ? problem->w.shape[CG_D + s] - 1 - first_inner_tap(problem, s) : 0);
     return defines;
 }

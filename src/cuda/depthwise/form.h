@@ -28,12 +28,21 @@ int cg_depthwise_forms(const cg_problem *problem, bool banded, cg_depthwise_form
 
 cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_form *form);
 
+/* Whether patches lie in x, and their windows in y. */
+static inline bool cg_depthwise_is_data(const cg_problem *problem) {
+    return problem->op == CG_OP_DATA || cg_problem_also_x(problem);
+}
+
+static inline bool cg_depthwise_writes_image(const cg_problem *problem) {
+    return problem->op != CG_OP_WEIGHT || cg_problem_also_x(problem);
+}
+
 static inline const cg_operand *cg_depthwise_source(const cg_problem *problem) {
-    return problem->op == CG_OP_DATA ? &problem->y : &problem->x;
+    return cg_depthwise_is_data(problem) ? &problem->y : &problem->x;
 }
 
 static inline const cg_operand *cg_depthwise_patched(const cg_problem *problem) {
-    return problem->op == CG_OP_DATA ? &problem->x : &problem->y;
+    return cg_depthwise_is_data(problem) ? &problem->x : &problem->y;
 }
 
 static inline int cg_axis_parts(const cg_depthwise_axis *axis) {

@@ -79,6 +79,10 @@ static cost patch_cost(const cg_problem *problem, const cg_depthwise_tiling *til
 
     cost part = {cg_form_products(form) + loads + rows * (1 + columns * form->vector * unpacking),
                  loads * cycles_per_load * conflicts(tiling)};
+    if (cg_problem_also_x(problem)) {
+        part.instructions += cg_form_products(form) + accesses * STORE_COST + values;
+        part.bank_cycles += accesses * cycles_per_load;
+    }
     if (problem->op == CG_OP_WEIGHT)
         return (cost){part.instructions + PATCH_COST + accesses + values * unpacking,
                       part.bank_cycles + accesses * cycles_per_load};
@@ -150,8 +154,11 @@ static tile_cost cost_of_tile(const cg_problem *problem, const cg_depthwise_tili
         instructions += box_instructions(tiling, patched, &tiling->patched);
         stalls += box_stalls(tiling, &patched->view, &tiling->patched);
     }
-    const double traffic = box_traffic(tiling, &source->view, &tiling->source, false) +
-                           box_traffic(tiling, &patched->view, &tiling->patched, problem->op != CG_OP_WEIGHT);
+    double traffic = box_traffic(tiling, &source->view, &tiling->source, false);
+    if (problem->op == CG_OP_WEIGHT)
+        traffic += box_traffic(tiling, &patched->view, &tiling->patched, false);
+    if (cg_depthwise_writes_image(problem))
+        traffic += box_traffic(tiling, &patched->view, &tiling->patched, true);
     return (tile_cost){fmax(LATENCY, stalls * STALL + instructions), warps * instructions / SCHEDULERS,
                        warps * rounds * patch.bank_cycles +
                            (double)tiling->stage_bytes / (BANK_CHUNKS * CG_CHUNK_BYTES),

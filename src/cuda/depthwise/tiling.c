@@ -128,7 +128,7 @@ static void count_shared(const cg_problem *problem, cg_depthwise_tiling *tiling)
         (int)cg_ceil_div(cg_form_part_values(form) * (int)sizeof(float), CG_CHUNK_BYTES) | 1;
     const int64_t owner_bytes =
         form->banded ? cg_band_filter_bytes(form) : (int64_t)turns * filter_chunks * CG_CHUNK_BYTES;
-    const int64_t filter_bytes = weight ? 0 : tiling->owners * owner_bytes;
+    const int64_t filter_bytes = cg_depthwise_writes_image(problem) ? tiling->owners * owner_bytes : 0;
     tiling->filter_bytes = (int)cg_min(filter_bytes, INT32_MAX / 2);
     tiling->stage_bytes = tiling->source.bytes + (weight ? tiling->patched.bytes : 0);
     const int sums_bytes = weight ? CG_DEPTHWISE_ROUND * (tiling->threads + 1) * (int)sizeof(float) : 0;

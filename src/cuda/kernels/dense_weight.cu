@@ -9,7 +9,7 @@
 
 constexpr int ROUND_TILES = ceil_div(DENSE_WEIGHT_ROUND_STEPS, STEPS);
 
-static_assert(CONSUMERS * ROW_TILES * 64 >= MATRIX_ROWS, "the consumers hold every row");
+static_assert(CONSUMERS * ROW_TILES * 64 >= PARTIAL_ROWS, "the consumers hold every row");
 
 /* A block's tile of weights, and its pixel tiles: first, first + step, ... */
 struct share {

@@ -36,6 +36,12 @@ typedef struct dense_weight_args {
     int32_t taps_fastest; /* whether neighbouring threads take neighbouring taps, else channels */
     void *result;
     int64_t result_strides[6]; /* sample, y channel, x channel, then the taps */
+
+    /* For the bias gradient, which the blocks of the sum from `bias_block` on write. */
+    void *bias;
+    int64_t bias_stride;
+    int32_t bias_type, bias_block;
+    int32_t bias_column; /* where the columns start that have met all of y */
 } dense_weight_args;
 
 #endif

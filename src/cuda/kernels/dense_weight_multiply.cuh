@@ -65,7 +65,7 @@ struct consumer {
         float *first = partial + lane % 4 * 2 * PARTIAL_PITCH + row;
         for_sums([&](float &sum, int rows, int columns) {
             float *place = first + columns * PARTIAL_PITCH + rows;
-            if (row + rows < MATRIX_ROWS)
+            if (row + rows < PARTIAL_ROWS)
                 *place = ADD ? *place + sum : sum;
         });
     }
@@ -86,6 +86,15 @@ struct consumer {
         }
     }
 
+    /* Puts ones in the words of the thread that has the BIAS_ROW. */
+    METHOD void fill_bias_row(int tile, uint32_t (&a)[4]) const {
+        constexpr uint32_t ONES = TYPE == FLOAT32 ? 0x3f800000 : (TYPE == BFLOAT16 ? 0x3f803f80 : 0x3c003c00);
+        constexpr int HALF = BIAS_ROW / 8 % 2;
+        if (BIAS && tile == BIAS_ROW / 64 % ROW_TILES &&
+            first_row + tile * 64 + HALF * 8 + lane / 4 == BIAS_ROW)
+            a[HALF] = a[HALF + 2] = ONES;
+    }
+
     METHOD void load_a(const char *x, int step, a_words (&a)[ROW_TILES]) const {
         x += step / ROW_STEPS * X_ROWS_PER_ROW * X_LINE_BYTES + step % ROW_STEPS * STEP_PIXELS * PIXEL_BYTES;
 #pragma unroll
@@ -97,8 +106,9 @@ struct consumer {
                 for (int word = 0; word < 4; word++)
                     a[tile][HIGH][word] =
                         load_word(x + word / 2 * (STEP_PIXELS / 2) * PIXEL_BYTES, x_offsets[tile][word % 2]);
-                ready_a<false>(a[tile]);
             }
+            fill_bias_row(tile, a[tile][HIGH]);
+            ready_a<false>(a[tile]);
         }
     }
 

@@ -5,7 +5,8 @@
  * chosen is known only on the device, so the shares are worked out here, alike by both kernels.
  *
  * A tile is a matrix whose rows are (taps, x channel) and whose columns are y's channels. If FUSED, the taps
- * along the height belong to the columns instead, last tap first. A partial holds it column by column. */
+ * along the height belong to the columns instead, last tap first. With BIAS, one more row stands for an x of
+ * ones, and so sums y. A partial holds the matrix column by column. */
 #pragma once
 
 #include "dense_weight_args.h"
@@ -19,7 +20,8 @@ constexpr int TAP_GROUPS = TAP_GROUPS_D * TAP_GROUPS_H * TAP_GROUPS_W;
 constexpr int ROW_TAPS_H = FUSED ? 1 : BLOCK_H;
 constexpr int MATRIX_ROWS = BLOCK_D * ROW_TAPS_H * BLOCK_W * TILE_C;
 constexpr int MATRIX_COLUMNS = (FUSED ? BLOCK_H : 1) * TILE_K;
-constexpr int PARTIAL_PITCH = (MATRIX_ROWS + 7) / 8 * 8; /* whole sectors */
+constexpr int BIAS_ROW = MATRIX_ROWS, PARTIAL_ROWS = MATRIX_ROWS + BIAS;
+constexpr int PARTIAL_PITCH = (PARTIAL_ROWS + 7) / 8 * 8; /* whole sectors */
 constexpr int PARTIAL_FLOATS = PARTIAL_PITCH * MATRIX_COLUMNS;
 
 /* Block = (split * results + result) * tiles + tile, so that blocks which read the same pixels run together.

@@ -3,7 +3,7 @@
  * A thread takes RUN weights of one filter, spread evenly over it, and so finds the filter's place once.
  * `split_lanes` threads share those weights: each takes every split_lanes-th partial, and the first adds the
  * others' sums. A weight that is not chosen is zero, and products across the groups of a bundle are never
- * looked at. */
+ * looked at. With BIAS, the last blocks overwrite the bias gradient, a warp for each channel. */
 #include "chosen.cuh"
 #include "dense_weight_split.cuh"
 
@@ -79,8 +79,29 @@ DEVICE void add_lanes(int lanes, uint32_t lane, uint32_t block_runs, float (&sum
             sums[r] += shared[r][threadIdx.x + other * block_runs];
 }
 
+DEVICE void sum_bias(const dense_weight_args &args) {
+    const uint32_t channel = ((blockIdx.x - args.bias_block) * DENSE_WEIGHT_SUM_THREADS + threadIdx.x) / WARP;
+    join_stream();
+    if (channel >= (uint32_t)args.y.channels)
+        return;
+    const weight_split split = split_weights(args);
+    const uint32_t bundle = channel / split.y_channels, k = channel % split.y_channels;
+    const uint32_t tile = (bundle * split.y_tiles + k / TILE_K) * split.x_tiles * TAP_GROUPS;
+    const float *first = args.partials + (int64_t)tile * PARTIAL_FLOATS +
+                         (args.bias_column + k % TILE_K) * PARTIAL_PITCH + BIAS_ROW;
+    float sum = 0;
+    for (uint32_t i = threadIdx.x % WARP; i < split.splits; i += WARP)
+        sum += first[(int64_t)i * split.tiles * PARTIAL_FLOATS];
+    for (int distance = WARP / 2; distance; distance /= 2)
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    if (threadIdx.x % WARP == 0)
+        store_any(args.bias, args.bias_type, channel * args.bias_stride, sum);
+}
+
 extern "C" __global__ void __launch_bounds__(DENSE_WEIGHT_SUM_THREADS)
     dense_weight_sum(const __grid_constant__ dense_weight_args args) {
+    if (BIAS && blockIdx.x >= (uint32_t)args.bias_block)
+        return sum_bias(args);
     const uint32_t block_runs = DENSE_WEIGHT_SUM_THREADS >> (__ffs(args.split_lanes) - 1);
     const uint32_t lane = threadIdx.x >> (__ffs(block_runs) - 1);
     const uint32_t count = args.group_x_channels * TAPS, spacing = (count + RUN - 1) / RUN;

@@ -45,7 +45,7 @@ typedef struct cg_box_args {
 
 typedef struct cg_depthwise_args {
     cg_box_args source;
-    cg_box_args patched; /* the result, or for the weight gradient y */
+    cg_box_args patched; /* the result; for the weight gradient y, or x in depthwise_backward.cu */
     cg_divisor tiles[CG_DEPTHWISE_AXES];
     cg_small_divisor patches[CG_DEPTHWISE_AXES]; /* in a tile; along the channels, its threads */
     int64_t tile_count;                          /* that the splits of one job share */
@@ -58,7 +58,8 @@ typedef struct cg_depthwise_args {
     int32_t bias_type, filters; /* where the filters are in shared memory */
 
     /* Weight gradient */
-    cg_gradient_args result;
+    cg_gradient_args result, bias_result;
+    char *x_result; /* depthwise_backward.cu: it has x's strides */
 } cg_depthwise_args;
 
 #endif

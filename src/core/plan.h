@@ -1,0 +1,21 @@
+/* The steps of planning and running one checked call. */
+#ifndef CG_CORE_PLAN_H
+#define CG_CORE_PLAN_H
+
+#include "core/call.h"
+#include "core/plan_cache.h"
+
+void cg_request_of(const cg_call *call, cg_request *request);
+
+/* A reference to the call's plan, from the cache or new. */
+cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan);
+
+/* Makes the call's problem the planned one with pointers, if that is all that differs. */
+cg_status cg_plan_match(const cg_plan *plan, cg_call *call);
+
+cg_status cg_plan_check_workspace(const cg_plan *plan, const void *workspace, size_t workspace_bytes);
+
+/* Once the last two have succeeded. */
+cg_status cg_plan_run_matched(const cg_plan *plan, const cg_call *call, void *workspace, void *stream);
+
+#endif

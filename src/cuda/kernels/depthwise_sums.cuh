@@ -1,0 +1,72 @@
+/* A thread's sums of the weight gradient and, with BIAS, of the bias's; and how a block adds them up. With
+ * DATA the taps are reversed. */
+#pragma once
+
+#include "depthwise_patch.cuh"
+#include "gradient.cuh"
+
+constexpr int TAP_SUMS = PART_TAPS * VECTOR, SUMS = TAP_SUMS + (BIAS ? VECTOR : 0);
+
+struct thread_sums {
+    part_values taps;
+    float bias[VECTOR];
+
+    METHOD float entry(int number) const {
+        const int tap = number / VECTOR, v = number % VECTOR;
+        return number < TAP_SUMS ? taps[tap / (PART_H * TAPS_W)][tap / TAPS_W % PART_H][tap % TAPS_W][v]
+                                 : bias[v];
+    }
+};
+
+/* Hands over entry `number` of an owner's sums, unless it lies beyond the channels or the filter. */
+DEVICE void deliver_sum(const cg_depthwise_args &args, job self, int owner, int number, float value) {
+    const int in_tile = take_digit(owner, args.patches[CHANNEL]) * VECTOR + number % VECTOR;
+    const int channel = self.channel_tile * args.patched.size[CHANNEL] + in_tile;
+    if (BIAS && number >= TAP_SUMS) {
+        if (channel < args.patched.extent[CHANNEL] && owner == 0) /* every part has the same sum */
+            deliver(args.bias_result, self.split, channel, value);
+        return;
+    }
+    const int tap = DATA ? PART_TAPS - 1 - number / VECTOR : number / VECTOR;
+    const int tap_d = owner / height::parts * PART_D + tap / (PART_H * TAPS_W);
+    const int tap_h = owner % height::parts * PART_H + tap / TAPS_W % PART_H;
+    const int64_t filter = (int64_t)self.sample * args.patched.extent[CHANNEL] + channel;
+    if (channel < args.patched.extent[CHANNEL] && tap_d < TAPS_D && tap_h < TAPS_H)
+        deliver(args.result, self.split, ((filter * TAPS_D + tap_d) * TAPS_H + tap_h) * TAPS_W + tap % TAPS_W,
+                value);
+}
+
+/* Adds up each team's entries of one round, which lie in shared memory by thread. A few lanes share each. */
+static __device__ __noinline__ void finish_round(const cg_depthwise_args &args, job self, int first) {
+    const float *shared = (const float *)(dynamic_shared() + args.scratch);
+    const int totals = lesser<int>(CG_DEPTHWISE_ROUND, SUMS - first) * args.owners;
+    int lanes = 1;
+    while (lanes < WARP && lanes < args.team && 2 * lanes * totals <= (int)blockDim.x)
+        lanes *= 2;
+    for (int start = 0; start < totals; start += blockDim.x / lanes) {
+        const int total = start + threadIdx.x / lanes, owner = total % args.owners,
+                  entry = total / args.owners;
+        float sum = 0;
+        for (int member = threadIdx.x % lanes; total < totals && member < args.team; member += lanes)
+            sum += shared[entry * (blockDim.x + 1) +
+                          (LAST ? member * args.owners + owner : owner * args.team + member)];
+        for (int distance = lanes / 2; distance; distance /= 2)
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        if (total < totals && threadIdx.x % lanes == 0)
+            deliver_sum(args, self, owner, first + entry, sum);
+    }
+}
+
+DEVICE void finish(const cg_depthwise_args &args, job self, const thread_sums &sums) {
+    float *shared = (float *)(dynamic_shared() + args.scratch);
+#pragma unroll
+    for (int first = 0; first < SUMS; first += CG_DEPTHWISE_ROUND) {
+        __syncthreads();
+#pragma unroll
+        for (int entry = 0; entry < CG_DEPTHWISE_ROUND; entry++)
+            if (first + entry < SUMS)
+                shared[entry * (blockDim.x + 1) + threadIdx.x] = sums.entry(first + entry);
+        __syncthreads();
+        finish_round(args, self, first);
+    }
+}

@@ -1,0 +1,169 @@
+/* cg_plans_create and cg_plans_run: a layer's three gradients against the oracle, and their refusals.
+ *
+ *     test_together [cuda [random cases of each kind]] */
+#include "support/check.h"
+#include "support/device.h"
+#include "support/draw.h"
+#include "support/trial.h"
+
+enum { INPUT, WEIGHT, BIAS, PASSES };
+enum { DEFAULT_CASES = 6 };
+
+typedef struct backward {
+    call *calls[PASSES];
+    operand own_grad_outputs[PASSES]; /* set aside, as all read the weight gradient's */
+    const cg_conv *convs[PASSES];
+    cg_plan *plans[PASSES];
+    buffer workspace;
+    int64_t bytes;
+} backward;
+
+static void backward_create(const test_case *t, backward *b) {
+    static const cg_pass passes[PASSES] = {CG_GRAD_INPUT, CG_GRAD_WEIGHT, CG_GRAD_BIAS};
+    for (int i = 0; i < PASSES; i++) {
+        test_case own = *t;
+        own.pass = passes[i];
+        own.result_type = i == INPUT ? 0 : t->result_type;
+        case_settle(&own);
+        b->calls[i] = call_create(&own);
+        b->own_grad_outputs[i] = b->calls[i]->grad_output;
+        b->convs[i] = &b->calls[i]->conv;
+    }
+    for (int i = 0; i < PASSES; i++) {
+        b->calls[i]->grad_output = b->own_grad_outputs[WEIGHT];
+        b->calls[i]->conv.grad_output = b->convs[WEIGHT]->grad_output;
+        b->calls[i]->conv.grad_output_edits = b->convs[WEIGHT]->grad_output_edits;
+    }
+    CHECK_OK(cg_plans_create(PASSES, b->convs, NULL, b->plans));
+    b->bytes = 0;
+    for (int i = 0; i < PASSES; i++)
+        if ((int64_t)cg_plan_workspace(b->plans[i]) > b->bytes)
+            b->bytes = (int64_t)cg_plan_workspace(b->plans[i]);
+    CHECK(b->bytes <= t->limit);
+    b->workspace = buffer_create(b->bytes, call_guard_bytes(b->calls[WEIGHT]), 0, FILL_TINY);
+    memset(b->workspace.image + b->workspace.start, FILL_NAN, b->bytes);
+    buffer_upload(&b->workspace);
+}
+
+static void backward_destroy(backward *b) {
+    for (int i = 0; i < PASSES; i++) {
+        b->calls[i]->grad_output = b->own_grad_outputs[i];
+        call_destroy(b->calls[i]);
+        cg_plan_destroy(b->plans[i]);
+    }
+    buffer_destroy(&b->workspace);
+}
+
+static cg_status backward_run(const backward *b) {
+    return cg_plans_run(PASSES, b->plans, b->convs, b->workspace.memory + b->workspace.start, b->bytes, NULL);
+}
+
+/* Returns a bit for each pass that shared the weight gradient's plan. */
+static unsigned compare_with_oracle(const test_case *t) {
+    backward b;
+    backward_create(t, &b);
+    CHECK_OK(backward_run(&b));
+    unsigned riders = 0;
+    for (int i = 0; i < PASSES; i++) {
+        riders |= (unsigned)(i != WEIGHT && b.plans[i] == b.plans[WEIGHT]) << (unsigned)i;
+        if (trial_judge(b.calls[i], b.plans[i]).verdict != PASSED) {
+            case_write(stderr, &b.calls[i]->t);
+            DIE("\nfailed in %s", cg_plan_kernel(b.plans[i]));
+        }
+    }
+    CHECK(buffer_is_intact(&b.workspace, 0, b.workspace.start) &&
+          buffer_is_intact(&b.workspace, b.workspace.start + b.bytes, b.workspace.bytes));
+    backward_destroy(&b);
+    return riders;
+}
+
+static test_case case_from(const char *line) {
+    test_case t = default_case;
+    case_read(&t, line);
+    return t;
+}
+
+static bool on_gpu(void) { return device_in_use().kind == CG_DEVICE_CUDA; }
+
+static const char DEPTHWISE[] = "type=bf16 n=2 c=24 k=24 groups=24 size=14x15 taps=3 pad=1 layout=last";
+
+static void test_which_gradients_ride(void) {
+    enum { X = 1U << INPUT, B = 1U << BIAS };
+    static const struct {
+        const char *line;
+        unsigned riders;
+    } layers[] = {
+        {DEPTHWISE, X | B},
+        {"type=f32 n=2 c=6 k=6 groups=6 size=17x20 taps=3 pad=1 stride=2 dy.scale=channel", X | B},
+        {"type=f32 n=2 c=6 k=6 groups=6 size=99 taps=4 pad=3", X}, /* no tap meets all of grad_output */
+        {"type=f16 n=2 c=4 k=8 groups=4 size=16x16 taps=3 pad=1", B},
+        {"type=bf16 result_type=f32 n=2 c=3 k=32 size=20x32 taps=3 pad=1 layout=last", B},
+        {"type=f32 n=2 c=8 k=16 size=20x32 taps=3", B},
+        {"type=f32 tf32=1 n=2 c=8 k=16 size=20x32 taps=3", 0},
+        {"type=f32 n=2 c=6 k=6 groups=6 size=9x9 taps=3 dy.channels=mask", 0},
+    };
+    for (size_t i = 0; i < COUNT_OF(layers); i++) {
+        const test_case t = case_from(layers[i].line);
+        const unsigned riders = compare_with_oracle(&t);
+        if (riders != (on_gpu() ? layers[i].riders : 0))
+            DIE("%s: the riders are %u", layers[i].line, riders);
+    }
+}
+
+static void test_random_layers(int64_t layer, const char *pinned, int count) {
+    const draw_options options = {.layer = layer, .plain = true, .scale = 4, .pinned = pinned};
+    rng r = {(uint64_t)layer};
+    int shared = 0;
+    for (int i = 0; i < count; i++) {
+        const test_case t = draw_case(&options, &r);
+        shared += compare_with_oracle(&t) != 0;
+    }
+    printf("%s: %d of %d shared a kernel\n", pinned, shared, count);
+    CHECK((shared > 0) == on_gpu());
+}
+
+static void expect_refusal(const backward *b, cg_status status, const char *words) {
+    if (status != CG_INVALID_VALUE || !strstr(cg_last_error(), words))
+        DIE("status %d and '%s', instead of '%s'", status, cg_last_error(), words);
+    CHECK(device_wait());
+    for (int i = 0; i < PASSES; i++)
+        CHECK(buffer_is_intact(&b->calls[i]->result.storage, 0, b->calls[i]->result.storage.bytes));
+}
+
+static void test_refusals(void) {
+    const test_case t = case_from(DEPTHWISE);
+    backward b;
+    backward_create(&t, &b);
+    cg_conv *input = &b.calls[INPUT]->conv, *bias = &b.calls[BIAS]->conv;
+    const cg_conv right_input = *input, right_bias = *bias;
+    cg_plan *none[PASSES + 1] = {0};
+
+    expect_refusal(&b, cg_plans_create(PASSES + 1, b.convs, NULL, none), "count is 4");
+    expect_refusal(&b, cg_plans_create(PASSES, NULL, NULL, none), "convs is NULL");
+    expect_refusal(&b, cg_plans_run(PASSES, none, b.convs, NULL, 0, NULL), "plans[0] is NULL");
+    input->result.data = b.convs[WEIGHT]->input.data;
+    expect_refusal(&b, backward_run(&b), "convs[0] overlaps a tensor of convs[1]");
+    *input = right_input;
+    bias->accumulate = true;
+    expect_refusal(&b, backward_run(&b), "differs");
+    *bias = right_bias;
+    bias->result.data = NULL;
+    expect_refusal(&b, backward_run(&b), "data");
+    *bias = right_bias;
+    if (on_gpu()) {
+        input->grad_output = b.own_grad_outputs[INPUT].data.tensor;
+        expect_refusal(&b, backward_run(&b), "convs[0] was planned to share a kernel");
+        expect_refusal(&b, cg_plan_run(b.plans[WEIGHT], b.convs[WEIGHT], NULL, 0, NULL), "differs");
+    }
+    backward_destroy(&b);
+}
+
+int main(int argc, char **argv) {
+    device_choose(argc > 2 ? 2 : argc, argv);
+    const int count = argc > 2 ? (int)strtol(argv[2], NULL, 10) : DEFAULT_CASES;
+    test_which_gradients_ride();
+    test_refusals();
+    test_random_layers(LAYER_DEPTHWISE, "pass=weight", count);
+    test_random_layers(LAYER_ANY, "pass=weight type=bf16 result_type=f32", count);
+    return EXIT_SUCCESS;
+}
