@@ -30,15 +30,29 @@ static bool allocate_results(cg_py_call *call) {
     return true;
 }
 
-static bool plan(cg_py_call *call) {
-    cg_status status = CG_OK;
-    PyThreadState *thread = PyEval_SaveThread();
+/* The wanted passes, side by side as the library takes them. */
+typedef struct party {
+    int32_t count;
+    const cg_conv *convs[CG_PY_MAX_PASSES];
+    cg_plan *plans[CG_PY_MAX_PASSES];
+} party;
+
+static party party_of(cg_py_call *call) {
+    party wanted = {0};
     FOR_EACH_WANTED_PASS(call) {
-        status = cg_plan_create(&pass->conv, call->stream, &pass->plan);
-        if (status != CG_OK)
-            break;
+        wanted.convs[wanted.count] = &pass->conv;
+        wanted.plans[wanted.count++] = pass->plan;
     }
+    return wanted;
+}
+
+static bool plan(cg_py_call *call) {
+    party wanted = party_of(call);
+    PyThreadState *thread = PyEval_SaveThread();
+    const cg_status status = cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
     PyEval_RestoreThread(thread);
+    cg_plan **next = wanted.plans;
+    FOR_EACH_WANTED_PASS(call) { pass->plan = *next++; }
     return cg_py_check(status);
 }
 
@@ -58,14 +72,10 @@ static bool run(cg_py_call *call) {
         if (!cg_py_warn_of_fallback(pass->plan))
             return false;
     }
-    cg_status status = CG_OK;
+    const party wanted = party_of(call);
     PyThreadState *thread = PyEval_SaveThread();
-    FOR_EACH_WANTED_PASS(call) {
-        status =
-            cg_plan_run(pass->plan, &pass->conv, call->workspace.data, call->workspace_bytes, call->stream);
-        if (status != CG_OK)
-            break;
-    }
+    const cg_status status = cg_plans_run(wanted.count, wanted.plans, wanted.convs, call->workspace.data,
+                                          call->workspace_bytes, call->stream);
     PyEval_RestoreThread(thread);
     if (!cg_py_check(status))
         return false;

@@ -50,7 +50,7 @@ static span span_of(const cg_tensor *tensor) {
     return all;
 }
 
-/* The library sees one pass at a time, so it cannot tell that one would spoil another's operand or result. */
+/* One pass must not spoil another's operand or result. The library's own check knows no names or edits. */
 static bool check_apart(const cg_py_arrays *arrays, const char *name, const cg_tensor *out) {
     span written = span_of(out);
     for (int i = 0; i < arrays->count; i++) {
