@@ -7,11 +7,15 @@
 /* Python's check takes the GIL, and may wait 5 ms for it. */
 enum { MILLISECONDS_BETWEEN_CHECKS = 100 };
 
+/* A tiny call asks only a few times, and is spared the clock. */
+enum { FREE_QUESTIONS = 4 };
+
 static _Atomic(cg_interrupt_check) installed;
 
 static _Thread_local struct {
     atomic_bool stopped;
-    int64_t due; /* of the next check; 0 until the call first asks */
+    int questions;
+    int64_t due; /* of the next check; 0 until the clock is first read */
     const atomic_bool *followed;
 } watch;
 
@@ -27,7 +31,13 @@ bool cg_interrupted(void) {
     if (atomic_load_explicit(cg_interrupt_flag(), memory_order_relaxed))
         return true;
     const cg_interrupt_check check = atomic_load_explicit(&installed, memory_order_relaxed);
-    if (!check || watch.followed || milliseconds() < watch.due)
+    if (!check || watch.followed)
+        return false;
+    if (watch.questions < FREE_QUESTIONS) {
+        watch.questions++;
+        return false;
+    }
+    if (milliseconds() < watch.due)
         return false;
     const bool started = watch.due != 0;
     watch.due = 0; /* the check may make calls of its own */
@@ -45,6 +55,7 @@ cg_status cg_interrupt_status(void) {
 
 void cg_interrupt_reset(void) {
     atomic_store_explicit(&watch.stopped, false, memory_order_relaxed);
+    watch.questions = 0;
     watch.due = 0;
 }
 

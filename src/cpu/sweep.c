@@ -4,6 +4,7 @@
  * there are few tiles or little scratch, each task packs its own instead. */
 #include <math.h>
 
+#include "core/interrupt.h"
 #include "cpu/chains.h"
 #include "cpu/filters.h"
 #include "cpu/pack.h"
@@ -323,7 +324,7 @@ static void sweep_tile(const void *context, int64_t task, int index) {
             next = stage_of(job, cg_min(task + 1, job->schedule->tasks - 1), 0);
         k.dense = dense;
         run_stage(&worker, &k, &next);
-        if (last)
+        if (last || cg_interrupted())
             break;
         k = next;
     }

@@ -55,10 +55,11 @@ static bool locate_pixel_of_y(const cg_problem *problem, const index5 x, const i
 static double forward_element(const cg_problem *problem, const index5 y) {
     double sum = 0;
     index5 w = {y[CG_C]}, x;
+    int64_t steps = 0;
     do {
         if (locate_x(problem, y, w, x))
             sum += cg_operand_value(&problem->x, x) * load(&problem->w, w);
-    } while (cg_index_advance(w, problem->w.shape, CG_C));
+    } while (advance(w, problem->w.shape, CG_C, &steps));
     return sum;
 }
 
@@ -66,12 +67,13 @@ static double data_element(const cg_problem *problem, const index5 x) {
     const int64_t columns = problem->w.shape[CG_C], rows = rows_per_group(problem);
     const int64_t first_row = x[CG_C] / columns * rows;
     double sum = 0;
-    for (int64_t row = first_row; row < first_row + rows; row++) {
+    for (int64_t row = first_row; row < first_row + rows && !cg_interrupted_at(row); row++) {
+        int64_t steps = 0;
         index5 w = {row, x[CG_C] % columns}, y = {x[CG_N], row};
         do {
             if (locate_pixel_of_y(problem, x, w, y))
                 sum += cg_operand_value(&problem->y, y) * load(&problem->w, w);
-        } while (cg_index_advance(w, problem->w.shape, CG_D));
+        } while (advance(w, problem->w.shape, CG_D, &steps));
     }
     return sum;
 }

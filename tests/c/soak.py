@@ -68,7 +68,7 @@ def run_share(
     options: argparse.Namespace, deadline: float, index: int, family: Family, count: int
 ) -> Counter[str]:
     seconds = deadline - time.monotonic()
-    if seconds < 1:
+    if seconds < 2:  # test_random counts whole seconds
         return Counter()
     command = [
         str(options.program),

@@ -46,6 +46,7 @@ def small_call_is_right(engine=None):
 IMAGE, VECTOR = ones(2**12, 32, 2**10, 2**10), np.ones(32, np.float32)
 ENDLESS = {
     "conv": lambda **options: cg.conv(ones(1, 2**10, 2**22), ones(1, 2**10, 2**10), **options),
+    "huge_filter": lambda **options: cg.conv(ones(1, 2**22, 2**13), ones(1, 2**22, 2**12), **options),
     "conv_input": lambda **options: cg.conv_input(
         (1, 1, 2**22), ones(2**10, 1, 2**10 + 1), ones(1, 2**10, 2**22), padding=2**9, **options
     ),
