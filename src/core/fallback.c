@@ -82,7 +82,7 @@ static void advise_limit(const cg_request *request, const cg_route *chosen, cg_a
         return;
     for (int64_t limit = MIB; limit <= HIGHEST_ADVISED_LIMIT; limit *= LIMIT_STEP) {
         const cg_route better = limit > request->limit ? fastest_within(*request, limit) : *chosen;
-        if (is_much_slower(chosen, &better) && !is_much_slower(&better, &best)) {
+        if (better.family && is_much_slower(chosen, &better) && !is_much_slower(&better, &best)) {
             advice->cause = CG_FALLBACK_WORKSPACE;
             (void)snprintf(
                 advice->text, sizeof advice->text,

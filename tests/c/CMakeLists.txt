@@ -7,7 +7,7 @@ add_library(test_support STATIC
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC convgrad Threads::Threads ${CMAKE_DL_LIBS} m)
 
-foreach(program errors extremes known norm plans random together)
+foreach(program errors extremes interrupt known norm plans random together)
     add_executable(test_${program} test_${program}.c)
     target_link_libraries(test_${program} PRIVATE test_support)
 endforeach()
@@ -22,7 +22,7 @@ function(add_random_test name)
     add_c_test(random.${name} test_random ${ARGN})
 endfunction()
 
-foreach(program errors extremes known plans together)
+foreach(program errors extremes interrupt known plans together)
     add_c_test(${program} test_${program})
 endforeach()
 add_c_test(norm test_norm)
