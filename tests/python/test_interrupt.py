@@ -88,11 +88,12 @@ def test_unfinished_sums_do_not_reach_the_running_statistics(alarm, request, thr
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
-    x, mean, var = torch.ones(()).half().expand(2**15, 1, 2**16), torch.zeros(1), torch.ones(1)
+    x = torch.tensor([0, 2]).half().repeat(2**15).expand(2**15, 1, 2**16)
+    mean, var = torch.full((2, 1), 5.0)
     alarm(stop)
     with pytest.raises(Stop):
         cg.batch_norm(x, mean, var, training=True, momentum=1.0, engine=engine)
-    assert (mean.item(), var.item()) in [(0, 1), (1, 0)]
+    assert (mean.item(), var.item()) in [(5, 5), pytest.approx((1, 1), abs=1e-4)]
 
 
 def test_a_handler_that_returns_lets_the_call_go_on_and_may_make_calls(alarm):
