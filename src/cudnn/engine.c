@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "cudnn/cost.h"
 #include "cudnn/plan.h"
+#include "runtime/driver.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -66,9 +67,13 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
 
     card *owner = &cards[problem->device.index];
     pthread_mutex_lock(&owner->lock);
+    /* Starting and planning allocate, which would spoil a graph capture, even another thread's. */
+    int mode = CG_CU_STREAM_CAPTURE_MODE_RELAXED;
+    (void)cg_driver.exchange_capture_mode(&mode);
     cg_status status = open_handle(owner);
     if (status == CG_OK)
         status = cg_cudnn_plan_build(plan, owner->handle, problem, &layer, limit, variant);
+    (void)cg_driver.exchange_capture_mode(&mode);
     pthread_mutex_unlock(&owner->lock);
     if (status != CG_OK) {
         release(plan);

@@ -56,6 +56,7 @@ typedef struct scene {
     cg_engine engine;
     const char *kernel; /* that must serve it */
     bool cold;          /* the disk cache is out of reach, until the call is repeated */
+    bool together;      /* it is first planned with its bias gradient */
 } scene;
 
 #define LAYER "n=3 c=16 k=16 size=12x16 taps=3 pad=1 "
@@ -81,14 +82,30 @@ static const scene gpu_scenes[] = {
     {BIAS "benchmark=1", CG_ENGINE_CUDA, ""},
     {LAYER "pass=forward type=bf16", CG_ENGINE_CUDA, "dense-image"},
     {LAYER "pass=weight type=bf16 dy.channels=quarter", CG_ENGINE_CUDA, "dense-weight"},
-    {LAYER "pass=input groups=16 n=1", CG_ENGINE_CUDA, "depthwise"},
+    {LAYER "pass=weight groups=16 n=1", CG_ENGINE_CUDA, "depthwise", .together = true},
     {"pass=norms type=f64 n=2 c=2 k=2 size=9 taps=3", CG_ENGINE_CUDA, "direct"},
     {LAYER "pass=forward", CG_ENGINE_CUDNN, "cudnn"},
     {NORM, CG_ENGINE_CUDA},
     {NULL},
 };
 
-static cg_status run(call *c) {
+static cg_status plan_together(cg_conv weight) {
+    weight.result.data = NULL;
+    cg_conv bias = weight;
+    bias.pass = CG_GRAD_BIAS;
+    CHECK_OK(cg_conv_result(&bias, &bias.result));
+    cg_plan *plans[2];
+    const cg_status status = cg_plans_create(2, (const cg_conv *const[]){&weight, &bias}, NULL, plans);
+    CHECK(plans[0] == plans[1] || steps > doomed); /* after a failure they may go apart */
+    for (int i = 0; i < 2; i++)
+        cg_plan_destroy(plans[i]);
+    return status;
+}
+
+static cg_status run(call *c, const scene *s) {
+    const cg_status planned = s->together ? plan_together(c->conv) : CG_OK;
+    if (planned != CG_OK)
+        return planned;
     if (c->t.pass != PASS_MATERIALIZE)
         return cg_conv_run(&c->conv, NULL);
     cg_norm norm = CG_NORM_INIT;
@@ -145,7 +162,7 @@ static cg_status run_failing(call *c, const attempt *a) {
     books->runs_out = runs_out;
     steps = 0;
     doomed = a->step;
-    const cg_status status = run(c);
+    const cg_status status = run(c, a->scene);
     doomed = -1;
     books->runs_out = NULL;
     CHECK(!a->scene->cold || setenv("CONVGRAD_CACHE_DIR", cache, 1) == 0);
@@ -174,7 +191,7 @@ static int try_failure(const void *argument) {
         if (steps <= a->step || status != CG_OUT_OF_MEMORY || !explained)
             DIE("%s: step %ld gives status %d: %s", s->line, a->step, status, cg_last_error());
         CHECK(books->launches > 0 || buffer_is_intact(&c->result.storage, 0, c->result.storage.bytes));
-        CHECK_OK(run(c));
+        CHECK_OK(run(c, s));
     }
     if (s->kernel)
         check_convolution(c, s);

@@ -30,7 +30,7 @@ void cudnnGetLastErrorString(char *text, size_t bytes) { text[0] = '\0'; }
 
 cg_cudnn_enum cudnnCreate(cg_cudnn_handle *handle) {
     MAY_RUN_OUT();
-    if (emulator_current_card() < 0 || cudnnGetVersion() == 0)
+    if (emulator_current_card() < 0 || emulator_spoils_capture() || cudnnGetVersion() == 0)
         return CG_CUDNN_STATUS_NOT_INITIALIZED;
     *handle = &handles[emulator_current_card()];
     return CG_CUDNN_STATUS_SUCCESS;

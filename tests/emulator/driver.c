@@ -182,6 +182,8 @@ int cuModuleLoadData(void **module, const void *image) {
     MAY_RUN_OUT();
     if (!contexts_pushed)
         return INVALID_CONTEXT;
+    if (emulator_spoils_capture())
+        return NOT_SUPPORTED;
     if (memcmp(header->e_ident, ELFMAG, SELFMAG) != 0)
         return INVALID_IMAGE;
     void *library = header->e_machine == EM_CUDA ? NULL : open_image(header);
@@ -325,7 +327,17 @@ int cuStreamIsCapturing(void *stream, int *capture_status) {
     return answer(capture_status, CG_CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
-int cuThreadExchangeStreamCaptureMode(int *mode) { return SUCCESS; }
+static _Thread_local int capture_mode;
+
+bool emulator_spoils_capture(void) {
+    return ledger.capturing && capture_mode != CG_CU_STREAM_CAPTURE_MODE_RELAXED;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    const int before = capture_mode;
+    capture_mode = *mode;
+    return answer(mode, before);
+}
 
 int cuEventCreate(void **event, unsigned flags) {
     MAY_RUN_OUT();

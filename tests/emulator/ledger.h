@@ -22,6 +22,9 @@ typedef struct emulator_ledger {
     /* Memory, events, NVRTC's programs, cuDNN's descriptors, and modules that have given no kernel. */
     atomic_int held;
 
+    /* As if some thread were capturing a graph: loading a kernel or starting cuDNN needs the relaxed mode. */
+    bool capturing;
+
     atomic_int kernels, launches;
     emulator_stream default_streams[EMULATOR_MOST_CARDS];
 } emulator_ledger;
@@ -36,6 +39,8 @@ int emulator_current_card(void);
 /* For the emulator itself. */
 
 static inline bool emulator_runs_out(void) { return ledger.runs_out && ledger.runs_out(); }
+
+bool emulator_spoils_capture(void);
 
 int emulator_setting(const char *variable, int usual);
 

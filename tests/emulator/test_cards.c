@@ -67,6 +67,7 @@ static void *work(void *stream) {
 static void test_threads_on_every_card(void) {
     emulator_stream streams[2 * CARDS] = {{1}, {0}, {1}, {0}};
     pthread_t threads[COUNT_OF(streams)];
+    ledger.capturing = true;
     work(&(emulator_stream){1}); /* compiles, once for all */
     for (size_t i = 0; i < COUNT_OF(streams); i++)
         CHECK(pthread_create(&threads[i], NULL, work, &streams[i]) == 0);
