@@ -10,6 +10,7 @@
 enum {
     USUAL_CACHE = 512 << 10,
     LARGEST_CACHE = 2 << 20,
+    ROOMY_BYTES = 700 << 10,
     RESERVE_PER_THREAD = 3 << 19,
     MOST_RESERVE = 31 << 20, /* if that can do: from 32 MiB on, glibc maps fresh pages for every call */
     MOST_TILE_ELEMENTS = 1 << 28
@@ -17,6 +18,7 @@ enum {
 
 static const double WAKE_SECONDS = 3e-6, LEAST_RESERVING_SECONDS = 1e-4;
 static const double CACHE_SHARE = 0.7;     /* of the second level, for a worker's tiles */
+static const double ROOMY_COST = 1.03;     /* what tiles that spill from there have to gain */
 static const double UNRESERVED_COST = 1.2; /* what more scratch than the reserve has to gain */
 
 /* Packing. */
@@ -158,6 +160,20 @@ static double revisited_bytes(const cg_tiling *t) {
                       : 0;
 }
 
+/* The factor by which a worker's memory slows it. Where each pixel meets many weights, the last level of
+ * cache keeps up with the kernels, and tiles of up to ROOMY_BYTES gain more from their longer sums than they
+ * lose by spilling. */
+static double cache_cost(const search *q, const cg_schedule *s) {
+    const cg_pairing *p = q->pairing;
+    const double kept =
+        (double)(s->offsets[CG_TOTALS] - s->offsets[CG_SOURCE_TILE]) + revisited_bytes(&s->tiling);
+    const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
+    const double cost = fmax(1, (kept + tiles * passing_share(p, q->problem)) / q->budget);
+    const bool may_spill = p->method == CG_WINOGRAD ||
+                           (p->lanes == CG_LANES_CHANNELS && p->taps > 1 && q->problem->op != CG_OP_WEIGHT);
+    return may_spill ? fmin(cost, ROOMY_COST * fmax(1, kept / ROOMY_BYTES)) : cost;
+}
+
 /* Seconds, raised steeply beyond the cache and the limit so that the search is drawn back within them. */
 static double assess(const search *q, cg_schedule *s) {
     const double shared = (double)lay_out_regions(s), own = (double)s->worker_bytes;
@@ -171,11 +187,7 @@ static double assess(const search *q, cg_schedule *s) {
     s->workspace = (size_t)workspace;
     s->seconds = cg_seconds_of(s->cycles / (double)s->tasks * rounds + s->serial_cycles) +
                  (workers > 1 ? WAKE_SECONDS : 0);
-
-    const double tiles = (double)(s->bytes[CG_SOURCE_TILE] + s->bytes[CG_DENSE_TILE]);
-    const double hot = (double)s->offsets[CG_TOTALS] - shared +
-                       tiles * passing_share(&s->tiling.pairing, q->problem) + revisited_bytes(&s->tiling);
-    return s->seconds * fmax(1, hot / q->budget) * (workspace > q->reserve ? UNRESERVED_COST : 1) *
+    return s->seconds * cache_cost(q, s) * (workspace > q->reserve ? UNRESERVED_COST : 1) *
            (workspace > q->limit ? pow(4 + own / fmax(q->limit - shared, CG_STACK_BYTES), 2) : 1);
 }
 

@@ -14,6 +14,11 @@
 /* The most terms of a sum in registers, which keeps long sums accurate. */
 enum { CALL_TERMS = 1024 };
 
+enum { MOST_LISTED_CHANNELS = 3 };
+
+/* Sums of fewer terms are done before a store has its line. */
+enum { LEAST_UNHURRIED_TERMS = 192 };
+
 /* Weights up to this size stay in cache from tile to tile. */
 enum { CACHED_WEIGHT_BYTES = 256 << 10 };
 
@@ -47,6 +52,11 @@ static int64_t strip_count(const cg_tiling *t, int64_t strip) {
            (longer * cg_ceil_div(teeth + 1, strip) + (t->combs - longer) * cg_ceil_div(teeth, strip));
 }
 
+/* A loop over a few channels costs more than it sums, so each of them gets a run of its own. */
+static bool has_runs_of_one(const cg_tiling *t) {
+    return t->pairing.method == CG_DIRECT && t->sizes[CG_C] <= MOST_LISTED_CHANNELS;
+}
+
 /* For one panel, phase and point. */
 static double panel_cycles(const cg_tiling *t, bool cached) {
     const cg_pairing *p = &t->pairing;
@@ -74,6 +84,8 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
     s->bytes[CG_SHARED_FILTERS] = s->shares ? weights * p->simd->bytes : 0;
     s->bytes[CG_OWN_FILTERS] = own * p->simd->bytes;
     s->bytes[CG_ROWS] = rows * (int64_t)sizeof(cg_offsets);
+    if (has_runs_of_one(t))
+        s->bytes[CG_TAPS] *= t->sizes[CG_C];
     if (p->method == CG_SLIDING) {
         s->bytes[CG_TAPS] = cg_chains_bytes(p);
         s->bytes[CG_ROWS] = cg_tap_rows_bytes(p);
@@ -176,10 +188,11 @@ static int64_t list_rows(const cg_worker *worker, const stage *k, int64_t phase,
 
 /* `following` is the filters that will be used after these, or NULL to fetch none. Even without taps each
  * point has one call, which stores the bias or zeros. */
-static void multiply_points(const cg_job *job, cg_product product, int64_t columns, const char *following) {
+static void multiply_points(const cg_job *job, cg_product product, int64_t columns, int64_t channels,
+                            const char *following) {
     const cg_pairing *p = job->pairing;
     const cg_product whole = product;
-    const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, whole.length) * bytes;
+    const int64_t bytes = p->simd->bytes, b_bytes = cg_point_step(p, channels) * bytes;
     const int64_t calls = cg_max(cg_ceil_div(whole.run_count, taps_per_call(p, cg_max(whole.length, 1))), 1);
     const int64_t each = whole.run_count / calls, longer = whole.run_count % calls;
     const bool fetches =
@@ -202,6 +215,17 @@ static void multiply_points(const cg_job *job, cg_product product, int64_t colum
     }
 }
 
+/* Replaces each of the product's runs, which are `runs`, by one for each of its steps. */
+static void split_runs(cg_product *product, cg_offsets *runs) {
+    const int64_t length = product->length;
+    for (int64_t run = product->run_count - 1; run >= 0; run--)
+        for (int64_t i = length - 1; i >= 0; i--)
+            runs[run * length + i] =
+                (cg_offsets){runs[run].a + i * product->a_step, runs[run].other + i * product->b_step};
+    product->run_count *= length;
+    product->length = 1;
+}
+
 static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, const char *following) {
     const cg_job *job = worker->job;
     const cg_pairing *p = job->pairing;
@@ -220,6 +244,8 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
                           .c_step = p->unit_groups * p->column_channels * k->dense.strides[CG_C],
                           .add = k->adds,
                           .ahead = &worker->ahead};
+    if (has_runs_of_one(job->tiling))
+        split_runs(&product, taps);
     const int64_t columns = cg_ceil_div(q->dense.count, p->column_channels);
     packed weights = k->weights;
     for (int64_t unit = 0; unit < q->units; unit++) {
@@ -232,7 +258,7 @@ static void multiply_phase(cg_worker *worker, const stage *k, int64_t phase, con
             product.c = dense.data + column * product.c_step * bytes;
             weights.filters += weights.panel_bytes;
             weights.bias += weights.panel_bytes;
-            multiply_points(job, product, cg_min(columns - column, p->panel_columns),
+            multiply_points(job, product, cg_min(columns - column, p->panel_columns), channels,
                             last || !following ? following : weights.filters);
         }
     }
@@ -280,9 +306,11 @@ static void foresee(cg_worker *worker, const stage *k, const stage *next) {
         return;
     const bool in_place = k->dense.data != cg_worker_region(worker, CG_DENSE_TILE);
     const stage *written = in_place ? next : k;
-    /* Whole pixels are stored in order and between the sums, so the stores can wait for their lines. */
+    /* Whole pixels are stored in order and between the sums, so the stores can wait for their lines, unless
+     * the sums are short. */
     const bool whole_pixels = t->counts[CG_CUT_PANELS] == 1 && t->counts[CG_CUT_UNITS] == 1;
-    if (next->part.block == 0 && !(in_place && whole_pixels))
+    const bool unhurried = p->taps * t->sizes[CG_C] >= LEAST_UNHURRIED_TERMS * p->phases;
+    if (next->part.block == 0 && !(in_place && whole_pixels && unhurried))
         cg_foresee_dense(worker, &written->site, &written->part.dense);
     cg_foresee_source(worker, &next->site, &next->part.source);
     const int64_t per_panel = cg_ceil_div(p->taps, p->phases * taps_per_call(p, t->sizes[CG_C]));
