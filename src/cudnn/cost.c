@@ -15,10 +15,11 @@ static const double START_SECONDS = 8e-6, WEIGHT_START_SECONDS = 12e-6, COPY_SEC
 static const double UNHIDDEN_SHARE = 0.45;
 static const factors TENSOR_CORES = {1.07, 0.95}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {5.3, 1.85}, DEPTHWISE_GENERIC = {35.0, 12.0};
-static const double COPY_BYTES = 2.8;          /* through the workspace */
-static const double TF32_WEIGHT_PENALTY = 2.0; /* TF32 matrix instructions cannot transpose their operands */
+static const double COPY_BYTES = 2.8;              /* through the workspace */
+static const double TF32_TRANSPOSED_PENALTY = 2.0; /* TF32 matrix instructions cannot transpose operands */
 static const double NARROW_PENALTY = 1.5; /* a lone or ragged tile of channels starves the tensor cores */
 static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.35;
+static const double NARROW_PRODUCT_PENALTY = 1.2;
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
@@ -59,13 +60,23 @@ static bool rounds_beforehand(const cg_problem *problem, const cg_cudnn_layer *l
                                           problem->groups > 1 || problem->w.shape[CG_C] <= THIN_CHANNELS);
 }
 
+/* A pointwise layer is a matrix product in either layout, if its rows are aligned. Channels first, it is one
+ * for each sample. */
+static bool is_matrix_product(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    const int64_t pixels = cg_view_pixels(&problem->x.view);
+    return cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
+           pixels == cg_view_pixels(&problem->y.view) &&
+           (layer->layout == CG_CHANNELS_LAST || pixels * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0);
+}
+
+static bool multiplies_by_sample(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    return layer->layout == CG_CHANNELS_FIRST && is_matrix_product(problem, layer);
+}
+
 /* Whether its fast kernels work on copies of the tensors. Tensor cores read channels-last, as does the
- * float32 weight gradient; the other float32 kernels read channels-first. A pointwise layer is a matrix
- * product in either. */
+ * float32 weight gradient; the other float32 kernels read channels-first. */
 static bool copies(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
-    const bool pointwise = cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
-                           cg_view_pixels(&problem->x.view) == cg_view_pixels(&problem->y.view);
-    if (pointwise || is_depthwise(problem) || layer->dtype == CG_FLOAT64)
+    if (is_matrix_product(problem, layer) || is_depthwise(problem) || layer->dtype == CG_FLOAT64)
         return false;
     if (uses_tensor_cores(problem, layer, gpu))
         return layer->layout == CG_CHANNELS_FIRST || rounds_beforehand(problem, layer, gpu);
@@ -104,8 +115,12 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
         result.operations *= problem->op == CG_OP_WEIGHT ? DILATED_WEIGHT_PENALTY : DILATED_PENALTY;
     if (problem->op == CG_OP_DATA && is_strided(layer))
         result.operations *= STRIDED_DATA_PENALTY;
-    if (layer->dtype == CG_FLOAT32 && problem->op == CG_OP_WEIGHT)
-        result.operations *= TF32_WEIGHT_PENALTY;
+    const bool by_sample = multiplies_by_sample(problem, layer);
+    if (layer->dtype == CG_FLOAT32 &&
+        (problem->op == CG_OP_WEIGHT || (by_sample && problem->op == CG_OP_DATA)))
+        result.operations *= TF32_TRANSPOSED_PENALTY;
+    if (by_sample && cg_min(inputs, outputs) <= NARROW_TILE)
+        result.bytes *= NARROW_PRODUCT_PENALTY;
     return result;
 }
 
@@ -115,6 +130,15 @@ static double read_share(const cg_problem *problem) {
     for (int spatial = 0; spatial < CG_MAX_SPATIAL && problem->op != CG_OP_DATA; spatial++)
         read *= fmin(1, (double)problem->w.shape[CG_D + spatial] / (double)problem->stride[spatial]);
     return 1 - (1 - read) * (double)cg_view_bytes(&problem->x.view) / cg_problem_bytes(problem);
+}
+
+/* A weight gradient by sample writes and adds a partial for each, unless transposing is faster. */
+static double copying_seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    const double transposing = COPY_SECONDS + COPY_BYTES * cg_problem_bytes(problem) / gpu->bytes_per_second;
+    if (problem->op != CG_OP_WEIGHT || !multiplies_by_sample(problem, layer))
+        return copies(problem, layer, gpu) ? transposing : 0;
+    const double partials = (double)problem->y.view.shape[CG_N] * (double)cg_view_count(&problem->w);
+    return fmin(transposing, 2 * partials * sizeof(float) / gpu->bytes_per_second);
 }
 
 static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
@@ -127,7 +151,7 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
     const double traffic = cg_problem_bytes(problem) / gpu->bytes_per_second;
     const double math = factor.operations * cg_problem_flops(problem) / rate,
                  memory = factor.bytes * read_share(problem) * traffic;
-    const double copying = copies(problem, layer, gpu) ? COPY_SECONDS + COPY_BYTES * traffic : 0;
+    const double copying = copying_seconds(problem, layer, gpu);
     return (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
            fmax(math, memory) + UNHIDDEN_SHARE * fmin(math, memory);
 }

@@ -138,7 +138,7 @@ static dense_image_args arguments_for(const cg_image_tiling *t, const cg_image_l
                               .weight = problem->w.data,
                               .weight_strides = {group_rows * w[0], w[layer->backward], w[!layer->backward],
                                                  w[CG_D], w[CG_H], w[CG_W]},
-                              .packed_words = (int32_t)(t->packed_bytes / sizeof(uint32_t))};
+                              .packed_vectors = (uint32_t)(t->packed_bytes / CG_WIDEST_COPY)};
 }
 
 static cg_status run(const void *opaque, const cg_problem *problem, void *workspace, void *stream) {
@@ -155,7 +155,7 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     args.chosen_samples = choices.lists[1].list;
     args.packed = (uint32_t *)((char *)workspace + cg_choices_bytes(&choices));
 
-    const cg_launch pack = {(uint32_t)cg_ceil_div(args.packed_words, DENSE_IMAGE_PACK_THREADS),
+    const cg_launch pack = {(uint32_t)cg_ceil_div(args.packed_vectors, DENSE_IMAGE_PACK_THREADS),
                             DENSE_IMAGE_PACK_THREADS, .early = true};
     CG_TRY(cg_kernel_launch(s->pack, pack, &args, stream));
     return cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->splits * t->bundles * t->channel_tiles),

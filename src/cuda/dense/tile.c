@@ -223,6 +223,10 @@ void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, c
     define_prefixed(defines, prefix, "LANES", box->lanes);
     define_prefixed(defines, prefix, "REALIGNS", box->realigns);
     define_prefixed(defines, prefix, "ALONG_CHANNELS", box->along_channels);
+    cg_terms_define(defines, prefix, operand);
+}
+
+void cg_terms_define(cg_defines *defines, const char *prefix, const cg_operand *operand) {
     define_prefixed(defines, prefix, "SCALE", term_kind(&operand->scale));
     define_prefixed(defines, prefix, "SCALE_TYPE", operand->scale.array.dtype);
     define_prefixed(defines, prefix, "SHIFT", term_kind(&operand->shift));

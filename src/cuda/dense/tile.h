@@ -85,8 +85,10 @@ cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads
  */
 bool cg_box_labours(const cg_box *box, const cg_operand *operand);
 
-/* Defines <prefix>_VECTOR, _PARTS, _LANES, _REALIGNS, _ALONG_CHANNELS, _SCALE, _SCALE_TYPE, _SHIFT and
- * _SHIFT_TYPE. */
+/* Defines <prefix>_SCALE, _SCALE_TYPE, _SHIFT and _SHIFT_TYPE. */
+void cg_terms_define(cg_defines *defines, const char *prefix, const cg_operand *operand);
+
+/* Those, and <prefix>_VECTOR, _PARTS, _LANES, _REALIGNS and _ALONG_CHANNELS. */
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand);
 
 /* TAPS_D, _H and _W; TYPE, SPLIT, and STRIDE_ and DILATION_ likewise. */

@@ -1,23 +1,19 @@
 /* The family "dense-weight": weight gradients on tensor cores (kernels/dense_weight.cu). */
 #include "core/error.h"
 #include "core/integer.h"
-#include "cuda/copy.h"
-#include "cuda/dense/weight_tiling.h"
+#include "cuda/dense/weight_sum.h"
 #include "cuda/families.h"
-#include "cuda/kernels/dense_weight_args.h"
 #include "cuda/picks.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-enum { WARP = 32, MOST_SPLIT_LANES = 16 };
 
 /* Below this, not even the smallest tile's partial fits. */
 enum { LEAST_WORKSPACE = 4096 };
 
 typedef struct state {
     cg_weight_tiling tiling;
-    const cg_kernel *multiply, *sum, *resolve;
+    const cg_kernel *resolve, *pack, *multiply, *sum;
 } state;
 
 static cg_choices choices_of(const cg_problem *problem) {
@@ -113,20 +109,12 @@ static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, co
     cg_define(defines, "Y_BYTES", t->y_bytes);
 }
 
-/* Copies the channels of y that `list` names to `packed`. Without a list it only compiles. */
-static cg_status pack(const cg_weight_tiling *t, const cg_problem *problem, const int32_t *list, void *packed,
-                      void *stream) {
-    if (!t->packs)
-        return CG_OK;
-    cg_copy copy = {.target = cg_weight_tiling_y(t, problem, packed).view, .source = problem->y};
-    copy.source.picks[CG_N] = copy.source.picks[CG_C] = (cg_pick){0};
-    copy.gather[CG_C] = (cg_pick){.kind = CG_PICK_INDICES,
-                                  .dtype = CG_INT32,
-                                  .data = list ? (const char *)(list + 1) : NULL,
-                                  .step = 1,
-                                  .count = copy.target.shape[CG_C],
-                                  .extent = problem->y.view.shape[CG_C]};
-    return cg_cuda_copy(&(cg_queue){problem->device, .rehearsal = !list, .stream = stream}, &copy);
+static cg_status compile_pack(state *s, const cg_problem *problem) {
+    cg_defines defines = {0};
+    cg_define(&defines, "TYPE", cg_problem_dtype(problem));
+    cg_terms_define(&defines, "Y", &problem->y);
+    return cg_kernel_get(cg_gpu_get(problem->device.index), "dense_weight_pack.cu", "dense_weight_pack",
+                         &defines, &s->pack);
 }
 
 static cg_status compile(state *s, const cg_problem *problem) {
@@ -134,11 +122,12 @@ static cg_status compile(state *s, const cg_problem *problem) {
     cg_defines defines = {0};
     define_weight_tile(&defines, &s->tiling, problem);
     if (!s->tiling.delivers)
-        CG_TRY(cg_kernel_get(gpu, "dense_weight_sum.cu", "dense_weight_sum", &defines, &s->sum));
+        CG_TRY(cg_weight_sum_prepare(problem, defines, &s->sum));
     cg_ring_define(&defines, &s->tiling.ring, gpu, s->tiling.matrix_columns);
     define_pixel_tile(&defines, &s->tiling, problem);
     CG_TRY(cg_kernel_get(gpu, "dense_weight.cu", "dense_weight", &defines, &s->multiply));
-    CG_TRY(pack(&s->tiling, problem, NULL, NULL, NULL));
+    if (s->tiling.packs)
+        CG_TRY(compile_pack(s, problem));
     return lists_bytes(problem) > 0 ? cg_picks_prepare(gpu, &s->resolve) : CG_OK;
 }
 
@@ -200,20 +189,16 @@ static dense_weight_args arguments_for(const cg_weight_tiling *t, const cg_probl
                                .bias_column = cg_weight_tiling_bias_column(t, problem)};
 }
 
-/* Many partials a weight: read them in their own order, by several threads. Few: write in the result's order.
- */
-static cg_launch share_sums(const cg_weight_tiling *t, const cg_problem *problem, dense_weight_args *args) {
-    const int64_t filter_weights = cg_view_count(&problem->w) / problem->w.shape[0], splits = t->splits;
-    const int64_t runs =
-        result_count(problem) / filter_weights * cg_ceil_div(filter_weights, DENSE_WEIGHT_SUM_RUN);
-    args->split_lanes = 1;
-    while (args->split_lanes < MOST_SPLIT_LANES && args->split_lanes * 8 <= splits)
-        args->split_lanes *= 2;
-    args->taps_fastest = splits < 8 && has_taps_fastest(problem);
-    args->bias_block = (int32_t)cg_ceil_div(runs * args->split_lanes, DENSE_WEIGHT_SUM_THREADS);
-    const int64_t bias_threads = cg_problem_also_bias(problem) ? problem->w.shape[0] * WARP : 0;
-    return (cg_launch){(uint32_t)(args->bias_block + cg_ceil_div(bias_threads, DENSE_WEIGHT_SUM_THREADS)),
-                       DENSE_WEIGHT_SUM_THREADS, .early = true};
+static cg_status pack(const state *s, const cg_problem *problem, const int32_t *chosen, void *packed,
+                      void *stream) {
+    const cg_view view = cg_weight_tiling_y(&s->tiling, problem, packed).view;
+    dense_weight_pack_args args = {cg_tile_source(&problem->y), packed,
+                                   (uint32_t)(cg_view_count(&view) / DENSE_WEIGHT_PACK_VECTOR),
+                                   (uint32_t)(view.shape[CG_C] / DENSE_WEIGHT_PACK_VECTOR)};
+    args.y.chosen = chosen;
+    const cg_launch launch = {(uint32_t)cg_ceil_div(args.vectors, DENSE_WEIGHT_PACK_THREADS),
+                              DENSE_WEIGHT_PACK_THREADS, .early = true};
+    return cg_kernel_launch(s->pack, launch, &args, stream);
 }
 
 static cg_status run(const void *opaque, const cg_problem *problem, void *workspace, void *stream) {
@@ -230,9 +215,10 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     args.y.chosen = choices.lists[1].list;
     args.chosen_samples = choices.lists[2].list;
     args.partials = packed ? (float *)(packed + t->packed_bytes) : NULL;
-    CG_TRY(pack(t, problem, args.y.chosen, packed, stream));
+    if (t->packs)
+        CG_TRY(pack(s, problem, args.y.chosen, packed, stream));
 
-    const cg_launch sums = share_sums(t, problem, &args);
+    const cg_launch sums = cg_weight_sum_launch(t, problem, &args);
     CG_TRY(cg_kernel_launch(s->multiply, cg_ring_launch(&t->ring, t->blocks), &args, stream));
     return t->delivers ? CG_OK : cg_kernel_launch(s->sum, sums, &args, stream);
 }

@@ -68,19 +68,19 @@ static bool gathers(const cg_weight_tiling *t, const cg_operand *operand) {
     return t->gathers && operand->picks[CG_C].kind != CG_PICK_ALL;
 }
 
-enum { PACKED_VECTOR = CG_WIDEST_COPY / 2 };
-
 bool cg_weight_can_pack(const cg_problem *problem) {
     const cg_view *y = &problem->y.view;
     return problem->y.picks[CG_C].kind != CG_PICK_ALL && cg_dtype_bytes(y->dtype) == 2 &&
-           y->shape[CG_C] % PACKED_VECTOR == 0 && cg_view_layout(y, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
+           cg_view_count(y) <= INT32_MAX && y->shape[CG_C] % DENSE_WEIGHT_PACK_VECTOR == 0 &&
+           cg_view_layout(y, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST;
 }
 
 cg_operand cg_weight_tiling_y(const cg_weight_tiling *t, const cg_problem *problem, void *packed) {
     if (!t->packs)
         return problem->y;
     cg_view view = problem->y.view;
-    view.shape[CG_C] = cg_round_up(cg_pick_bound(&problem->y.picks[CG_C], view.shape[CG_C]), PACKED_VECTOR);
+    view.shape[CG_C] =
+        cg_round_up(cg_pick_bound(&problem->y.picks[CG_C], view.shape[CG_C]), DENSE_WEIGHT_PACK_VECTOR);
     return (cg_operand){.view = cg_view_dense(packed, view.dtype, view.shape, CG_CHANNELS_LAST)};
 }
 

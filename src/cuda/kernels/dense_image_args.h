@@ -4,7 +4,7 @@
 
 #include "tile_args.h"
 
-enum { DENSE_IMAGE_PACK_THREADS = 256 };
+enum { DENSE_IMAGE_PACK_THREADS = 128 };
 
 /* "In" and "out" are x and y for the forward pass, and y and x for the input's gradient. */
 typedef struct dense_image_args {
@@ -28,7 +28,7 @@ typedef struct dense_image_args {
     const void *weight;
     int64_t weight_strides[6]; /* group, out channel, in channel, then the taps */
     uint32_t *packed;
-    int32_t packed_words;
+    uint32_t packed_vectors; /* of 16 bytes */
 } dense_image_args;
 
 #endif

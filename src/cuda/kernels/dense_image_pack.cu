@@ -1,5 +1,5 @@
 /* Overwrites the packed weights that dense_image.cu reads: [bundle][channel tile][depth tap][chunk][part]
- * stages, each as dense_image_taps.cuh lays it out. A thread writes one word. Where a product has no weight,
+ * stages, each as dense_image_taps.cuh lays it out. A thread writes 16 bytes. Where a product has no weight,
  * it gets zero. */
 #include "chosen.cuh"
 #include "dense_image_taps.cuh"
@@ -36,10 +36,10 @@ extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
     dense_image_pack(const dense_image_args args) {
     join_stream();
     const uint32_t index = blockIdx.x * DENSE_IMAGE_PACK_THREADS + threadIdx.x;
-    if (index >= args.packed_words)
+    if (index >= args.packed_vectors)
         return;
     uint32_t rest = index;
-    const int word = next_digit(rest, 4), within = next_digit(rest, 8), half = next_digit(rest, 2);
+    const int within = next_digit(rest, 8), half = next_digit(rest, 2);
     const int column = next_digit(rest, WIDTH / 8) * 8 + within, phase = column / TILE_K;
     const int part = next_digit(rest, FACTOR_PARTS);
     int w = columns_axis::tap_of(next_digit(rest, columns_axis::PRODUCTS), phase % columns_axis::UP);
@@ -51,12 +51,13 @@ extern "C" __global__ void __launch_bounds__(DENSE_IMAGE_PACK_THREADS)
     const int out = next_digit(rest, args.channel_tiles) * TILE_K + channel_of_column(column % TILE_K),
               bundle = rest;
 
-    uint32_t bits = 0;
+    packet<uint32_t, 4> words = {};
 #pragma unroll
-    for (int e = 0; e < WORD_ELEMENTS; e++) {
-        const int summed = step * STEP_CHANNELS + (half * 4 + word) * WORD_ELEMENTS + e;
+    for (int e = 0; e < STEP_CHANNELS / 2; e++) {
+        const int summed = step * STEP_CHANNELS + half * (STEP_CHANNELS / 2) + e;
         const thin_index at = THIN ? thin_index_of(summed) : thin_index{summed, d, h, w};
-        bits |= weight_bits(args, bundle, out, at.channel, at.d, at.h, at.w) << 16 * e;
+        const uint32_t bits = weight_bits(args, bundle, out, at.channel, at.d, at.h, at.w);
+        words.at[e / WORD_ELEMENTS] |= part_of(bits, part) << 16 * (e % WORD_ELEMENTS);
     }
-    args.packed[index] = part_of(bits, part);
+    ((decltype(words) *)args.packed)[index] = words;
 }

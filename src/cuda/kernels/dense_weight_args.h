@@ -1,10 +1,10 @@
-/* The argument of dense_weight.cu and dense_weight_sum.cu. */
+/* The arguments of dense_weight.cu, dense_weight_sum.cu and dense_weight_pack.cu. */
 #ifndef CG_KERNELS_DENSE_WEIGHT_ARGS_H
 #define CG_KERNELS_DENSE_WEIGHT_ARGS_H
 
 #include "tile_args.h"
 
-enum { DENSE_WEIGHT_SUM_THREADS = 256, DENSE_WEIGHT_SUM_RUN = 4 };
+enum { DENSE_WEIGHT_SUM_THREADS = 256, DENSE_WEIGHT_PACK_THREADS = 256, DENSE_WEIGHT_PACK_VECTOR = 8 };
 
 /* The tensor cores round each addition towards zero, by 2^-24 of the sum or so. Moving the sums to memory
  * after this many products keeps that bias near 1e-4 however many pixels there are. */
@@ -32,8 +32,7 @@ typedef struct dense_weight_args {
 
     /* For the sum of the partials. */
     int32_t result_type, accumulate;
-    int32_t split_lanes;  /* threads that share one sum: a power of two */
-    int32_t taps_fastest; /* whether neighbouring threads take neighbouring taps, else channels */
+    int32_t split_lanes; /* threads that share one sum: a power of two */
     void *result;
     int64_t result_strides[6]; /* sample, y channel, x channel, then the taps */
 
@@ -43,5 +42,11 @@ typedef struct dense_weight_args {
     int32_t bias_type, bias_block;
     int32_t bias_column; /* where the columns start that have met all of y */
 } dense_weight_args;
+
+typedef struct dense_weight_pack_args {
+    tile_source y;
+    void *packed;
+    uint32_t vectors, pixel_vectors;
+} dense_weight_pack_args;
 
 #endif

@@ -1,82 +1,118 @@
 /* Adds up the partial tiles of dense_weight.cu in a fixed order, and overwrites or adds to the result.
  *
- * A thread takes RUN weights of one filter, spread evenly over it, and so finds the filter's place once.
- * `split_lanes` threads share those weights: each takes every split_lanes-th partial, and the first adds the
- * others' sums. A weight that is not chosen is zero, and products across the groups of a bundle are never
- * looked at. With BIAS, the last blocks overwrite the bias gradient, a warp for each channel. */
+ * A thread takes a run of one filter: RUN_C channels, spread evenly over it, at RUN_D x RUN_H x RUN_W taps.
+ * Each of those three is all of its axis or 1, so that little is left to work out for each weight.
+ * `split_lanes` threads share a run: each takes every split_lanes-th partial. A weight that is not chosen is
+ * zero, and products across the groups of a bundle are never looked at. With BIAS, the last blocks overwrite
+ * the bias gradient, a warp for each channel. */
 #include "chosen.cuh"
 #include "dense_weight_split.cuh"
 
-constexpr int TAPS = TAPS_D * TAPS_H * TAPS_W, RUN = DENSE_WEIGHT_SUM_RUN;
-constexpr uint32_t NOWHERE = ~0U;
+constexpr int RUN_TAPS = RUN_D * RUN_H * RUN_W, RUN = RUN_C * RUN_TAPS;
 
-struct filter_index {
-    uint32_t sample, k;
+struct tap_index {
+    uint32_t d, h, w;
 };
 
-struct weight_index {
-    uint32_t c, d, h, w;
+DEVICE constexpr tap_index tap_of_run(uint32_t t) {
+    return {t / (RUN_H * RUN_W), t / RUN_W % RUN_H, t % RUN_W};
+}
+
+struct run {
+    uint32_t sample, k, first_channel, spacing;
+    tap_index first_tap;
+
+    METHOD uint32_t channel(int c) const { return first_channel + c * spacing; }
 };
 
-DEVICE weight_index weight_at(const dense_weight_args &args, uint32_t within) {
-    const uint32_t tap = args.taps_fastest ? within % TAPS : within / args.group_x_channels;
-    return {args.taps_fastest ? within / TAPS : within - tap * args.group_x_channels, tap / (TAPS_H * TAPS_W),
-            tap / TAPS_W % TAPS_H, tap % TAPS_W};
+DEVICE run run_of(const dense_weight_args &args, uint32_t number) {
+    run self;
+    self.spacing = (args.group_x_channels + RUN_C - 1) / RUN_C;
+    self.first_channel = next_digit(number, self.spacing);
+    self.first_tap.w = next_digit(number, TAPS_W / RUN_W);
+    self.first_tap.h = next_digit(number, TAPS_H / RUN_H);
+    self.first_tap.d = next_digit(number, TAPS_D / RUN_D);
+    self.k = next_digit(number, args.y.channels);
+    self.sample = number;
+    return self;
 }
 
-/* Floats from a filter's first place in its partials to one weight's. Its channel counts within the bundle.
- */
-DEVICE uint32_t place_of(weight_index at) {
-    const uint32_t tap_group =
-        (at.d / BLOCK_D * TAP_GROUPS_H + at.h / BLOCK_H) * TAP_GROUPS_W + at.w / BLOCK_W;
-    const uint32_t row =
-        ((at.d % BLOCK_D * ROW_TAPS_H + at.h % ROW_TAPS_H) * BLOCK_W + at.w % BLOCK_W) * TILE_C +
-        at.c % TILE_C;
-    return (at.c / TILE_C * TAP_GROUPS + tap_group) * PARTIAL_FLOATS +
-           (FUSED ? BLOCK_H - 1 - at.h : 0) * TILE_K * PARTIAL_PITCH + row;
+/* A weight's place in its filter's partials is the sum of its channel's, which counts within the bundle, and
+ * of one for each axis of its tap. */
+DEVICE uint32_t place_of_channel(uint32_t c) { return c / TILE_C * TAP_GROUPS * PARTIAL_FLOATS + c % TILE_C; }
+
+DEVICE constexpr int place_of_tap(tap_index at) {
+    const int tap_group = (at.d / BLOCK_D * TAP_GROUPS_H + at.h / BLOCK_H) * TAP_GROUPS_W + at.w / BLOCK_W;
+    const int row = ((at.d % BLOCK_D * ROW_TAPS_H + at.h % ROW_TAPS_H) * BLOCK_W + at.w % BLOCK_W) * TILE_C;
+    return tap_group * PARTIAL_FLOATS + row - (FUSED ? (int)at.h * TILE_K * PARTIAL_PITCH : 0);
 }
 
-/* One lane's share of the sums of some of a filter's weights. */
-DEVICE void sum_partials(const dense_weight_args &args, filter_index filter,
-                         const weight_index (&weights)[RUN], uint32_t lane, float (&sums)[RUN]) {
-    const uint32_t group = filter.k / args.group_y_channels, bundle = group / args.bundle_groups;
-    if (!find_chosen<Y_GATHERS>(args.y.chosen, filter.k) ||
-        (args.per_sample && !find_chosen<true>(args.chosen_samples, filter.sample)))
+/* One lane's share of a run's sums. */
+DEVICE void sum_partials(const dense_weight_args &args, run self, uint32_t lane, float (&sums)[RUN]) {
+    const uint32_t group = self.k / args.group_y_channels, bundle = group / args.bundle_groups;
+    if (!find_chosen<Y_GATHERS>(args.y.chosen, self.k) ||
+        (args.per_sample && !find_chosen<true>(args.chosen_samples, self.sample)))
         return;
     const weight_split split = split_weights(args);
-    uint32_t places[RUN];
+    const uint32_t k = self.k - bundle * split.y_channels;
+    const uint32_t tile = (bundle * split.y_tiles + k / TILE_K) * split.x_tiles * TAP_GROUPS;
+    const float *filter = args.partials + (int64_t)(self.sample * split.tiles + tile) * PARTIAL_FLOATS +
+                          ((FUSED ? BLOCK_H - 1 : 0) * TILE_K + k % TILE_K) * PARTIAL_PITCH +
+                          place_of_tap(self.first_tap);
+    bool chosen[RUN_C];
+    const float *firsts[RUN_C];
 #pragma unroll
-    for (int r = 0; r < RUN; r++) {
-        weight_index at = weights[r];
-        at.c += group * args.group_x_channels;
-        const bool chosen = find_chosen<X_GATHERS>(args.x.chosen, at.c);
-        at.c -= bundle * split.x_channels;
-        places[r] = chosen ? place_of(at) : NOWHERE;
+    for (int c = 0; c < RUN_C; c++) {
+        uint32_t channel = self.channel(c) + group * args.group_x_channels;
+        chosen[c] = self.channel(c) < (uint32_t)args.group_x_channels &&
+                    find_chosen<X_GATHERS>(args.x.chosen, channel);
+        firsts[c] = filter + place_of_channel(channel - bundle * split.x_channels);
     }
 
-    const uint32_t k = filter.k - bundle * split.y_channels;
-    const uint32_t tile = (bundle * split.y_tiles + k / TILE_K) * split.x_tiles * TAP_GROUPS;
-    const float *first = args.partials + (int64_t)(filter.sample * split.tiles + tile) * PARTIAL_FLOATS +
-                         k % TILE_K * PARTIAL_PITCH;
     const int64_t stride = (int64_t)split.results * split.tiles * PARTIAL_FLOATS;
-#pragma unroll 2
+#pragma unroll 4
     for (uint32_t i = lane; i < split.splits; i += args.split_lanes)
 #pragma unroll
         for (int r = 0; r < RUN; r++)
-            sums[r] += places[r] == NOWHERE ? 0 : first[i * stride + places[r]];
+            if (chosen[r / RUN_TAPS])
+                sums[r] += firsts[r / RUN_TAPS][i * stride + place_of_tap(tap_of_run(r % RUN_TAPS))];
 }
 
-/* Leaves the totals with lane 0. */
+/* Leaves the totals with lane 0. The lanes share the adding by weight. */
 DEVICE void add_lanes(int lanes, uint32_t lane, uint32_t block_runs, float (&sums)[RUN]) {
     __shared__ float shared[RUN][DENSE_WEIGHT_SUM_THREADS];
 #pragma unroll
     for (int r = 0; r < RUN; r++)
         shared[r][threadIdx.x] = sums[r];
     __syncthreads();
-    for (int other = 1; lane == 0 && other < lanes; other++)
+    const uint32_t leader = threadIdx.x - lane * block_runs;
+    for (int r = lane; r < RUN; r += lanes) {
+        float total = 0;
+#pragma unroll 4
+        for (int other = 0; other < lanes; other++)
+            total += shared[r][leader + other * block_runs];
+        shared[r][leader] = total;
+    }
+    __syncthreads();
 #pragma unroll
-        for (int r = 0; r < RUN; r++)
-            sums[r] += shared[r][threadIdx.x + other * block_runs];
+    for (int r = 0; r < RUN; r++)
+        sums[r] = shared[r][leader];
+}
+
+template <int STORED>
+DEVICE void store_run(const dense_weight_args &args, run self, const float (&sums)[RUN]) {
+    const int64_t *strides = args.result_strides;
+    const auto offset_of = [&](tap_index at) {
+        return at.d * strides[3] + at.h * strides[4] + at.w * strides[5];
+    };
+    const int64_t start = self.sample * strides[0] + self.k * strides[1] + offset_of(self.first_tap);
+#pragma unroll
+    for (int r = 0; r < RUN; r++) {
+        const uint32_t channel = self.channel(r / RUN_TAPS);
+        if (channel < (uint32_t)args.group_x_channels)
+            store<STORED>(args.result, start + channel * strides[2] + offset_of(tap_of_run(r % RUN_TAPS)),
+                          sums[r], args.accumulate);
+    }
 }
 
 DEVICE void sum_bias(const dense_weight_args &args) {
@@ -104,31 +140,25 @@ extern "C" __global__ void __launch_bounds__(DENSE_WEIGHT_SUM_THREADS)
         return sum_bias(args);
     const uint32_t block_runs = DENSE_WEIGHT_SUM_THREADS >> (__ffs(args.split_lanes) - 1);
     const uint32_t lane = threadIdx.x >> (__ffs(block_runs) - 1);
-    const uint32_t count = args.group_x_channels * TAPS, spacing = (count + RUN - 1) / RUN;
-    uint32_t rest = blockIdx.x * block_runs + (threadIdx.x & (block_runs - 1));
-    const uint32_t first = next_digit(rest, spacing), k = next_digit(rest, args.y.channels);
-    const filter_index filter = {rest, k};
-    const bool exists = filter.sample < (args.per_sample ? args.samples : 1);
-    weight_index weights[RUN];
-#pragma unroll
-    for (int r = 0; r < RUN; r++)
-        weights[r] = weight_at(args, lesser(first + r * spacing, count - 1));
+    const run self = run_of(args, blockIdx.x * block_runs + (threadIdx.x & (block_runs - 1)));
+    const bool exists = self.sample < (args.per_sample ? args.samples : 1);
 
     join_stream();
     float sums[RUN] = {};
     if (exists)
-        sum_partials(args, filter, weights, lane, sums);
+        sum_partials(args, self, lane, sums);
     if (args.split_lanes > 1)
         add_lanes(args.split_lanes, lane, block_runs, sums);
     if (!exists || lane > 0)
         return;
-    const int64_t *strides = args.result_strides, start = filter.sample * strides[0] + filter.k * strides[1];
-#pragma unroll
-    for (int r = 0; r < RUN; r++) {
-        const weight_index at = weights[r];
-        if (first + r * spacing < count)
-            store_any(args.result, args.result_type,
-                      start + at.c * strides[2] + at.d * strides[3] + at.h * strides[4] + at.w * strides[5],
-                      sums[r], args.accumulate);
+    switch (args.result_type) {
+    case FLOAT32:
+        return store_run<FLOAT32>(args, self, sums);
+    case FLOAT64:
+        return store_run<FLOAT64>(args, self, sums);
+    case BFLOAT16:
+        return store_run<BFLOAT16>(args, self, sums);
+    default:
+        return store_run<FLOAT16>(args, self, sums);
     }
 }
