@@ -9,13 +9,14 @@ from convgrad._bench.contest import Contest
 from convgrad._bench.modes import Mode
 from convgrad._bench.passes import CONV_PASSES, PLAIN_PASSES
 
+from .double_backward import double_backward
 from .layers import Layer
 from .norm import NORM_PASSES, NormOperands, make_norm_operands
 from .operands import Operands, make_operands
 
 KEEP25_LEAST_CHANNELS = 32
 
-PASSES: dict[str, Callable[[Any], Contest]] = CONV_PASSES | NORM_PASSES
+PASSES: dict[str, Callable[[Any], Contest]] = CONV_PASSES | NORM_PASSES | {"double_backward": double_backward}
 
 
 def operands_of(layer: Layer, mode: Mode, device: str) -> Operands | NormOperands:
@@ -27,6 +28,8 @@ def applies(name: str, layer: Layer, mode: Mode) -> bool:
         return layer.is_norm and name in NORM_PASSES and (len(layer.input) > 2 or not mode.channels_last)
     if name in PLAIN_PASSES:
         return True
+    if name == "double_backward":
+        return layer.twice
     if layer.transposed or layer.family == "cliff":
         return False
     if name == "keep25":

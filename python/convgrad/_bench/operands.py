@@ -74,6 +74,11 @@ class Operands:
         """Only the shape and layout of `w` matter."""
         return self._gradient(1, dy, self.x, w, self.conv.groups)
 
+    def gradients(self) -> tuple[torch.Tensor, ...]:
+        """Of input, weight and bias."""
+        backward, arguments = torch.ops.aten.convolution_backward.default, self._arguments(self.conv.groups)
+        return tuple(backward(self.dy, self.x, self.w, [self.dy.shape[1]], *arguments, (True, True, True)))
+
     def grad_weight_by_sample(self) -> torch.Tensor:
         """Makes the samples the groups of one convolution."""
         batch = len(self.x)

@@ -42,6 +42,12 @@ def grad_weight(data: Operands) -> Contest:
     return _weight_contest(data, lambda: data.dy, {"plain": lambda: data.grad_weight(data.dy, data.w)})
 
 
+def backward(data: Operands) -> Contest:
+    """The gradients of input, weight and bias, in one call."""
+    contest = _contest(data, cg.conv_backward, lambda: (data.x, data.w, data.dy), {"plain": data.gradients})
+    return replace(contest, flops=2 * contest.flops, bytes=contest.bytes + data.x.nbytes + data.w.nbytes)
+
+
 def keep25(data: Operands) -> Contest:
     """The weight gradient of a random quarter of the output channels."""
     mask = data.w.new_zeros(len(data.w), *[1] * (data.w.ndim - 1)).index_fill_(0, data.kept, 1)
@@ -89,5 +95,5 @@ def per_sample(data: Operands) -> Contest:
 
 
 CONV_PASSES: dict[str, Callable[[Operands], Contest]] = {
-    make.__name__: make for make in (forward, grad_input, grad_weight, keep25, affine, per_sample)
+    make.__name__: make for make in (forward, grad_input, grad_weight, backward, keep25, affine, per_sample)
 }
