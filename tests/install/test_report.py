@@ -23,6 +23,7 @@ def facts_of(report):
 
 def report_without_packages(**variables):
     """-S hides the installed packages, PyTorch among them."""
+    variables.setdefault("PYTHONPATH", Path(cg.__file__).parents[1])
     return facts_of(run(sys.executable, "-S", "-m", "convgrad", **variables))
 
 
