@@ -15,7 +15,14 @@ static const double START_SECONDS = 8e-6, WEIGHT_START_SECONDS = 12e-6, COPY_SEC
 static const double UNHIDDEN_SHARE = 0.45;
 static const factors TENSOR_CORES = {1.07, 0.95}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {5.3, 1.85}, DEPTHWISE_GENERIC = {35.0, 12.0};
-static const double COPY_BYTES = 2.8;              /* through the workspace */
+
+/* What a byte weighs that is transposed through the workspace: one of float32, one of a 16-bit type, and on
+ * top of that one of a 16-bit filter that is read. */
+static const double COPY_BYTES = 2.8, HALF_COPY_BYTES = 3.4, FILTER_COPY_BYTES = 14;
+
+/* A near-tie goes to a kernel that needs no copies, as it spares memory and launches. */
+static const double COPYING_RELUCTANCE = 1.08;
+
 static const double TF32_TRANSPOSED_PENALTY = 2.0; /* TF32 matrix instructions cannot transpose operands */
 static const double NARROW_PENALTY = 1.5; /* a lone or ragged tile of channels starves the tensor cores */
 static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.35;
@@ -134,7 +141,11 @@ static double read_share(const cg_problem *problem) {
 
 /* A weight gradient by sample writes and adds a partial for each, unless transposing is faster. */
 static double copying_seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
-    const double transposing = COPY_SECONDS + COPY_BYTES * cg_problem_bytes(problem) / gpu->bytes_per_second;
+    const bool half = cg_dtype_bytes(layer->dtype) == 2;
+    const bool turns_filter = half && problem->op != CG_OP_WEIGHT && cg_view_pixels(&problem->w) > 1;
+    const double bytes = (half ? HALF_COPY_BYTES : COPY_BYTES) * cg_problem_bytes(problem) +
+                         (turns_filter ? FILTER_COPY_BYTES * (double)cg_view_bytes(&problem->w) : 0);
+    const double transposing = COPY_SECONDS + bytes / gpu->bytes_per_second;
     if (problem->op != CG_OP_WEIGHT || !multiplies_by_sample(problem, layer))
         return copies(problem, layer, gpu) ? transposing : 0;
     const double partials = (double)problem->y.view.shape[CG_N] * (double)cg_view_count(&problem->w);
@@ -152,8 +163,9 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
     const double math = factor.operations * cg_problem_flops(problem) / rate,
                  memory = factor.bytes * read_share(problem) * traffic;
     const double copying = copying_seconds(problem, layer, gpu);
-    return (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
-           fmax(math, memory) + UNHIDDEN_SHARE * fmin(math, memory);
+    const double total = (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
+                         fmax(math, memory) + UNHIDDEN_SHARE * fmin(math, memory);
+    return total * (copies(problem, layer, gpu) ? COPYING_RELUCTANCE : 1);
 }
 
 /* The copy that its fast kernels make of a tensor that they cannot read in place. */
