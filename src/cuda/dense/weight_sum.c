@@ -1,11 +1,16 @@
 #include "cuda/dense/weight_sum.h"
 
 #include "core/integer.h"
+#include "cuda/dense/search.h"
 
 enum { WARP = 32, MOST_RUN = 9, MOST_RUN_CHANNELS = 4 };
 
-/* Threads share a run while each has some partials left to add, until there are enough to fill a card. */
-enum { LEAST_LANE_SPLITS = 4, ENOUGH_THREADS = 1 << 16 };
+/* Long runs save instructions, but a small filter has none to spare: it needs this many runs. */
+enum { LEAST_RUNS = 1 << 15 };
+
+/* Threads share a run while each has some partials left to add, until enough of them are busy to fill a card.
+ */
+enum { MOST_LANES = 16, LEAST_LANE_SPLITS = 4, ENOUGH_THREADS = 1 << 17 };
 
 typedef struct run {
     int64_t extent[CG_AXES]; /* along the weight's axes */
@@ -14,13 +19,15 @@ typedef struct run {
 static run run_of(const cg_problem *problem) {
     const int64_t *filter = problem->w.shape;
     run self = {{1, 1, 1, 1, 1}};
+    const int64_t most =
+        problem->per_sample ? MOST_RUN : cg_min(cg_view_count(&problem->w) / LEAST_RUNS, MOST_RUN);
     int64_t taps = 1;
-    for (int axis = CG_W; axis >= CG_D && taps * filter[axis] <= MOST_RUN; axis--) {
+    for (int axis = CG_W; axis >= CG_D && taps * filter[axis] <= most; axis--) {
         self.extent[axis] = filter[axis];
         taps *= filter[axis];
     }
     /* A warp's threads should still find neighbouring channels. */
-    self.extent[CG_C] = cg_clamp(cg_min(MOST_RUN / taps, filter[CG_C] / WARP), 1, MOST_RUN_CHANNELS);
+    self.extent[CG_C] = cg_clamp(cg_min(most / taps, filter[CG_C] / WARP), 1, MOST_RUN_CHANNELS);
     return self;
 }
 
@@ -39,11 +46,15 @@ cg_launch cg_weight_sum_launch(const cg_weight_tiling *tiling, const cg_problem 
     int64_t runs = problem->per_sample ? problem->y.view.shape[CG_N] : 1, lanes = 1;
     for (int axis = 0; axis < CG_AXES; axis++)
         runs *= cg_ceil_div(problem->w.shape[axis], self.extent[axis]);
-    while (lanes < WARP && 2 * lanes * LEAST_LANE_SPLITS <= tiling->splits && runs * lanes < ENOUGH_THREADS)
+    const int64_t filters = problem->w.shape[0];
+    const int64_t busy = runs / filters * cg_expected_channels(&problem->y.picks[CG_C], filters);
+    while (lanes < MOST_LANES && 2 * lanes * LEAST_LANE_SPLITS <= tiling->splits &&
+           busy * lanes < ENOUGH_THREADS)
         lanes *= 2;
+    args->taps_fastest = cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
     args->split_lanes = (int32_t)lanes;
     args->bias_block = (int32_t)cg_ceil_div(runs * lanes, DENSE_WEIGHT_SUM_THREADS);
-    const int64_t bias_threads = cg_problem_also_bias(problem) ? problem->w.shape[0] * WARP : 0;
+    const int64_t bias_threads = cg_problem_also_bias(problem) ? filters * WARP : 0;
     return (cg_launch){(uint32_t)(args->bias_block + cg_ceil_div(bias_threads, DENSE_WEIGHT_SUM_THREADS)),
                        DENSE_WEIGHT_SUM_THREADS, .early = true};
 }

@@ -32,7 +32,8 @@ typedef struct dense_weight_args {
 
     /* For the sum of the partials. */
     int32_t result_type, accumulate;
-    int32_t split_lanes; /* threads that share one sum: a power of two */
+    int32_t split_lanes;  /* threads that share one sum: a power of two */
+    int32_t taps_fastest; /* in the result; else channels are */
     void *result;
     int64_t result_strides[6]; /* sample, y channel, x channel, then the taps */
 

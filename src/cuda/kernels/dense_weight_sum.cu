@@ -70,7 +70,8 @@ DEVICE void sum_partials(const dense_weight_args &args, run self, uint32_t lane,
     }
 
     const int64_t stride = (int64_t)split.results * split.tiles * PARTIAL_FLOATS;
-#pragma unroll 4
+    constexpr int UNROLL = RUN > 2 ? 4 : 8;
+#pragma unroll UNROLL
     for (uint32_t i = lane; i < split.splits; i += args.split_lanes)
 #pragma unroll
         for (int r = 0; r < RUN; r++)
@@ -78,40 +79,38 @@ DEVICE void sum_partials(const dense_weight_args &args, run self, uint32_t lane,
                 sums[r] += firsts[r / RUN_TAPS][i * stride + place_of_tap(tap_of_run(r % RUN_TAPS))];
 }
 
-/* Leaves the totals with lane 0. The lanes share the adding by weight. */
-DEVICE void add_lanes(int lanes, uint32_t lane, uint32_t block_runs, float (&sums)[RUN]) {
-    __shared__ float shared[RUN][DENSE_WEIGHT_SUM_THREADS];
-#pragma unroll
-    for (int r = 0; r < RUN; r++)
-        shared[r][threadIdx.x] = sums[r];
-    __syncthreads();
-    const uint32_t leader = threadIdx.x - lane * block_runs;
-    for (int r = lane; r < RUN; r += lanes) {
-        float total = 0;
-#pragma unroll 4
-        for (int other = 0; other < lanes; other++)
-            total += shared[r][leader + other * block_runs];
-        shared[r][leader] = total;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int r = 0; r < RUN; r++)
-        sums[r] = shared[r][leader];
+/* What a block's threads hand to each other. */
+struct exchange {
+    float sums[RUN][DENSE_WEIGHT_SUM_THREADS + 1];
+    int64_t starts[DENSE_WEIGHT_SUM_THREADS]; /* of each run in the result */
+    int rooms[DENSE_WEIGHT_SUM_THREADS];      /* the filter's channels from each run's first on */
+    int64_t tap_offsets[RUN_TAPS];
+};
+
+DEVICE int64_t offset_of_tap(const dense_weight_args &args, tap_index at) {
+    return at.d * args.result_strides[3] + at.h * args.result_strides[4] + at.w * args.result_strides[5];
 }
 
-template <int STORED>
-DEVICE void store_run(const dense_weight_args &args, run self, const float (&sums)[RUN]) {
-    const int64_t *strides = args.result_strides;
-    const auto offset_of = [&](tap_index at) {
-        return at.d * strides[3] + at.h * strides[4] + at.w * strides[5];
-    };
-    const int64_t start = self.sample * strides[0] + self.k * strides[1] + offset_of(self.first_tap);
+/* Adds the lanes' sums. Neighbouring threads take weights that are neighbours in the result. */
+DEVICE void store_runs(const dense_weight_args &args, const exchange &shared, uint32_t block_runs,
+                       int spacing) {
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < block_runs * RUN_TAPS; i += DENSE_WEIGHT_SUM_THREADS) {
+        const uint32_t number = args.taps_fastest ? i / RUN_TAPS : i & (block_runs - 1);
+        const uint32_t tap = args.taps_fastest ? i % RUN_TAPS : i >> (__ffs(block_runs) - 1);
 #pragma unroll
-    for (int r = 0; r < RUN; r++) {
-        const uint32_t channel = self.channel(r / RUN_TAPS);
-        if (channel < (uint32_t)args.group_x_channels)
-            store<STORED>(args.result, start + channel * strides[2] + offset_of(tap_of_run(r % RUN_TAPS)),
-                          sums[r], args.accumulate);
+        for (int c = 0; c < RUN_C; c++) {
+            const float *sums = &shared.sums[c * RUN_TAPS + tap][number];
+            float total = sums[0];
+#pragma unroll 1
+            for (uint32_t other = block_runs; other < DENSE_WEIGHT_SUM_THREADS; other += block_runs)
+                total += sums[other];
+            if (c * spacing < shared.rooms[number])
+                store_any(args.result, args.result_type,
+                          shared.starts[number] + shared.tap_offsets[tap] +
+                              c * spacing * args.result_strides[2],
+                          total, args.accumulate);
+        }
     }
 }
 
@@ -143,22 +142,21 @@ extern "C" __global__ void __launch_bounds__(DENSE_WEIGHT_SUM_THREADS)
     const run self = run_of(args, blockIdx.x * block_runs + (threadIdx.x & (block_runs - 1)));
     const bool exists = self.sample < (args.per_sample ? args.samples : 1);
 
+    __shared__ exchange shared;
+    const int64_t *strides = args.result_strides;
+    shared.starts[threadIdx.x] = self.sample * strides[0] + self.k * strides[1] +
+                                 self.first_channel * strides[2] + offset_of_tap(args, self.first_tap);
+    shared.rooms[threadIdx.x] = exists ? args.group_x_channels - self.first_channel : 0;
+    if (threadIdx.x < RUN_TAPS)
+        shared.tap_offsets[threadIdx.x] = offset_of_tap(args, tap_of_run(threadIdx.x));
+
     join_stream();
     float sums[RUN] = {};
     if (exists)
         sum_partials(args, self, lane, sums);
-    if (args.split_lanes > 1)
-        add_lanes(args.split_lanes, lane, block_runs, sums);
-    if (!exists || lane > 0)
-        return;
-    switch (args.result_type) {
-    case FLOAT32:
-        return store_run<FLOAT32>(args, self, sums);
-    case FLOAT64:
-        return store_run<FLOAT64>(args, self, sums);
-    case BFLOAT16:
-        return store_run<BFLOAT16>(args, self, sums);
-    default:
-        return store_run<FLOAT16>(args, self, sums);
-    }
+#pragma unroll
+    for (int r = 0; r < RUN; r++)
+        shared.sums[r][threadIdx.x] = sums[r];
+    __syncthreads();
+    store_runs(args, shared, block_runs, self.spacing);
 }
