@@ -31,8 +31,7 @@ ctest = $(call with) ctest --parallel $(JOBS) --output-on-failure --no-tests=err
 compile = $(call with) cmake --build $(1) --parallel $(JOBS)
 
 # $(call configure,EXTRAS). They are installed first, as some tests use NVIDIA's wheels if CMake finds them.
-configure = $(call with,$(1)) cmake -S . -G Ninja --log-level=WARNING -DCONVGRAD_TESTS=ON $(CMAKE_ARGS) \
-	-DPython_EXECUTABLE="$$($(call with) python -c 'import sys; print(sys.executable)')"
+configure = $(call with,$(1)) cmake -S . -G Ninja --log-level=WARNING -DCONVGRAD_TESTS=ON $(CMAKE_ARGS)
 
 FORMATTED = $(shell find include src python tests examples bench \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
@@ -48,7 +47,8 @@ package: configure
 	@$(call compile,$(BUILD)) --target _core
 
 configure:
-	@$(call configure,examples) -B $(BUILD) -DCONVGRAD_PYTHON=ON
+	@$(call configure,examples) -B $(BUILD) -DCONVGRAD_PYTHON=ON \
+		-DPython_EXECUTABLE="$$($(call with) python -c 'import sys; print(sys.executable)')"
 
 run: package
 	@$(use_package) $(call with,examples) python examples/digits.py $(ARGS)
@@ -71,7 +71,7 @@ test-wheel test-git: test-%:
 # It looks at no Python package, so those can be installed meanwhile.
 sanitize:
 	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)" \
-		-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON --no-warn-unused-cli
+		-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'
