@@ -23,6 +23,7 @@ def run(tmp_path):
         "input": None,
         "cpu_input": [2, 4, 9, 8],
         "weight": [32, 4, 3, 2],
+        "twice": True,
     }
     norm = {"name": "small", "family": "norm", "input": None, "cpu_input": [3, 4, 5, 6]}
     (tmp_path / "tiny.json").write_text(json.dumps([layer | {"stride": 2, "padding": 1}, norm]))
@@ -99,6 +100,8 @@ def test_summary_is_a_geometric_mean():
 @pytest.mark.parametrize("source", SETS)
 def test_output_shapes_agree_with_pytorch(source):
     for layer in load_layers(source, "cuda"):
+        if layer.is_norm:
+            continue
         axes = len(layer.input) - 2
         x, w = (torch.empty(shape, device="meta") for shape in (layer.input, layer.weight))
         geometry = ([value] * axes for value in (layer.stride, layer.padding, layer.dilation))

@@ -17,6 +17,7 @@ against PyTorch in strict float32. The exit status is 1 if any row fails."""
 EPILOG = """\
 passes:
   forward, grad_input, grad_weight
+  backward     the gradients of input, weight and bias, in one call
   keep25       the weight gradient of a random quarter of the output channels
   affine       the weight gradient of grad_output with a scale and a shift for each channel
   per_sample   each sample's weight gradient
