@@ -3,6 +3,7 @@
 #include "../c/support/call.h"
 #include "../c/support/check.h"
 #include "../c/support/device.h"
+#include "../c/support/trial.h"
 
 static const struct {
     const char *family; /* NULL for any */
@@ -25,6 +26,10 @@ static const struct {
     {NULL, "pass=forward type=f32 c=32 k=32 groups=32 size=8x16x16 taps=3 pad=1 layout=last x.shift=channel"},
     {NULL, "pass=input type=bf16 n=32 c=64 k=64 groups=64 size=28x28 taps=13 pad=6"},
     {NULL, "pass=norms type=bf16 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
+
+    {NULL, "pass=weight type=f32 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
+    {NULL, "pass=forward type=f32 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
+    {NULL, "pass=weight type=bf16 n=8 c=256 k=256 size=14x14 taps=3 pad=1 dy.channels=quarter layout=last"},
 
     {NULL, "pass=forward n=2 c=16 k=16 size=16x16 x.channels=nothing bias=1"}, /* a mere copy */
 
@@ -56,10 +61,30 @@ static void compile_norm(void) {
     CHECK(plan.engine == CG_ENGINE_CUDA && plan.workspace > 0);
 }
 
+/* All three gradients of a depthwise layer share a kernel of their own. */
+static void compile_together(void) {
+    call *c = call_from("pass=weight type=bf16 n=8 c=32 k=32 groups=32 size=28x28 taps=3 pad=1");
+    cg_conv input = c->conv, bias = c->conv;
+    input.pass = CG_GRAD_INPUT;
+    bias.pass = CG_GRAD_BIAS;
+    input.weight = c->conv.result;
+    c->conv.result.data = NULL;
+    CHECK_OK(cg_conv_result(&input, &input.result));
+    CHECK_OK(cg_conv_result(&bias, &bias.result));
+    cg_plan *plans[CG_MAX_TOGETHER];
+    CHECK_OK(cg_plans_create(CG_MAX_TOGETHER, (const cg_conv *[]){&input, &c->conv, &bias}, NULL, plans));
+    CHECK(strstr(cg_plan_kernel(plans[1]), "with grad_input and grad_bias") ||
+          strstr(cg_plan_kernel(plans[1]), "direct"));
+    for (int i = 0; i < CG_MAX_TOGETHER; i++)
+        cg_plan_destroy(plans[i]);
+    call_destroy(c);
+}
+
 int main(void) {
     device_use_cuda();
     CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
     compile_norm();
+    compile_together();
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
         test_case t = default_case;
         case_read(&t, spread[i].call);
