@@ -29,11 +29,11 @@ static bool spoils(const cg_tensor *result, const cg_conv *other) {
            (cg_pass_reads_grad_output(pass) && cg_tensors_overlap(result, &other->grad_output));
 }
 
-static cg_status check_party(int32_t count, const cg_conv *const *convs, const void *plans, party *self) {
+static cg_status check_party(int32_t count, const cg_conv *const *convs, party *self) {
     if (count < 0 || count > CG_MAX_TOGETHER)
         return CG_FAIL(CG_INVALID_VALUE, "count is %d, but must be from 0 to %d", count, CG_MAX_TOGETHER);
-    if (count > 0 && (!convs || !plans))
-        return CG_FAIL(CG_INVALID_VALUE, "%s is NULL", convs ? "plans" : "convs");
+    if (!convs)
+        return CG_FAIL(CG_INVALID_VALUE, "convs is NULL");
     self->count = count;
     for (int i = 0; i < count; i++)
         CG_TRY(cg_call_check(convs[i], &self->calls[i]));
@@ -180,10 +180,12 @@ static cg_status plan_riders(party *self, int carrier, cg_plan **plans) {
 }
 
 cg_status cg_plans_create(int32_t count, const cg_conv *const *convs, void *stream, cg_plan **plans) {
+    if (!plans)
+        return CG_FAIL(CG_INVALID_VALUE, "plans is NULL, but must point to where the plans go");
     party self;
-    for (int i = 0; plans && i < count && count <= CG_MAX_TOGETHER; i++)
+    for (int i = 0; i < count && count <= CG_MAX_TOGETHER; i++)
         plans[i] = NULL;
-    CG_TRY(check_party(count, convs, (const void *)plans, &self));
+    CG_TRY(check_party(count, convs, &self));
     const int carrier = find_carrier(&self);
     cg_status status = carrier < 0 ? CG_OK : plan_riders(&self, carrier, plans);
     for (int i = 0; i < count && status == CG_OK; i++)
@@ -215,9 +217,11 @@ static cg_status board_planned(party *self, cg_plan *const *plans, unsigned *rid
 
 cg_status cg_plans_run(int32_t count, cg_plan *const *plans, const cg_conv *const *convs, void *workspace,
                        size_t workspace_bytes, void *stream) {
+    if (!plans)
+        return CG_FAIL(CG_INVALID_VALUE, "plans is NULL");
     party self;
     unsigned riders = 0;
-    CG_TRY(check_party(count, convs, (const void *)plans, &self));
+    CG_TRY(check_party(count, convs, &self));
     for (int i = 0; i < count; i++)
         if (!plans[i])
             return CG_FAIL(CG_INVALID_VALUE, "plans[%d] is NULL", i);
