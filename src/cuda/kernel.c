@@ -1,9 +1,7 @@
 #include "cuda/kernel.h"
 
-#include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/error.h"
@@ -24,11 +22,28 @@ struct cg_kernel {
 static _Atomic(const cg_kernel *) buckets[BUCKETS];
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
+static void append(cg_defines *defines, const char *text, size_t length) {
+    if (defines->length + length < CG_DEFINES_BYTES)
+        memcpy(defines->text + defines->length, text, length); /* the zeros after it end the string */
+    defines->length += length;
+}
+
+/* Copies and batch norms define their constants on each run, where snprintf would outlast the launch. */
 void cg_define(cg_defines *defines, const char *name, int64_t value) {
-    if (defines->length < CG_DEFINES_BYTES)
-        defines->length +=
-            (size_t)snprintf(defines->text + defines->length, CG_DEFINES_BYTES - defines->length,
-                             "#define %s %" PRId64 "\n", name, value);
+    static const char directive[] = "#define ";
+    char number[sizeof " -9223372036854775808\n"], *const end = number + sizeof number, *first = end;
+    *--first = '\n';
+    uint64_t rest = value < 0 ? -(uint64_t)value : (uint64_t)value;
+    do {
+        *--first = (char)('0' + rest % 10);
+        rest /= 10;
+    } while (rest > 0);
+    if (value < 0)
+        *--first = '-';
+    *--first = ' ';
+    append(defines, directive, sizeof directive - 1);
+    append(defines, name, strlen(name));
+    append(defines, first, (size_t)(end - first));
 }
 
 static _Atomic(const cg_kernel *) *bucket_of(cg_hash key) {
