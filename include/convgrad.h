@@ -232,6 +232,15 @@ CG_API cg_status cg_plans_create(int32_t count, const cg_conv *const *convs, voi
 CG_API cg_status cg_plans_run(int32_t count, cg_plan *const *plans, const cg_conv *const *convs,
                               void *workspace, size_t workspace_bytes, void *stream);
 
+/* Sets `*workspace` to this much memory on the call's device, at any alignment, which stays the caller's to
+ * free. `bytes` may be 0. Returning false stops the call with CG_OUT_OF_MEMORY. */
+typedef bool (*cg_allocator)(size_t bytes, void **workspace, void *context);
+
+/* cg_plans_create and cg_plans_run in one step, which costs the host less. Between the two, once `plans` is
+ * set, it calls `allocate`. Destroy each entry of `plans`, after a failure too. */
+CG_API cg_status cg_plans_perform(int32_t count, const cg_conv *const *convs, cg_allocator allocate,
+                                  void *context, void *stream, cg_plan **plans);
+
 /* ---- Batch norm ---- */
 
 /* With xhat = (input - mean) * invstd, and sums over every axis but the channels. The last four passes are
@@ -275,6 +284,9 @@ typedef struct cg_norm {
     cg_engine engine;
     int32_t threads;        /* most CPU threads; 0 follows OpenMP's setting */
     size_t workspace_limit; /* most scratch bytes; any value can be met, 0 included */
+
+    /* NULL, or a counter on the tensors' device. CG_NORM_FORWARD in training adds 1, given a channel. */
+    int64_t *batches;
 } cg_norm;
 
 #define CG_NORM_INIT                                                                                         \
@@ -296,6 +308,9 @@ CG_API cg_status cg_norm_prepare(const cg_norm *norm, cg_norm_plan *plan);
 /* Runs in the caller's workspace. Once such a call has been prepared, it allocates nothing and never waits
  * for a GPU, so it can be captured in a CUDA graph. */
 CG_API cg_status cg_norm_run_in(const cg_norm *norm, void *workspace, size_t workspace_bytes, void *stream);
+
+/* Prepares and runs in one step, as cg_plans_perform does. */
+CG_API cg_status cg_norm_perform(const cg_norm *norm, cg_allocator allocate, void *context, void *stream);
 
 /* ---- The machine ---- */
 

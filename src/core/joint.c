@@ -179,22 +179,27 @@ static cg_status plan_riders(party *self, int carrier, cg_plan **plans) {
     return CG_OK;
 }
 
-cg_status cg_plans_create(int32_t count, const cg_conv *const *convs, void *stream, cg_plan **plans) {
+static cg_status plan_party(int32_t count, const cg_conv *const *convs, void *stream, cg_plan **plans,
+                            party *self) {
     if (!plans)
         return CG_FAIL(CG_INVALID_VALUE, "plans is NULL, but must point to where the plans go");
-    party self;
     for (int i = 0; i < count && count <= CG_MAX_TOGETHER; i++)
         plans[i] = NULL;
-    CG_TRY(check_party(count, convs, &self));
-    const int carrier = find_carrier(&self);
-    cg_status status = carrier < 0 ? CG_OK : plan_riders(&self, carrier, plans);
+    CG_TRY(check_party(count, convs, self));
+    const int carrier = find_carrier(self);
+    cg_status status = carrier < 0 ? CG_OK : plan_riders(self, carrier, plans);
     for (int i = 0; i < count && status == CG_OK; i++)
-        status = plans[i] ? CG_OK : cg_plan_call(&self.calls[i], stream, &plans[i]);
+        status = plans[i] ? CG_OK : cg_plan_call(&self->calls[i], stream, &plans[i]);
     for (int i = 0; i < count && status != CG_OK; i++) {
         cg_plan_destroy(plans[i]);
         plans[i] = NULL;
     }
     return status;
+}
+
+cg_status cg_plans_create(int32_t count, const cg_conv *const *convs, void *stream, cg_plan **plans) {
+    party self;
+    return plan_party(count, convs, stream, plans, &self);
 }
 
 /* Boards the calls that share a carrier's plan, and tells which those are. */
@@ -215,25 +220,42 @@ static cg_status board_planned(party *self, cg_plan *const *plans, unsigned *rid
     return CG_OK;
 }
 
+static cg_status run_party(party *self, cg_plan *const *plans, void *workspace, size_t workspace_bytes,
+                           void *stream) {
+    unsigned riders = 0;
+    CG_TRY(board_planned(self, plans, &riders));
+    for (int i = 0; i < self->count; i++) {
+        if (!has(riders, i))
+            CG_TRY(cg_plan_match(plans[i], &self->calls[i]));
+        CG_TRY(cg_plan_check_workspace(plans[i], workspace, workspace_bytes));
+    }
+    CG_TRY(check_apart(self));
+    for (int i = 0; i < self->count; i++)
+        if (!has(riders, i))
+            CG_TRY(cg_plan_run_matched(plans[i], &self->calls[i], workspace, stream));
+    return CG_OK;
+}
+
 cg_status cg_plans_run(int32_t count, cg_plan *const *plans, const cg_conv *const *convs, void *workspace,
                        size_t workspace_bytes, void *stream) {
     if (!plans)
         return CG_FAIL(CG_INVALID_VALUE, "plans is NULL");
     party self;
-    unsigned riders = 0;
     CG_TRY(check_party(count, convs, &self));
     for (int i = 0; i < count; i++)
         if (!plans[i])
             return CG_FAIL(CG_INVALID_VALUE, "plans[%d] is NULL", i);
-    CG_TRY(board_planned(&self, plans, &riders));
-    for (int i = 0; i < count; i++) {
-        if (!has(riders, i))
-            CG_TRY(cg_plan_match(plans[i], &self.calls[i]));
-        CG_TRY(cg_plan_check_workspace(plans[i], workspace, workspace_bytes));
-    }
-    CG_TRY(check_apart(&self));
+    return run_party(&self, plans, workspace, workspace_bytes, stream);
+}
+
+cg_status cg_plans_perform(int32_t count, const cg_conv *const *convs, cg_allocator allocate, void *context,
+                           void *stream, cg_plan **plans) {
+    party self;
+    CG_TRY(plan_party(count, convs, stream, plans, &self));
+    size_t bytes = 0;
     for (int i = 0; i < count; i++)
-        if (!has(riders, i))
-            CG_TRY(cg_plan_run_matched(plans[i], &self.calls[i], workspace, stream));
-    return CG_OK;
+        bytes = cg_plan_workspace(plans[i]) > bytes ? cg_plan_workspace(plans[i]) : bytes;
+    void *workspace = NULL;
+    CG_TRY(cg_ask_allocator(allocate, context, bytes, &workspace));
+    return run_party(&self, plans, workspace, bytes, stream);
 }

@@ -159,6 +159,14 @@ static cg_status run_with_own_workspace(const cg_plan *plan, cg_call *call, void
     return status;
 }
 
+cg_status cg_ask_allocator(cg_allocator allocate, void *context, size_t bytes, void **workspace) {
+    if (!allocate)
+        return CG_FAIL(CG_INVALID_VALUE, "allocate is NULL, but must be a function");
+    if (!allocate(bytes, workspace, context) || (bytes > 0 && !*workspace))
+        return CG_FAIL(CG_OUT_OF_MEMORY, "allocate gave no workspace of %zu bytes", bytes);
+    return CG_OK;
+}
+
 cg_status cg_conv_run(const cg_conv *conv, void *stream) {
     cg_call call;
     cg_plan *plan = NULL;

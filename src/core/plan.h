@@ -18,4 +18,7 @@ cg_status cg_plan_check_workspace(const cg_plan *plan, const void *workspace, si
 /* Once the last two have succeeded. */
 cg_status cg_plan_run_matched(const cg_plan *plan, const cg_call *call, void *workspace, void *stream);
 
+/* A workspace from the caller. */
+cg_status cg_ask_allocator(cg_allocator allocate, void *context, size_t bytes, void **workspace);
+
 #endif

@@ -196,6 +196,12 @@ static bool is_right(trial *t, int which) {
 }
 
 /* Returns the plan that ran. */
+static bool lend(size_t bytes, void **workspace, void *context) {
+    const buffer *held = context;
+    *workspace = held->memory + held->start;
+    return (int64_t)bytes <= held->bytes - held->start;
+}
+
 static cg_norm_plan run_trial(const form *given, uint64_t seed, cg_engine engine) {
     trial t = {{seed}};
     t.form = given ? *given : draw_form(&t.r);
@@ -210,14 +216,21 @@ static cg_norm_plan run_trial(const form *given, uint64_t seed, cg_engine engine
     const int64_t bytes = (int64_t)plan.workspace;
     buffer workspace = buffer_create(bytes, GUARD, 1, FILL_NAN);
     buffer_upload(&workspace);
-    CHECK_OK(cg_norm_run_in(&t.norm, workspace.memory + workspace.start, plan.workspace, NULL));
+    int64_t batches = 0;
+    t.norm.batches = device_allocate(sizeof batches);
+    device_write(t.norm.batches, &batches, sizeof batches);
+    CHECK_OK(seed % 2 ? cg_norm_perform(&t.norm, lend, &workspace, NULL)
+                      : cg_norm_run_in(&t.norm, workspace.memory + workspace.start, plan.workspace, NULL));
     CHECK(device_wait() && buffer_is_intact(&workspace, 0, workspace.start) &&
           buffer_is_intact(&workspace, workspace.start + bytes, workspace.bytes));
     for (int i = 0; i < TENSORS; i++)
         if (!is_right(&t, i))
             DIE("seed %lu, pass %d, %s: tensor %d is wrong", (unsigned long)seed, t.norm.pass, plan.kernel,
                 i);
+    device_read(&batches, t.norm.batches, sizeof batches);
+    CHECK(batches == (t.norm.pass == CG_NORM_FORWARD && t.norm.training && t.norm.input.shape[1] > 0));
 
+    device_free(t.norm.batches);
     buffer_destroy(&workspace);
     for (int i = 0; i < TENSORS; i++) {
         array_destroy(&t.arrays[i]);
@@ -254,6 +267,11 @@ static void check_wrong_calls(void) {
     x[0] = VALUES;
     CHECK_OK(cg_norm_run(&norm, NULL));
     CHECK(mean == 1 && variance == x[0] - 1);
+    expect_refusal(cg_norm_perform(&norm, NULL, NULL, NULL), "allocate is NULL");
+    cg_norm older = norm;
+    older.size = offsetof(cg_norm, batches);
+    mean = 0;
+    CHECK(cg_norm_run(&older, NULL) == CG_OK && mean == 1);
     norm.pass =
         (cg_norm_pass)(CG_NORM_BACKWARD_APPLY + 1); // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
     expect_refusal(cg_norm_run(&norm, NULL), "no cg_norm_pass");

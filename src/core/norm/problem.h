@@ -44,6 +44,7 @@ typedef struct cg_norm_problem {
     cg_operand dy;  /* absent in forward passes */
     cg_view result; /* absent if there is no map; may be x or dy's view */
     cg_vector vectors[CG_NORM_VECTORS];
+    int64_t *batches; /* NULL, or a counter that a GPU's kernels add 1 to */
 
     bool backward, from_output;
     bool sums;     /* else the statistics are given, or the backward's sums are given or not needed */

@@ -3,12 +3,14 @@
 #include "core/integer.h"
 #include "core/interrupt.h"
 #include "core/norm/check.h"
+#include "core/plan.h"
 #include "core/registry.h"
 
 /* The caller's workspace may start anywhere, so this much of it may go unused. */
 enum { ALIGNMENT_SLACK = CG_WORKSPACE_ALIGNMENT - 1 };
 
 typedef struct call {
+    cg_norm widened;
     cg_site site;
     cg_norm_problem problem;
     const cg_backend *backend;
@@ -60,9 +62,23 @@ static void stage_grad_output(call *self) {
     problem->dy = (cg_operand){.view = self->staging.target};
 }
 
-static cg_status describe(const cg_norm *norm, void *stream, call *self) {
+/* A program that was built before `batches` existed has a shorter struct. */
+static const cg_norm *widened(const cg_norm *norm, cg_norm *storage) {
+    if (!norm || norm->size != offsetof(cg_norm, batches))
+        return norm;
+    memcpy(storage, norm, norm->size);
+    storage->size = sizeof *storage;
+    storage->batches = NULL;
+    return storage;
+}
+
+static cg_status describe(const cg_norm *given, void *stream, call *self) {
+    const cg_norm *norm = widened(given, &self->widened);
     cg_norm_problem *problem = &self->problem;
     CG_TRY(cg_norm_check(norm, &self->site, problem));
+    problem->batches = norm->pass == CG_NORM_FORWARD && norm->training ? norm->batches : NULL;
+    if ((uintptr_t)problem->batches % sizeof(int64_t) != 0)
+        return CG_FAIL(CG_INVALID_VALUE, "batches is misaligned, but must point to an int64_t");
     self->engine = NULL;
     CG_TRY(choose_engine(norm->engine, self));
     self->backend = cg_backend_of(self->site.device);
@@ -119,6 +135,8 @@ static cg_status perform(call *self, char *workspace, cg_norm_plan *plan) {
     CG_TRY(plan ? kernels->prepare(problem, self->limit, plan)
                 : kernels->run(problem, self->limit, workspace));
     CG_TRY(cg_interrupt_status());
+    if (!plan && problem->batches && self->site.device.kind == CG_DEVICE_CPU)
+        ++*problem->batches;
     CG_TRY(poison(self, &self->choices[CG_N]));
     return poison(self, &self->choices[CG_C]);
 }
@@ -146,14 +164,26 @@ static cg_status describe_run(const cg_norm *norm, void *stream, call *self) {
     return CG_OK;
 }
 
+static cg_status run_in(call *self, char *workspace) {
+    char *aligned = self->workspace ? workspace + -(uintptr_t)workspace % CG_WORKSPACE_ALIGNMENT : NULL;
+    return enter_and_perform(self, aligned, NULL);
+}
+
 cg_status cg_norm_run_in(const cg_norm *norm, void *workspace, size_t workspace_bytes, void *stream) {
     call self;
     CG_TRY(describe_run(norm, stream, &self));
     const size_t given = workspace ? workspace_bytes : 0, needed = workspace_of(&self);
     if (given < needed)
         return CG_FAIL(CG_INVALID_VALUE, "workspace has %zu bytes, but the call needs %zu", given, needed);
-    char *aligned = needed ? (char *)workspace + -(uintptr_t)workspace % CG_WORKSPACE_ALIGNMENT : NULL;
-    return enter_and_perform(&self, aligned, NULL);
+    return run_in(&self, workspace);
+}
+
+cg_status cg_norm_perform(const cg_norm *norm, cg_allocator allocate, void *context, void *stream) {
+    call self;
+    void *workspace = NULL;
+    CG_TRY(describe_run(norm, stream, &self));
+    CG_TRY(cg_ask_allocator(allocate, context, workspace_of(&self), &workspace));
+    return run_in(&self, workspace);
 }
 
 cg_status cg_norm_run(const cg_norm *norm, void *stream) {

@@ -37,6 +37,7 @@ typedef struct cg_norm_args {
 
     int32_t sums, from_output;
     double momentum, eps, count;
+    int64_t *counter; /* NULL, or the batches so far */
     cg_vector_args weight, bias, running_mean, running_var, mean, invstd, variance, grad_weight, grad_bias;
 } cg_norm_args;
 

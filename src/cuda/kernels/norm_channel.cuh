@@ -109,6 +109,8 @@ DEVICE factors conclude_forward(const cg_norm_args &args, int64_t channel, sum p
         publish(args.mean, channel, mean);
         publish(args.variance, channel, variance);
         publish(args.invstd, channel, invstd);
+        if (channel == 0 && args.counter)
+            ++*args.counter;
     }
     return factors_of(mean, weight * invstd, 0, bias);
 }

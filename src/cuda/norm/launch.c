@@ -70,6 +70,7 @@ static cg_norm_args arguments_of(const cg_norm_problem *problem, const cg_norm_t
         .momentum = problem->momentum,
         .eps = problem->eps,
         .count = problem->count,
+        .counter = problem->batches,
         .weight = vector_of(problem, CG_WEIGHTS),
         .bias = vector_of(problem, CG_BIASES),
         .running_mean = vector_of(problem, CG_RUNNING_MEANS),
