@@ -15,7 +15,8 @@ from .steps import flags
 
 
 def _extra_seconds(work: Workload, cache: str) -> float:
-    os.environ["CONVGRAD_CACHE_DIR"] = cache
+    os.environ["CONVGRAD_CACHE_DIR"] = f"{cache}/kernels"
+    os.environ["CUDA_CACHE_PATH"] = f"{cache}/cuda"  # where NVRTC keeps a cache of its own
     model, x = work.build()
 
     def step() -> None:
@@ -34,4 +35,4 @@ def measure(work: Workload) -> dict[str, Any]:
         for key in ("empty_cache_seconds", "full_cache_seconds"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 row[key] = process.submit(_extra_seconds, work, cache).result()
-        return row | {"kernels": len(list(Path(cache).iterdir()))}
+        return row | {"kernels": len(list(Path(cache, "kernels").iterdir()))}
