@@ -16,9 +16,9 @@ import convgrad.nn
 from convgrad._bench.compare import WrongResultError
 from convgrad._bench.modes import MODES, torch_flags
 from convgrad._bench.timer import wall_seconds
-from convgrad._ops import ahead, passes
+from convgrad._ops import ahead
 from convgrad._ops.layer import layer_of
-from convgrad._ops.tensors import Outline, outline_of
+from convgrad._ops.tensors import outline_of
 
 from .networks import Workload
 
@@ -90,11 +90,11 @@ def _compile_side_by_side(work: Workload, model: nn.Module, x: Tensor) -> None:
         geometry = (module.stride, module.padding, module.dilation, module.groups, module.transposed)
         layer = layer_of(module.weight.shape, *geometry, module.output_padding)
         tensors = (inputs[0], module.weight, output, module.bias)
-        wide: list[Outline | None] = [None if each is None else outline_of(each) for each in tensors]
-        for slot in (passes.OUTPUT, passes.WEIGHT, passes.INPUT)[: 3 - (inputs[0] is x)]:
-            outlines = [each and each._replace(dtype=output.dtype) for each in wide]
-            outlines[slot] = wide[slot]
-            planned.append(ahead.plan(slot, tuple(outlines), layer, x.get_device(), MODES[work.mode].tf32))
+        wide = [None if each is None else outline_of(each) for each in tensors]
+        operands = tuple(each and each._replace(dtype=output.dtype) for each in wide)
+        backward = (None if inputs[0] is x else wide[0], wide[1], None, wide[3])
+        for gradients in (None, backward):
+            planned.append(ahead.plan(operands, gradients, layer, x.get_device(), MODES[work.mode].tf32))
 
     convolutions = [each for each in model.modules() if isinstance(each, nn.modules.conv._ConvNd)]
     hooks = [each.register_forward_hook(plan) for each in convolutions]

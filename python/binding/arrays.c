@@ -1,5 +1,7 @@
 #include "arrays.h"
 
+#include "torch.h"
+
 #include <string.h>
 
 static const struct {
@@ -189,8 +191,10 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
     const cg_dl_exchange *exchange = NULL;
     if (!join_library(arrays, name, array, &exchange))
         return false;
-    PyObject *owner = access == CG_PY_FRESH ? Py_NewRef(array)
-                                            : ASK(arrays, access == CG_PY_READ ? READABLE : WRITABLE, array);
+    const bool direct = access == CG_PY_FRESH ||
+                        (cg_py_torch_is_plain(array) && cg_py_torch_is_direct(array, access == CG_PY_WRITE));
+    PyObject *owner =
+        direct ? Py_NewRef(array) : ASK(arrays, access == CG_PY_READ ? READABLE : WRITABLE, array);
     if (!owner)
         return false;
     if (arrays->count == 0)
@@ -220,10 +224,15 @@ void cg_py_release(cg_py_arrays *arrays) {
     if (arrays->count > 0 && !arrays->exchange && arrays->held[0].tensor->device.kind == CG_DEVICE_CUDA)
         tell_queued(arrays);
     PyMem_Free(arrays->heap);
+    if (arrays->block)
+        cg_py_torch_return_block(arrays->block);
     if (arrays->count > 0)
         Py_DECREF(arrays->first);
-    while (arrays->count > 0)
-        Py_XDECREF(arrays->held[--arrays->count].owner);
+    while (arrays->count > 0) {
+        const cg_py_held *held = &arrays->held[--arrays->count];
+        Py_XDECREF(held->owner);
+        Py_XDECREF(held->made);
+    }
 }
 
 /* ---- Asking the library ---- */
@@ -238,29 +247,62 @@ static PyObject *tuple_of(const int64_t *values, int count) {
     return tuple;
 }
 
-PyObject *cg_py_allocate(cg_py_arrays *arrays, cg_tensor *tensor) {
+PyObject *cg_py_hold(cg_py_arrays *arrays, PyObject *array, cg_tensor *tensor) {
+    const bool ok = array && cg_py_take(arrays, "a new array", array, CG_PY_FRESH, tensor);
+    if (ok)
+        arrays->held[arrays->count - 1].made = array;
+    else
+        Py_XDECREF(array);
+    return ok ? array : NULL;
+}
+
+static PyObject *new_array(cg_py_arrays *arrays, const cg_tensor *tensor) {
+    const bool plain = cg_py_torch_is_plain(arrays->first);
     PyObject *shape = tuple_of(tensor->shape, tensor->rank);
     PyObject *strides = shape ? tuple_of(tensor->strides, tensor->rank) : NULL;
-    PyObject *dtype = strides ? PyUnicode_FromString(dtypes[tensor->dtype].name) : NULL;
-    PyObject *array = dtype ? ASK(arrays, EMPTY, arrays->first, shape, strides, dtype) : NULL;
+    PyObject *last = NULL, *array = NULL;
+    if (strides && plain) {
+        last = PyTuple_Pack(3, shape, strides, cg_py_torch_dtype(tensor->dtype));
+        array = last ? cg_py_torch_empty(last, arrays->held[0].tensor->device) : NULL;
+    } else if (strides) {
+        last = PyUnicode_FromString(dtypes[tensor->dtype].name);
+        array = last ? ASK(arrays, EMPTY, arrays->first, shape, strides, last) : NULL;
+    }
     Py_XDECREF(shape);
     Py_XDECREF(strides);
-    Py_XDECREF(dtype);
-    if (array && !cg_py_take(arrays, "a new array", array, CG_PY_FRESH, tensor))
-        Py_CLEAR(array);
+    Py_XDECREF(last);
     return array;
 }
 
-bool cg_py_allocate_scratch(cg_py_arrays *arrays, size_t bytes, cg_tensor *scratch) {
+PyObject *cg_py_allocate(cg_py_arrays *arrays, cg_tensor *tensor) {
+    return Py_XNewRef(cg_py_hold(arrays, new_array(arrays, tensor), tensor));
+}
+
+static bool allocate_scratch(cg_py_arrays *arrays, size_t bytes, void *stream) {
+    cg_tensor *scratch = &arrays->scratch;
+    if (cg_py_torch_is_plain(arrays->first) && cg_py_torch_has_blocks(arrays->held[0].tensor->device)) {
+        arrays->block = cg_py_torch_take_block(bytes, stream);
+        scratch->data = arrays->block ? PyLong_AsVoidPtr(arrays->block) : NULL;
+        return !PyErr_Occurred();
+    }
     PyObject *size = PyLong_FromSize_t(bytes);
     PyObject *array = size ? ASK(arrays, SCRATCH, arrays->first, size) : NULL;
-    bool ok = array && (array == Py_None || cg_py_take(arrays, "scratch", array, CG_PY_FRESH, scratch));
-    if (array == Py_None) {
-        scratch->data = arrays->heap = PyMem_Malloc(bytes);
-        ok = arrays->heap || PyErr_NoMemory();
-    }
     Py_XDECREF(size);
-    Py_XDECREF(array);
+    if (array != Py_None)
+        return cg_py_hold(arrays, array, scratch) != NULL;
+    Py_DECREF(array);
+    scratch->data = arrays->heap = PyMem_Malloc(bytes);
+    return arrays->heap || PyErr_NoMemory();
+}
+
+bool cg_py_lend(size_t bytes, void **workspace, void *lender) {
+    cg_py_lender *self = lender;
+    if (bytes == 0)
+        return true;
+    PyEval_RestoreThread(self->thread);
+    const bool ok = allocate_scratch(self->arrays, bytes, self->stream);
+    self->thread = PyEval_SaveThread();
+    *workspace = self->arrays->scratch.data;
     return ok;
 }
 

@@ -13,6 +13,7 @@ typedef struct cg_py_held {
     const char *name;
     PyObject *owner; /* keeps the memory alive while the GIL is released */
     const cg_tensor *tensor;
+    PyObject *made; /* by cg_py_hold */
 } cg_py_held;
 
 /* The arrays of one call. Start with all zeros. The first array sets the library. */
@@ -22,7 +23,9 @@ typedef struct cg_py_arrays {
     PyObject *library; /* borrowed */
     PyObject *first;
     const cg_dl_exchange *exchange;
-    void *heap; /* scratch memory that is no array */
+    cg_tensor scratch;
+    void *heap;      /* scratch memory that is no array: on the host, */
+    PyObject *block; /* or from PyTorch's allocator on a GPU */
 } cg_py_arrays;
 
 typedef enum cg_py_access {
@@ -38,11 +41,22 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
                 cg_tensor *tensor);
 void cg_py_release(cg_py_arrays *arrays);
 
+/* Takes over a new array, or the NULL of a failure to make one, and returns it borrowed. */
+PyObject *cg_py_hold(cg_py_arrays *arrays, PyObject *array, cg_tensor *tensor);
+
 /* A new array with the type, shape and strides of `tensor`, whose `data` is then set. */
 PyObject *cg_py_allocate(cg_py_arrays *arrays, cg_tensor *tensor);
 
-/* Sets `scratch->data` to memory on the arrays' device that lasts as long as they are held. Once a call. */
-bool cg_py_allocate_scratch(cg_py_arrays *arrays, size_t bytes, cg_tensor *scratch);
+typedef struct cg_py_lender {
+    cg_py_arrays *arrays;
+    void *stream;
+    PyThreadState *thread; /* which has released the GIL */
+} cg_py_lender;
+
+/* The cg_allocator for a cg_py_lender. Its memory lasts as long as the arrays are held, so it is freed while
+ * a GPU may still be using it: the libraries' allocators hand such memory only to later work on that stream.
+ */
+bool cg_py_lend(size_t bytes, void **workspace, void *lender);
 
 /* Tells the library that `array` has been written. */
 bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array);

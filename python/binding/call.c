@@ -11,7 +11,7 @@ static bool begin(cg_py_call *call, PyObject *const *values, Py_ssize_t position
            cg_py_current_stream(&call->arrays, &call->stream);
 }
 
-static void end(cg_py_call *call) {
+void cg_py_end(cg_py_call *call) {
     for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
         if (call->passes[i].plan)
             cg_plan_destroy(call->passes[i].plan);
@@ -35,15 +35,18 @@ typedef struct party {
     int32_t count;
     const cg_conv *convs[CG_PY_MAX_PASSES];
     cg_plan *plans[CG_PY_MAX_PASSES];
+    cg_py_lender lender;
 } party;
 
 static party party_of(cg_py_call *call) {
-    party wanted = {0};
-    FOR_EACH_WANTED_PASS(call) {
-        wanted.convs[wanted.count] = &pass->conv;
-        wanted.plans[wanted.count++] = pass->plan;
-    }
+    party wanted = {.lender = {&call->arrays}};
+    FOR_EACH_WANTED_PASS(call) { wanted.convs[wanted.count++] = &pass->conv; }
     return wanted;
+}
+
+static void keep_plans(cg_py_call *call, party *wanted) {
+    cg_plan **next = wanted->plans;
+    FOR_EACH_WANTED_PASS(call) { pass->plan = *next++; }
 }
 
 static bool plan(cg_py_call *call) {
@@ -51,34 +54,34 @@ static bool plan(cg_py_call *call) {
     PyThreadState *thread = PyEval_SaveThread();
     const cg_status status = cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
     PyEval_RestoreThread(thread);
-    cg_plan **next = wanted.plans;
-    FOR_EACH_WANTED_PASS(call) { pass->plan = *next++; }
+    keep_plans(call, &wanted);
     return cg_py_check(status);
 }
 
-/* One for all passes, which run in turn. It is freed while a GPU may still be using it: the libraries'
- * allocators hand such memory only to later work on the same stream. */
-static bool allocate_workspace(cg_py_call *call) {
-    FOR_EACH_WANTED_PASS(call) {
-        size_t needed = cg_plan_workspace(pass->plan);
-        call->workspace_bytes = needed > call->workspace_bytes ? needed : call->workspace_bytes;
+/* Between planning and running, without the GIL. */
+static bool warn_and_lend(size_t bytes, void **workspace, void *context) {
+    party *wanted = context;
+    bool ok = true;
+    for (int i = 0; ok && i < wanted->count; i++) {
+        if (cg_plan_fallback(wanted->plans[i], NULL) != CG_NO_FALLBACK) {
+            PyEval_RestoreThread(wanted->lender.thread);
+            ok = cg_py_warn_of_fallback(wanted->plans[i]);
+            wanted->lender.thread = PyEval_SaveThread();
+        }
     }
-    return call->workspace_bytes == 0 ||
-           cg_py_allocate_scratch(&call->arrays, call->workspace_bytes, &call->workspace);
+    return ok && cg_py_lend(bytes, workspace, &wanted->lender);
 }
 
-static bool run(cg_py_call *call) {
-    FOR_EACH_WANTED_PASS(call) {
-        if (!cg_py_warn_of_fallback(pass->plan))
-            return false;
-    }
-    const party wanted = party_of(call);
-    PyThreadState *thread = PyEval_SaveThread();
-    const cg_status status = cg_plans_run(wanted.count, wanted.plans, wanted.convs, call->workspace.data,
-                                          call->workspace_bytes, call->stream);
-    PyEval_RestoreThread(thread);
-    if (!cg_py_check(status))
-        return false;
+bool cg_py_perform(cg_py_call *call) {
+    party wanted = party_of(call);
+    wanted.lender.stream = call->stream;
+    wanted.lender.thread = PyEval_SaveThread();
+    const cg_status status =
+        cg_plans_perform(wanted.count, wanted.convs, warn_and_lend, &wanted, call->stream, wanted.plans);
+    PyEval_RestoreThread(wanted.lender.thread);
+    keep_plans(call, &wanted);
+    if (status != CG_OK)
+        return !PyErr_Occurred() && cg_py_check(status);
     FOR_EACH_WANTED_PASS(call) {
         if (pass->out && !cg_py_mark_written(&call->arrays, pass->out))
             return false;
@@ -97,10 +100,9 @@ static PyObject *results(const cg_py_call *call) {
 PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
                     PyObject *keywords) {
     cg_py_call call = {.signature = signature};
-    bool ok = begin(&call, values, positionals, keywords) && allocate_results(&call) && plan(&call) &&
-              allocate_workspace(&call) && run(&call);
+    bool ok = begin(&call, values, positionals, keywords) && allocate_results(&call) && cg_py_perform(&call);
     PyObject *result = ok ? results(&call) : NULL;
-    end(&call);
+    cg_py_end(&call);
     return result;
 }
 
@@ -127,6 +129,6 @@ PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *value
             pass->conv.result.data = NULL;
     }
     PyObject *list = ok && plan(&call) ? explanations(&call) : NULL;
-    end(&call);
+    cg_py_end(&call);
     return list;
 }

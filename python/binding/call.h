@@ -20,8 +20,6 @@ typedef struct cg_py_call {
     cg_conv conv; /* what the passes share */
     cg_edits input_edits, grad_output_edits;
     cg_py_pass passes[CG_PY_MAX_PASSES];
-    cg_tensor workspace;
-    size_t workspace_bytes;
     void *stream;
 } cg_py_call;
 
@@ -30,6 +28,12 @@ bool cg_py_describe(cg_py_call *call);
 
 /* Takes each pass's `out`, or describes a new result. */
 bool cg_py_describe_results(cg_py_call *call);
+
+/* Plans and runs the wanted passes, whose results have memory. */
+bool cg_py_perform(cg_py_call *call);
+
+/* Releases what the call holds, however far it got. */
+void cg_py_end(cg_py_call *call);
 
 /* Takes a vectorcall's arguments and returns the result. */
 PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,

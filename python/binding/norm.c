@@ -79,7 +79,6 @@ typedef struct call {
     bool wanted[CG_PY_MAX_PASSES];
     PyObject *outs[CG_PY_MAX_PASSES], *fresh[CG_PY_MAX_PASSES];
     cg_norm_plan plan;
-    cg_tensor workspace;
 } call;
 
 const char *cg_py_norm_name(cg_norm_pass pass) { return functions[pass].signature.name; }
@@ -151,15 +150,21 @@ static bool take_operands(call *self) {
     return cg_py_take_edits(&self->arrays, grad_output, true, false, &self->edits);
 }
 
-/* They are a convolution's too. Of the library's settings, only a CPU's thread count matters. */
+bool cg_py_norm_read_threads(const cg_py_arrays *arrays, cg_norm *norm) {
+    if (arrays->held[0].tensor->device.kind != CG_DEVICE_CPU)
+        return true;
+    cg_conv conv = CG_CONV_INIT;
+    const bool ok = cg_py_read_defaults(arrays, &conv);
+    norm->threads = conv.threads;
+    return ok;
+}
+
+/* They are a convolution's too. */
 static bool read_options(call *self) {
     cg_conv conv = CG_CONV_INIT;
-    const bool on_cpu = self->arrays.held[0].tensor->device.kind == CG_DEVICE_CPU;
-    if ((on_cpu && !cg_py_read_defaults(&self->arrays, &conv)) ||
-        !cg_py_read_options(&self->arguments, &conv))
+    if (!cg_py_norm_read_threads(&self->arrays, &self->norm) || !cg_py_read_options(&self->arguments, &conv))
         return false;
     self->norm.engine = conv.engine;
-    self->norm.threads = conv.threads;
     self->norm.workspace_limit = conv.workspace_limit;
     return true;
 }
@@ -213,17 +218,19 @@ static bool prepare(call *self) {
     return cg_py_check(status);
 }
 
+bool cg_py_norm_run(cg_py_arrays *arrays, const cg_norm *norm) {
+    cg_py_lender lender = {arrays};
+    if (!cg_py_current_stream(arrays, &lender.stream))
+        return false;
+    lender.thread = PyEval_SaveThread();
+    const cg_status status = cg_norm_perform(norm, cg_py_lend, &lender, lender.stream);
+    PyEval_RestoreThread(lender.thread);
+    return status == CG_OK || (!PyErr_Occurred() && cg_py_check(status));
+}
+
 /* As in PyTorch, the running statistics' version counters stay as they are. */
 static bool run(call *self) {
-    const size_t bytes = self->plan.workspace;
-    void *stream = NULL;
-    if (!cg_py_current_stream(&self->arrays, &stream) ||
-        (bytes > 0 && !cg_py_allocate_scratch(&self->arrays, bytes, &self->workspace)))
-        return false;
-    PyThreadState *thread = PyEval_SaveThread();
-    const cg_status status = cg_norm_run_in(&self->norm, self->workspace.data, bytes, stream);
-    PyEval_RestoreThread(thread);
-    bool ok = cg_py_check(status);
+    bool ok = cg_py_norm_run(&self->arrays, &self->norm);
     for (int i = 0; ok && i < CG_PY_MAX_PASSES; i++)
         ok = !self->outs[i] || cg_py_mark_written(&self->arrays, self->outs[i]);
     return ok;
@@ -243,17 +250,17 @@ PyObject *cg_py_norm(cg_norm_pass pass, bool explains, PyObject *const *values, 
                      PyObject *keywords) {
     call self = {&functions[pass], .norm = CG_NORM_INIT};
     self.norm.pass = pass;
-    const bool planned =
+    const bool described =
         cg_py_bind(&self.function->signature, values, positionals, keywords, &self.arguments) &&
         check_momentum(&self.function->signature, values, positionals, keywords) && read_settings(&self) &&
         take_operands(&self) && read_options(&self) &&
         cg_py_read_mask(self.arguments.of[CG_ARG_MASK], self.wanted) && read_outs(&self) &&
-        find_results(&self, !explains) && prepare(&self);
+        find_results(&self, !explains);
     PyObject *answer = NULL;
-    if (planned && explains)
+    if (described && explains && prepare(&self))
         answer = Py_BuildValue("[(ssn)]", cg_engine_name(self.plan.engine), self.plan.kernel,
                                (Py_ssize_t)self.plan.workspace);
-    else if (planned && run(&self))
+    else if (described && !explains && run(&self))
         answer = results(&self);
     for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
         Py_XDECREF(self.outs[i]);

@@ -1,19 +1,78 @@
 """PyTorch tensors."""
 
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.backends import cudnn
 from torch.utils import dlpack
 
+from convgrad import _core
 from convgrad._libraries import Library
+
+_DTYPES = (
+    "float32",
+    "float64",
+    "bfloat16",
+    "float16",
+    "int32",
+    "int64",
+    "bool",
+)  # in cg_dtype's order, from 1
+
+
+def _direct(path: str, otherwise: Any) -> Any:
+    """A function of `torch._C`, which costs a fraction of the public way, or `otherwise` if it is gone."""
+    try:
+        return attrgetter(path)(torch._C)
+    except AttributeError:
+        return otherwise
+
+
+def _empty(device: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _public_precision(*_: str) -> str:
+    # Reading the older flag raises once the newer settings tell convolutions and RNNs apart.
+    settings = getattr(cudnn, "conv", None)
+    return "tf32" if (settings.fp32_precision == "tf32" if settings else cudnn.allow_tf32) else "ieee"
+
+
+_precision = _direct("_get_fp32_precision_getter", _public_precision)
+_cudnn_deterministic = _direct("_get_cudnn_deterministic", lambda: cudnn.deterministic)
+_cudnn_benchmark = _direct("_get_cudnn_benchmark", lambda: cudnn.benchmark)
+_all_deterministic = _direct("_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+
+# What the extension calls for plain tensors, in place of the methods below.
+FUNCTIONS: dict[str, object] = {
+    "tensor": Tensor,
+    "parameter": torch.nn.Parameter,
+    "dtypes": (None, *(getattr(torch, name) for name in _DTYPES)),
+    "is_neg": Tensor.is_neg,
+    "is_inference": Tensor.is_inference,
+    "grad_enabled": torch.is_grad_enabled,
+    "dispatch_modes": _direct("_len_torch_dispatch_stack", lambda: 1),
+    "transforms": _direct("_are_functorch_transforms_active", lambda: True),
+    "tracing": _direct("_is_tracing", lambda: True),
+    "forward_mode": forward_ad,
+    "autocast_enabled": torch.is_autocast_enabled,
+    "autocast_dtype": torch.get_autocast_dtype,
+    "empty_on_cpu": _direct("_dynamo.guards._empty_strided_cpu", partial(_empty, "cpu")),
+    "empty_on_current_gpu": _direct("_dynamo.guards._empty_strided_cuda", partial(_empty, "cuda")),
+    "empty_on_gpu": lambda gpu, recipe: _empty(torch.device("cuda", gpu), *recipe),
+    "current_gpu": _direct("_cuda_getDevice", torch.cuda.current_device),
+    "take_block": _direct("_cuda_cudaCachingAllocator_raw_alloc", None),
+    "return_block": _direct("_cuda_cudaCachingAllocator_raw_delete", None),
+}
+_core.use_torch(FUNCTIONS)
 
 
 def allows_tf32() -> bool:
-    # Reading the older flag raises once the newer settings tell convolutions and RNNs apart.
-    settings = getattr(cudnn, "conv", None)
-    return bool(settings.fp32_precision == "tf32" if settings else cudnn.allow_tf32)
+    return bool(_precision("cuda", "conv") == "tf32")
 
 
 class PyTorch(Library):
@@ -47,9 +106,9 @@ class PyTorch(Library):
 
     def defaults(self, like: Tensor) -> tuple[bool, bool, bool, int]:
         if like.is_cpu:  # as in PyTorch, the cuDNN flags leave the CPU alone
-            return False, torch.are_deterministic_algorithms_enabled(), False, torch.get_num_threads()
-        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        return allows_tf32(), deterministic, cudnn.benchmark, 0
+            return False, _all_deterministic(), False, torch.get_num_threads()
+        tf32 = _precision("cuda", "conv") == "tf32"
+        return tf32, _cudnn_deterministic() or _all_deterministic(), _cudnn_benchmark(), 0
 
     def dtype_name(self, dtype: Any) -> str:
         if not isinstance(dtype, torch.dtype | str):

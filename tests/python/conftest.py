@@ -47,7 +47,9 @@ def allocator(monkeypatch):
     guarded = GuardedAllocator()
     monkeypatch.setattr(_torch.LIBRARY, "empty", guarded)
     monkeypatch.setattr(_libraries, "SMALL_SCRATCH", 0)
+    _core.use_torch(_torch.FUNCTIONS | {"tensor": None, "parameter": None})  # C would allocate for these
     yield guarded
+    _core.use_torch(_torch.FUNCTIONS)
     guarded.check()
 
 

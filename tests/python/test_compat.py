@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import convgrad.grad
-from convgrad._ops import passes
+from convgrad import _core
 from convgrad.compat import aten, conv2d_backward, cudnn_convolution
 
 GROUPS = 2
@@ -75,8 +75,8 @@ def test_the_extensions(spatial, flags):
 
 
 def test_flags_reach_c_and_a_single_entry_broadcasts(monkeypatch):
-    layers, run = [], passes.run
-    monkeypatch.setattr(passes, "run", lambda *args: layers.append(args[2].keywords()) or run(*args))
+    layers, run = [], _core.eager_conv
+    monkeypatch.setattr(_core, "eager_conv", lambda *args: layers.append(args[2].keywords()) or run(*args))
     x, w = torch.randn(1, 2, 5, 5), torch.randn(3, 2, 2, 2)
     output = cudnn_convolution.convolution(x, w, None, [2], (1,), [1], 1, False, True, False)
     assert_close(output, functional.conv2d(x, w, None, 2, 1))

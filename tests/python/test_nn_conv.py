@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import convgrad.nn
+from convgrad import _core
 from convgrad._blank import Blank
-from convgrad._ops import ahead, autograd, passes
+from convgrad._ops import ahead, eager_conv, passes
 from convgrad.nn import convert, functional
 from support.modules import LAYERS, assert_near, layer_twins, loss_of, saved_shapes, step, twins
 
@@ -23,8 +24,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.fixture
 def passes_run(monkeypatch):
     """The slot of each pass that reaches C."""
-    slots, run = [], passes.run
+    slots, run, forward, backward = [], passes.run, _core.eager_conv, _core.eager_conv_backward
+
+    def noted(results, *made):
+        slots.extend(slot for slot, each in made if each is not None)
+        return results
+
+    def note_backward(*arguments):
+        results = backward(*arguments)
+        return results and noted(results, (passes.INPUT, results[1]), (passes.WEIGHT, results[2]))
+
     monkeypatch.setattr(passes, "run", lambda slot, *rest: slots.append(slot) or run(slot, *rest))
+    monkeypatch.setattr(_core, "eager_conv", lambda *a: noted(y := forward(*a), (passes.OUTPUT, y)))
+    monkeypatch.setattr(_core, "eager_conv_backward", note_backward)
     return slots
 
 
@@ -98,21 +110,26 @@ def test_what_would_be_compiled_ahead_is_what_the_backward_pass_calls(name, monk
             (list(array.shape), list(array.stride()), 8 * array.itemsize) if torch.is_tensor(array) else array
         )
 
-    def note(calls, function, *arguments, out, **keywords):
-        calls[function] = [*map(layout, [*arguments, out]), keywords["stride"], keywords["transposed"]]
+    def note(calls, function, *operands, out, **keywords):
+        calls.append([*map(layout, [*operands, *out]), keywords["stride"], keywords["transposed"]])
+
+    def note_backward(routine, grad_output, input, weight, backward=_core.eager_conv_backward):
+        results = backward(routine, grad_output, input, weight)
+        note(called, None, input, weight, grad_output, out=results[1:], **routine.layer.keywords())
+        return results
 
     _, ours, x = layer_twins(name)
     ours, x = ours.float(), x.float().movedim(1, -1).contiguous().movedim(-1, 1)
     with torch.autocast("cpu", torch.bfloat16):
         output = ours(x)
-    node, guessed, called = output.grad_fn, {}, {}
+    guessed, called = [], []
     monkeypatch.setattr(ahead, "explain", partial(note, guessed))
-    for planned in autograd._plan_backward(node.call, node.saved_tensors, node.outlines, 0):
+    for planned in eager_conv.plan_backward(output.grad_fn.state[0], None, 0):
         planned.result()
     ahead.plan.cache_clear()
-    monkeypatch.setattr(passes, "FUNCTIONS", [partial(note, called, each) for each in passes.FUNCTIONS])
+    monkeypatch.setattr(_core, "eager_conv_backward", note_backward)
     output.backward(output.detach())
-    assert len(called) == 2
+    assert len(called) == 1
     assert guessed == called
 
 

@@ -7,16 +7,16 @@ wrong guess is an unused kernel, and an error shows again in the real call.
 
 import functools
 import os
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from convgrad import _torch
+from convgrad import _core, _torch
 from convgrad._blank import Blank
 from convgrad._explain import Explanation, explain
-from convgrad._ops import passes
 from convgrad._ops.layer import Layer
 from convgrad._ops.tensors import Outline
+
+Outlines = tuple[Outline | None, ...]  # by slot
 
 _MOST_THREADS = 16
 _REMEMBERED = 512  # as many as the library keeps plans
@@ -27,26 +27,32 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))), "convgrad-compile")
 
 
-def _blank(outline: Outline, gpu: int, number: int) -> Blank:
-    dtype = _torch.LIBRARY.dtype_name(outline.dtype)
-    return Blank(outline.size, outline.strides(), dtype, gpu, number)
+def _blanks(outlines: Outlines, gpu: int, first_number: int) -> list[Any]:
+    return [
+        each and Blank(each.size, each.strides(), _torch.LIBRARY.dtype_name(each.dtype), gpu, number)
+        for number, each in enumerate(outlines, first_number)
+    ]
 
 
-def _plan(slot: int, outlines: Sequence[Outline | None], layer: Layer, gpu: int) -> Explanation:
-    blanks: list[Any] = [each and _blank(each, gpu, number) for number, each in enumerate(outlines)]
-    result: Any = outlines[slot]
-    leading = passes.leading(slot, blanks, result.size)
-    return explain(passes.FUNCTIONS[slot], *leading, out=blanks[slot], **layer.keywords())
+def _plan(operands: Outlines, gradients: Outlines | None, layer: Layer, gpu: int) -> Explanation:
+    input, weight, output, bias = _blanks(operands, gpu, 0)
+    if gradients is None:
+        return explain(_core.conv, input, weight, bias, out=output, **layer.keywords())
+    dx, dw, _, db = _blanks(gradients, gpu, len(operands))
+    mask = [each is not None for each in (dx, dw, db)]
+    return explain(
+        _core.conv_backward, input, weight, output, mask=mask, out=(dx, dw, db), **layer.keywords()
+    )
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def plan(
-    slot: int, outlines: tuple[Outline | None, ...], layer: Layer, gpu: int, tf32: bool
+    operands: Outlines, gradients: Outlines | None, layer: Layer, gpu: int, tf32: bool
 ) -> Future[Explanation]:
-    """Starts on the pass, unless it has been seen before. `outlines` has the result's in its slot."""
+    """Starts on these gradients together, or without any on the forward pass. Once for each kind of call."""
     if layer.allow_tf32 is None:
         layer = layer._replace(allow_tf32=tf32)
-    return _pool().submit(_plan, slot, outlines, layer._replace(benchmark=False), gpu)
+    return _pool().submit(_plan, operands, gradients, layer._replace(benchmark=False), gpu)
 
 
 def wait(planned: Future[Explanation]) -> None:

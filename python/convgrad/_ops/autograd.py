@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgrad import _core, _torch
+from convgrad import _core
 from convgrad._lazy import Lazy
-from convgrad._ops import ahead, batching, edits, passes
+from convgrad._ops import batching, edits, passes
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Operands
 from convgrad._ops.rules import Rules, edited
@@ -28,21 +28,15 @@ class Call:
         function = passes.run if are_plain(*operands) else passes.dispatch
         return function(self.slot, operands, self.layer, self.result)
 
-    def record(self, operands: Operands, sources: Operands = ()) -> Tensor:
-        """Computes it differentiably.
-
-        `sources` are the tensors that autocast rounded the operands from. Where it can, the backward pass
-        writes their gradients directly, in their own types.
-        """
+    def record(self, operands: Operands) -> Tensor:
+        """Computes it differentiably."""
         if in_transform():
             if torch.compiler.is_dynamo_compiling() and self.rules is None:
                 return _transformed_while_compiling(self, operands)
             return _Transformable.apply(self, *operands)  # type: ignore[no-any-return]
         if not need_graph(*operands):
             return self.compute(operands)
-        if are_plain(*operands):
-            return _Pass.apply(self, *operands, *sources)  # type: ignore[no-any-return]
-        if self.rules is None:
+        if self.rules is None and not are_plain(*operands):
             return passes.dispatch(self.slot, operands, self.layer, self.result)
         return _Pass.apply(self, *operands)  # type: ignore[no-any-return]
 
@@ -51,10 +45,11 @@ def _third(one: int, another: int) -> int:
     return INPUT + WEIGHT + OUTPUT - one - another
 
 
-def _remember(ctx: Any, call: Call, operands: Operands, sources: Operands, needs: Sequence[bool]) -> None:
+def _remember(ctx: Any, call: Call, operands: Operands) -> None:
     """An operand is saved only if the other one's gradient is needed."""
+    needs = [each is not None and each.requires_grad for each in operands]
     ctx.call = call
-    ctx.outlines = [outline_of(each) if needs[slot] else None for slot, each in enumerate(sources)]
+    ctx.outlines = [outline_of(each) if needs[slot] else None for slot, each in enumerate(operands)]
     saved = [None] * _SLOTS
     for slot in (INPUT, WEIGHT, OUTPUT):
         if slot != call.slot and needs[_third(call.slot, slot)]:
@@ -70,8 +65,9 @@ def bias_gradient(grad_output: Tensor | Lazy[Tensor], dtype: torch.dtype) -> Ten
     return tensor.sum([0, *range(2, tensor.ndim)], dtype=dtype)
 
 
-def _gradients(ctx: Any, grad: Tensor, outlines: Sequence[Outline | None]) -> list[Tensor | None]:
-    call, saved = ctx.call, ctx.saved_tensors
+def gradients_of(
+    call: Call, saved: Operands, grad: Tensor, outlines: Sequence[Outline | None]
+) -> list[Tensor | None]:
     differentiable = torch.is_grad_enabled() or in_transform()
     plain = are_plain(grad, *saved)
     gradients: list[Tensor | None] = [None] * _SLOTS
@@ -88,25 +84,11 @@ def _gradients(ctx: Any, grad: Tensor, outlines: Sequence[Outline | None]) -> li
         operands[call.slot], operands[slot] = cotangent, None
         if differentiable:
             narrow = Outline(outline.size, grad.dtype, outline.channels_last)
-            gradients[slot] = Call(slot, call.layer, narrow).record(operands).to(outline.dtype)
+            gradient = Call(slot, call.layer, narrow).record(operands)
+            gradients[slot] = gradient if gradient.dtype == outline.dtype else gradient.to(outline.dtype)
         else:
             gradients[slot] = (passes.run if plain else passes.dispatch)(slot, operands, call.layer, outline)
     return gradients
-
-
-def _plan_backward(
-    call: Call, operands: Operands, gradients: Sequence[Outline | None], gpu: int
-) -> list[Any]:
-    """Guesses that the result's gradient will have the result's layout. What a rule does is unknown."""
-    planned, tf32 = [], _torch.allows_tf32()
-    for slot in (INPUT, WEIGHT, OUTPUT):
-        if gradients[slot] is not None and (call.rules is None or call.rules[slot] is None):
-            outlines: list[Outline | None] = [None] * _SLOTS
-            other = _third(call.slot, slot)
-            outlines[call.slot], outlines[slot] = call.result, gradients[slot]
-            outlines[other] = outline_of(operands[other])
-            planned.append(ahead.plan(slot, tuple(outlines), call.layer, gpu, tf32))
-    return planned
 
 
 def _will_be_used(node: Any) -> bool:
@@ -116,41 +98,27 @@ def _will_be_used(node: Any) -> bool:
         return True
 
 
-def _asked_for(ctx: Any) -> list[Outline | None]:
+def asked_for(ctx: Any, given: Sequence[int], needed: Sequence[Outline | None]) -> list[Outline | None]:
     """Leaves out the gradients that this backward pass would drop, such as the weight's in
-    `torch.autograd.grad(loss, input)`. The sources are the node's last inputs."""
-    outlines = list(ctx.outlines)
-    edges = ctx.next_functions[-len(ctx.given) :]
-    for slot, (node, _) in zip(ctx.given, edges, strict=True):
+    `torch.autograd.grad(loss, input)`. `given` has the slots of the node's last tensors."""
+    outlines = list(needed)
+    for slot, (node, _) in zip(given, ctx.next_functions[-len(given) :], strict=True):
         if outlines[slot] is not None and not _will_be_used(node):
             outlines[slot] = None
     return outlines
 
 
 class _Pass(torch.autograd.Function):
-    """Takes the call, the operands and, optionally, their sources."""
-
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor | None) -> Tensor:
-        operands, sources = tensors[:_SLOTS], tensors[-_SLOTS:]
-        _remember(ctx, call, operands, sources, [each is not None and each.requires_grad for each in sources])
-        ctx.given = [slot for slot, each in enumerate(sources) if each is not None]
-        ctx.skipped = len(tensors) - _SLOTS + 1
-        if not are_plain(*operands):
-            return passes.dispatch(call.slot, operands, call.layer, call.result)
-        result = passes.run(call.slot, operands, call.layer, call.result)
-        if result.is_cuda:
-            ctx.planned = _plan_backward(call, operands, ctx.outlines, result.get_device())
-        return result
+    def forward(ctx: Any, call: Call, *operands: Tensor | None) -> Tensor:
+        _remember(ctx, call, operands)
+        ctx.given = [slot for slot, each in enumerate(operands) if each is not None]
+        return call.compute(operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        outlines = ctx.outlines
-        if are_plain(grad):
-            outlines = _asked_for(ctx)
-            for planned in getattr(ctx, "planned", ()):
-                ahead.wait(planned)
-        return *[None] * ctx.skipped, *_gradients(ctx, grad, outlines)
+        outlines = asked_for(ctx, ctx.given, ctx.outlines) if are_plain(grad) else ctx.outlines
+        return None, *gradients_of(ctx.call, ctx.saved_tensors, grad, outlines)
 
 
 class _Transformable(torch.autograd.Function):
@@ -174,7 +142,7 @@ class _Transformable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         needs = ctx.needs_input_grad[1:]
         outlines = [outline if need else None for outline, need in zip(ctx.outlines, needs, strict=True)]
-        return None, *_gradients(ctx, grad, outlines)
+        return None, *gradients_of(ctx.call, ctx.saved_tensors, grad, outlines)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
@@ -201,13 +169,12 @@ def _transformed_while_compiling(call: Call, operands: Operands) -> Tensor:
 
 def _operator_context(slot: int, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     operands, layer, result = passes.parse(slot, inputs)
-    needs = [each is not None and each.requires_grad for each in operands]
-    _remember(ctx, Call(slot, layer, result), operands, operands, needs)
+    _remember(ctx, Call(slot, layer, result), operands)
     ctx.no_gradients = [None] * (len(inputs) - 3)
 
 
 def _operator_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _gradients(ctx, grad, ctx.outlines)
+    gradients = gradients_of(ctx.call, ctx.saved_tensors, grad, ctx.outlines)
     del gradients[OUTPUT if ctx.call.slot == OUTPUT else BIAS]
     return *gradients, *ctx.no_gradients
 

@@ -4,23 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from convgrad import _core
 from convgrad._ops.autograd import Call
+from convgrad._ops.eager_conv import ROUTINES, routine_of
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import INPUT, OUTPUT, WEIGHT
 from convgrad._ops.rules import Rules
-from convgrad._ops.tensors import Outline, check_tensor, is_channels_last
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    device = "cuda" if tensor.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def rounded(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if dtype is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
+from convgrad._ops.tensors import autocast_dtype, check_tensor, result_of, rounded
 
 
 def check_rank(name: str, weight_size: Sequence[int], spatial: int) -> None:
@@ -40,26 +32,22 @@ def has_batch(name: str, size: Sequence[int], layer: Layer) -> bool:
     return len(size) == spatial + 2
 
 
-def _result(size: Sequence[int], first: Tensor, second: Tensor) -> Outline:
-    """In PyTorch's layout: channels-last if either operand is, but never in 1D."""
-    return Outline(size, first.dtype, len(size) > 3 and (is_channels_last(first) or is_channels_last(second)))
-
-
 def conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, rules: Rules | None = None
 ) -> Tensor:
+    if not is_dynamo_compiling():
+        output: Tensor | None = _core.eager_conv(ROUTINES, routine_of, layer, rules, input, weight, bias)
+        if output is not None:
+            return output
     check_tensor("input", input)
     check_tensor("bias", bias, optional=True)
     if not has_batch("input", input.shape, layer):
         return conv(input.unsqueeze(0), weight, bias, layer, rules).squeeze(0)
-    sources: tuple[Tensor | None, ...] = ()
     dtype = autocast_dtype(input)
-    if dtype is not None:
-        sources = (input, weight, None, bias)
-        input, weight = rounded(input, dtype), rounded(weight, dtype)
-        bias = None if bias is None else rounded(bias, dtype)
-    result = _result(layer.output_size(input.shape, weight.shape), input, weight)
-    return Call(OUTPUT, layer, result, rules).record((input, weight, None, bias), sources)
+    input, weight = rounded(input, dtype), rounded(weight, dtype)
+    bias = None if bias is None else rounded(bias, dtype)
+    result = result_of(layer.output_size(input.shape, weight.shape), input, weight)
+    return Call(OUTPUT, layer, result, rules).record((input, weight, None, bias))
 
 
 def size_of(name: str, size: object) -> tuple[int, ...]:
@@ -75,7 +63,7 @@ def conv_input(input_size: Sequence[int], weight: Tensor, grad_output: Tensor, l
     size = size_of("input_size", input_size)
     if not has_batch("input_size", size, layer):
         return conv_input((1, *size), weight, grad_output.unsqueeze(0), layer).squeeze(0)
-    return Call(INPUT, layer, _result(size, grad_output, weight)).record((None, weight, grad_output, None))
+    return Call(INPUT, layer, result_of(size, grad_output, weight)).record((None, weight, grad_output, None))
 
 
 def conv_weight(input: Tensor, weight_size: Sequence[int], grad_output: Tensor, layer: Layer) -> Tensor:
@@ -83,5 +71,5 @@ def conv_weight(input: Tensor, weight_size: Sequence[int], grad_output: Tensor, 
     check_tensor("grad_output", grad_output)
     if not has_batch("input", input.shape, layer):
         input, grad_output = input.unsqueeze(0), grad_output.unsqueeze(0)
-    result = _result(weight_size, grad_output, input)
+    result = result_of(weight_size, grad_output, input)
     return Call(WEIGHT, layer, result).record((input, None, grad_output, None))

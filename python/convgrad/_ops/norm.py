@@ -1,16 +1,18 @@
 """Batch norm as a differentiable function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._ops import norm_stages as stages
+from convgrad._ops.eager import Recipe, Recorded, shortened
 from convgrad._ops.norm_stages import Vector
-from convgrad._ops.tensors import LIBRARY, are_plain, check_tensor, in_transform, need_graph
+from convgrad._ops.tensors import LIBRARY, Outline, check_tensor, in_transform, need_graph, outline_of
 
 
 def _formulas(
@@ -69,51 +71,84 @@ def gradients(
     return function(grad_output, input, weight, mean, invstd, training, mask)  # type: ignore[no-any-return]
 
 
-def _remember(
-    ctx: Any, input: Tensor, mean: Tensor, invstd: Tensor, weight: Vector, bias: Vector, training: bool
-) -> None:
-    """With fixed statistics, only the weight's gradient uses the input."""
-    ctx.mask = mask = [each is not None and each.requires_grad for each in (input, weight, bias)]
-    ctx.training = training
-    ctx.save_for_backward(input if mask[1] or (training and mask[0]) else None, weight, mean, invstd)
+def _mask(*tensors: Tensor | None) -> list[bool]:
+    return [each is not None and each.requires_grad for each in tensors]
 
 
-def _saved_gradients(ctx: Any, grad_output: Tensor) -> Sequence[Tensor | None]:
-    input, weight, mean, invstd = ctx.saved_tensors
-    return gradients(grad_output, input, weight, mean, invstd, ctx.training, ctx.mask)
+def _uses_input(mask: Sequence[bool], training: bool) -> bool:
+    """With fixed statistics, only the weight's gradient does."""
+    return mask[1] or (training and mask[0])
 
 
-def _forward(
-    input: Tensor, weight: Vector, bias: Vector, state: Sequence[Any]
-) -> tuple[Tensor, Tensor, Tensor]:
-    running_mean, running_var, *settings = state
-    out = stages.empty_output(input)
-    return _core.batch_norm(input, running_mean, running_var, weight, bias, *settings, out=out)
+class NormRoutine(NamedTuple):
+    """As a convolution's. C reads the fields up to grad_bias."""
+
+    training: bool
+    apply: Callable[..., Tensor] | None
+    saves_input: bool
+    counts: bool  # whether the kernel can add to the counter of batches
+    output: Recipe
+    statistics: Recipe
+    grad_input: Recipe | None
+    grad_weight: Recipe | None
+    grad_bias: Recipe | None
+
+    mask: Sequence[bool]
 
 
-class _BatchNorm(torch.autograd.Function):
-    """For plain tensors. The statistics leave in a list, since each further output would cost host time."""
+ROUTINES: dict[object, NormRoutine] = {}
 
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Vector, bias: Vector, state: Sequence[Any], statistics: list[Tensor]
-    ) -> Tensor:
-        output, mean, invstd = _forward(input, weight, bias, state)
-        _remember(ctx, input, mean, invstd, weight, bias, state[2])
-        statistics += (mean, invstd)
-        return output
 
+def routine_of(training: bool, input: Tensor, weight: Vector, bias: Vector, *rest: Any) -> NormRoutine:
+    _, _, batches, _, _ = rest
+    mask = [each and torch.is_grad_enabled() for each in _mask(input, weight, bias)]
+    channels, dtype = input.shape[1] if input.ndim > 1 else 0, stages.sum_dtype(input)
+    parameter = Outline((channels,), dtype if weight is None else weight.dtype, False)
+    counter = None if batches is None else (batches.dtype, batches.ndim, batches.device)
+    return NormRoutine(
+        training,
+        _apply if any(mask) else None,
+        _uses_input(mask, training),
+        counter == (torch.int64, 0, input.device) and input.numel() > 0,
+        stages.output_outline(input).recipe(),
+        Outline((2, channels), dtype, False).recipe(),
+        outline_of(input).recipe() if mask[0] else None,
+        parameter.recipe() if mask[1] else None,
+        parameter.recipe() if mask[2] else None,
+        mask,
+    )
+
+
+def _general_backward(routine: NormRoutine, grad_output: Tensor, *saved: Any) -> tuple[Any, ...]:
+    input, weight, (mean, invstd) = saved
+    return None, *gradients(grad_output, input, weight, mean, invstd, routine.training, routine.mask)
+
+
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+    arguments: Any = ctx.state, grad_output, *ctx.saved_tensors
+    return _core.eager_batch_norm_backward(*arguments) or _general_backward(*arguments)
+
+
+class _BatchNorm(Recorded):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        return *_saved_gradients(ctx, grad_output), None, None
+        return _general_backward(ctx.state, grad_output, *ctx.saved_tensors)
+
+
+_apply = shortened(_BatchNorm, _backward)
 
 
 def _operator_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    _remember(ctx, *inputs)
+    input, mean, invstd, weight, bias, ctx.training = inputs
+    ctx.mask = _mask(input, weight, bias)
+    ctx.save_for_backward(input if _uses_input(ctx.mask, ctx.training) else None, weight, mean, invstd)
 
 
 def _operator_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    grad_input, grad_weight, grad_bias = _saved_gradients(ctx, grad_output)
+    input, weight, mean, invstd = ctx.saved_tensors
+    grad_input, grad_weight, grad_bias = gradients(
+        grad_output, input, weight, mean, invstd, ctx.training, ctx.mask
+    )
     return grad_input, None, None, grad_weight, grad_bias, None
 
 
@@ -161,24 +196,28 @@ def batch_norm(
     training: bool,
     momentum: Any,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and the mean and 1 / std that it used."""
-    if are_plain(input, weight, bias, running_mean, running_var) and not in_transform():
-        state = (running_mean, running_var, training, momentum, eps)
-        if not need_graph(input, weight, bias):
-            return _forward(input, weight, bias, state)
-        statistics: list[Tensor] = []
-        return _BatchNorm.apply(input, weight, bias, state, statistics), statistics[0], statistics[1]
+    batches: Vector = None,
+) -> tuple[Tensor, Iterable[Tensor]]:
+    """The output, and the mean and 1 / std that it used. It adds 1 to `batches`, which is for training."""
+    if not is_dynamo_compiling():
+        tensors = input, weight, bias, running_mean, running_var, batches
+        results = _core.eager_batch_norm(ROUTINES, routine_of, bool(training), *tensors, momentum, eps)
+        if results is not None:
+            return results  # type: ignore[no-any-return]
     check_tensor("input", input)
     vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
     for name, vector in vectors.items():
         check_tensor(name, vector, optional=True)
     if in_transform():  # PyTorch's own kernels, which have the rules for batches and tangents
-        return torch.native_batch_norm(
+        output, mean, invstd = torch.native_batch_norm(
             input, weight, bias, running_mean, running_var, training, momentum, eps
         )
-    if training:
-        mean, invstd = _own_statistics(input, running_mean, running_var, momentum, eps)
     else:
-        mean, invstd = fixed_statistics(input, running_mean, running_var, eps)
-    return stages.apply(input, mean, invstd, weight, bias, training), mean, invstd
+        if training:
+            mean, invstd = _own_statistics(input, running_mean, running_var, momentum, eps)
+        else:
+            mean, invstd = fixed_statistics(input, running_mean, running_var, eps)
+        output = torch.ops.convgrad.batch_norm_apply.default(input, mean, invstd, weight, bias, training)
+    if batches is not None:
+        batches.add_(1)
+    return output, (mean, invstd)

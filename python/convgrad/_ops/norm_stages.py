@@ -16,9 +16,13 @@ def sum_dtype(like: Tensor) -> torch.dtype:
     return torch.promote_types(like.dtype, torch.float32)
 
 
-def empty_output(input: Tensor) -> Tensor:
+def output_outline(input: Tensor) -> Outline:
     """In PyTorch's layout: the input's, but never channels-last in 1D."""
-    return Outline(input.shape, input.dtype, input.ndim > 3 and is_channels_last(input)).empty(input)
+    return Outline(input.shape, input.dtype, input.ndim > 3 and is_channels_last(input))
+
+
+def empty_output(input: Tensor) -> Tensor:
+    return output_outline(input).empty(input)
 
 
 def _empty_pair(like: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

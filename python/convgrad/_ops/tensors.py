@@ -38,6 +38,20 @@ def in_transform() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def rounding(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
+    """The type that autocast changes the tensor's to, if it does."""
+    return None if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point() else dtype
+
+
+def rounded(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor if rounding(tensor, dtype) is None else tensor.to(dtype)
+
+
 def need_graph(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -78,8 +92,12 @@ class Outline(NamedTuple):
         rank = len(self.size)
         strides, step = [0] * rank, 1
         for axis in reversed(_CHANNELS_LAST[rank] if self.channels_last else range(rank)):
-            strides[axis], step = step, step * self.size[axis]
+            strides[axis], step = step, step * max(self.size[axis], 1)
         return strides
+
+    def recipe(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        """What C makes it from."""
+        return (*self.size,), tuple(self.strides()), self.dtype
 
     def empty(self, like: Tensor) -> Tensor:
         if not self.channels_last:
@@ -90,6 +108,11 @@ class Outline(NamedTuple):
 
 def outline_of(tensor: Tensor) -> Outline:
     return Outline(tensor.shape, tensor.dtype, is_channels_last(tensor))
+
+
+def result_of(size: Sequence[int], first: Tensor, second: Tensor) -> Outline:
+    """A convolution's, in PyTorch's layout: channels-last if either operand is, but never in 1D."""
+    return Outline(size, first.dtype, len(size) > 3 and (is_channels_last(first) or is_channels_last(second)))
 
 
 def define(name: str, schema: str, run: Any, fake: Any) -> Any:

@@ -31,7 +31,7 @@ def native_batch_norm(
     """Without training the saved statistics are empty, which is how `batch_norm_backward` tells."""
     running = _given("running_mean", running_mean), _given("running_var", running_var)
     affine = _given("weight", weight), _given("bias", bias)
-    output, mean, invstd = norm.batch_norm(input, *running, *affine, training, momentum, eps)
+    output, (mean, invstd) = norm.batch_norm(input, *running, *affine, training, momentum, eps)
     return (output, mean, invstd) if training else (output, mean.new_empty(0), mean.new_empty(0))
 
 

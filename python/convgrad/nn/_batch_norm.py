@@ -1,5 +1,7 @@
 """The batch-norm modules: PyTorch's own, with another forward pass."""
 
+# ruff: noqa: SIM401 (a default would be looked up even where it is not needed)
+
 from typing import Any, TypeVar
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from convgrad._ops import norm, sync_norm
+from convgrad._ops.norm_stages import Vector
 from convgrad._ops.tensors import check_tensor
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -14,26 +17,40 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 class BatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        check_tensor("input", input)
+        if not isinstance(input, Tensor):
+            check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        # Module.__getattr__ is slow, and needed only for what a parametrization or the like has taken over.
+        parameters, buffers = self._parameters, self._buffers
+        weight = parameters["weight"] if "weight" in parameters else self.weight
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
+        var = buffers["running_var"] if "running_var" in buffers else self.running_var
         if not self.training:
-            running = self.running_mean, self.running_var
-            training = running[0] is None and running[1] is None
-            return norm.batch_norm(input, *running, self.weight, self.bias, training, 0.0, self.eps)[0]
+            training = mean is None and var is None
+            return norm.batch_norm(input, mean, var, weight, bias, training, 0.0, self.eps)[0]
         if not self.track_running_stats:
-            return self._train(input, None, None, 0.0)
-        batches = self.num_batches_tracked
+            return self._train(input, None, None, weight, bias, 0.0, None)
+        batches = (
+            buffers["num_batches_tracked"] if "num_batches_tracked" in buffers else self.num_batches_tracked
+        )
         momentum: Any = self.momentum
         if momentum is None:  # the plain average of all batches
             count: Any = batches if torch.compiler.is_compiling() or batches is None else float(batches)
             momentum = 0.0 if count is None else 1 / (count + 1)
-        output = self._train(input, self.running_mean, self.running_var, momentum)
-        if batches is not None:
-            batches.add_(1)
-        return output
+        return self._train(input, mean, var, weight, bias, momentum, batches)
 
-    def _train(self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: Any) -> Tensor:
-        return norm.batch_norm(input, mean, var, self.weight, self.bias, True, momentum, self.eps)[0]
+    def _train(
+        self,
+        input: Tensor,
+        mean: Vector,
+        var: Vector,
+        weight: Vector,
+        bias: Vector,
+        momentum: Any,
+        batches: Vector,
+    ) -> Tensor:
+        return norm.batch_norm(input, mean, var, weight, bias, True, momentum, self.eps, batches)[0]
 
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
@@ -70,15 +87,27 @@ class SyncBatchNorm(BatchNorm):
         if not 2 <= input.ndim <= 5:
             raise ValueError(f"input has shape {tuple(input.shape)}, but should have 2 to 5 axes")
 
-    def _train(self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: Any) -> Tensor:
+    def _train(
+        self,
+        input: Tensor,
+        mean: Vector,
+        var: Vector,
+        weight: Vector,
+        bias: Vector,
+        momentum: Any,
+        batches: Vector,
+    ) -> Tensor:
         group = self.process_group
         if not (
             distributed.is_available()
             and distributed.is_initialized()
             and distributed.get_world_size(group) > 1
         ):
-            return super()._train(input, mean, var, momentum)
-        return sync_norm.sync_batch_norm(input, mean, var, self.weight, self.bias, momentum, self.eps, group)
+            return super()._train(input, mean, var, weight, bias, momentum, batches)
+        output = sync_norm.sync_batch_norm(input, mean, var, weight, bias, momentum, self.eps, group)
+        if batches is not None:
+            batches.add_(1)
+        return output
 
     @classmethod
     def convert_sync_batchnorm(cls, module: ModuleT, process_group: Any = None) -> ModuleT:

@@ -1,11 +1,16 @@
 """The convolution modules: PyTorch's own, with another forward pass."""
 
+# ruff: noqa: SIM401 (a default would be looked up even where it is not needed)
+
 from typing import Any, Unpack
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
-from convgrad._ops.layer import Axes
+from convgrad import _core
+from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, routine_of
+from convgrad._ops.layer import Axes, layer_of
 from convgrad._ops.rules import Rule, rules_of
 from convgrad.nn._queue import WeightGradientQueue, check_queue
 from convgrad.nn.functional import Backward, _convolution
@@ -27,6 +32,16 @@ def padded(module: _ConvNd, input: Tensor) -> tuple[Tensor, Any]:
     if module.padding_mode == "zeros":
         return input, module.padding
     return nn.functional.pad(input, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
+
+
+def _routine_of(
+    geometry: tuple[Any, ...], rules: None, input: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> ConvRoutine | None:
+    """Lets a module's geometry stand for its layer, which then need not be read on each call."""
+    kernel_size, *settings = geometry
+    if weight is None or weight.ndim != len(kernel_size) + 2:
+        return None
+    return routine_of(layer_of(weight.shape, *settings), rules, input, weight, bias)
 
 
 class Convolution(_ConvNd):
@@ -72,7 +87,25 @@ class Conv(Convolution):
         super().__init__(*sizes, bias, padding_mode, device, dtype)  # type: ignore[call-arg]
         vars(self).update(checked_backward(**backward))
 
+    def forward(self, input: Tensor) -> Tensor:
+        # Module.__getattr__ is slow, and needed only for what a parametrization or the like has taken over.
+        parameters: Any = self._parameters
+        weight = parameters["weight"] if "weight" in parameters else self.weight
+        return self._conv_forward(input, weight, parameters["bias"] if "bias" in parameters else self.bias)
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (
+            not is_dynamo_compiling()
+            and self.input_rule is self.weight_rule is self.bias_rule is None
+            and self.queue is None
+            and self.padding_mode == "zeros"
+        ):
+            geometry = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+            output: Tensor | None = _core.eager_conv(
+                ROUTINES, _routine_of, geometry, None, input, weight, bias
+            )
+            if output is not None:
+                return output
         input, padding = padded(self, input)
         return self._convolve(input, weight, bias, padding, 0)
 

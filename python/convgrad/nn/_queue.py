@@ -9,7 +9,15 @@ from convgrad._ops import conv, passes
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import WEIGHT
 from convgrad._ops.rules import Rules, edited
-from convgrad._ops.tensors import are_plain, check_tensor, in_transform, need_graph, outline_of
+from convgrad._ops.tensors import (
+    are_plain,
+    autocast_dtype,
+    check_tensor,
+    in_transform,
+    need_graph,
+    outline_of,
+    rounded,
+)
 
 
 class _Job(NamedTuple):
@@ -99,7 +107,7 @@ class WeightGradientQueue:
         check_tensor("input", input)
         if not conv.has_batch("input", input.shape, layer):
             return self._conv(input.unsqueeze(0), weight, bias, layer, rules).squeeze(0)
-        input = conv.rounded(input, conv.autocast_dtype(input))
+        input = rounded(input, autocast_dtype(input))
         output = conv.conv(input, weight.detach(), bias, layer, rules)
         anchor = output.new_empty(0).requires_grad_()
         return _Enqueue.apply(output, input.detach(), anchor, (self, weight, layer, rules))  # type: ignore[no-any-return]
