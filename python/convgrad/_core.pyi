@@ -152,12 +152,36 @@ def plan(
     function: Callable[..., object], /, *args: object, **kwargs: object
 ) -> list[tuple[str, str, int]]: ...
 def use_torch(functions: dict[str, object], /) -> None: ...
-def eager_conv(routines: dict[object, Any], build: Callable[..., object], /, *arguments: object) -> Any: ...
-def eager_conv_backward(routine: tuple[Any, ...], /, *tensors: object) -> tuple[Any, ...] | None: ...
-def eager_batch_norm(
-    routines: dict[object, Any], build: Callable[..., object], /, *arguments: object
+def eager_conv(
+    routines: dict[object, Any],
+    build: Callable[..., object],
+    geometry: object,
+    rules: object,
+    input: object,
+    weight: object,
+    bias: object,
+    /,
 ) -> Any: ...
-def eager_batch_norm_backward(routine: tuple[Any, ...], /, *tensors: object) -> tuple[Any, ...] | None: ...
+def eager_conv_backward(
+    routine: tuple[Any, ...], grad_output: object, input: object, weight: object, /
+) -> tuple[Any, ...] | None: ...
+def eager_batch_norm(
+    routines: dict[object, Any],
+    build: Callable[..., object],
+    training: bool,
+    input: object,
+    weight: object,
+    bias: object,
+    running_mean: object,
+    running_var: object,
+    batches: object,
+    momentum: object,
+    eps: object,
+    /,
+) -> Any: ...
+def eager_batch_norm_backward(
+    routine: tuple[Any, ...], grad_output: object, input: object, weight: object, statistics: object, /
+) -> tuple[Any, ...] | None: ...
 def check_factors(lazy: LazyBase, batched: bool, scale: object, shift: object, /) -> None: ...
 def materialize(lazy: LazyBase, batched: bool, /) -> Any: ...
 def override(name: str, value: str | None, /) -> None: ...
