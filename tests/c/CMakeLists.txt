@@ -57,6 +57,8 @@ add_c_test(random.staging test_staging kernel=picky count=4000 scale=3 seed=6)
 # So does this one, to stand between the library and the allocator.
 add_executable(test_allocation test_allocation.c)
 target_link_libraries(test_allocation PRIVATE convgrad_objects test_support)
+# GNU ld wraps the shared libraries' calls too, and refuses a wrapper that is hidden from them.
+set_target_properties(test_allocation PROPERTIES C_VISIBILITY_PRESET default)
 foreach(function malloc calloc posix_memalign free)
     target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})
 endforeach()
