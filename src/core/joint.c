@@ -121,8 +121,9 @@ static double forecast_alone(const cg_call *call) {
 /* Leaves the plan without a family where the passes are better apart. */
 static cg_status decide(const party *self, unsigned members, cg_plan *plan) {
     cg_routes routes;
-    if (cg_routes_find(&plan->request, &routes) != CG_OK)
-        return CG_OK;
+    const cg_status found = cg_routes_find(&plan->request, &routes);
+    if (found != CG_OK)
+        return found == CG_UNSUPPORTED ? CG_OK : found;
     double apart = 0;
     for (int i = 0; i < self->count; i++)
         apart += has(members, i) ? forecast_alone(&self->calls[i]) : 0;
@@ -163,6 +164,7 @@ static cg_status plan_riders(party *self, int carrier, cg_plan **plans) {
     unsigned eligible = 0;
     for (int i = 0; i < self->count; i++)
         eligible |= (unsigned)can_ride(&self->calls[carrier], &self->calls[i]) << (unsigned)i;
+    _Static_assert(CG_MAX_TOGETHER == 3, "these are all the sets of two riders");
     const unsigned first = eligible & -eligible;
     const unsigned choices[] = {eligible, first == eligible ? 0 : first, eligible & ~first};
     for (size_t choice = 0; choice < CG_COUNT_OF(choices) && !plans[carrier]; choice++) {

@@ -78,7 +78,7 @@ static verdict judge_slice(const cg_request *request, cg_route *route, int64_t i
     if (!route->family->estimate(&staged.inner, room, &estimate))
         return DECLINED;
     *seconds += estimate.seconds;
-    route->crowded = staged.bytes > (int64_t)room && estimate.workspace > room / 2;
+    route->crowded |= staged.bytes > (int64_t)room && estimate.workspace > room / 2;
     return estimate.workspace <= room ? FITS : TOO_LARGE;
 }
 
@@ -88,6 +88,7 @@ static verdict judge(const cg_request *request, cg_route *route) {
     const int64_t samples[] = {0, 1, count / 2, count - 1};
     double seconds = 0;
     int judged = 0;
+    route->crowded = false;
     for (size_t i = 0; i < CG_COUNT_OF(samples); i++) {
         if (i > 0 && (samples[i] <= samples[i - 1] || samples[i] >= count))
             continue;
@@ -144,13 +145,13 @@ static void insert(cg_routes *routes, const cg_route *route) {
 static cg_route best_staged(const cg_request *request, const cg_route *whole, unsigned optional) {
     cg_route best = {.seconds = INFINITY};
     for (unsigned added = 0; added <= optional; added++) {
-        cg_route route = *whole;
-        const unsigned staging = route.staging |= added;
         if (added & ~optional)
             continue;
-        if (best.family && (staging & best.staging) == best.staging)
+        cg_route route = *whole;
+        route.staging |= added;
+        if (best.family && (route.staging & best.staging) == best.staging)
             continue; /* the same copies, and more */
-        if (cg_staging_applies(staging, &request->problem) && fit(request, &route) &&
+        if (cg_staging_applies(route.staging, &request->problem) && fit(request, &route) &&
             route.seconds < best.seconds)
             best = route;
     }

@@ -101,6 +101,7 @@ static void test_which_gradients_ride(void) {
         {"type=f32 n=2 c=8 k=16 size=20x32 taps=3", B},
         {"type=f32 tf32=1 n=2 c=8 k=16 size=20x32 taps=3", 0},
         {"type=f32 n=2 c=6 k=6 groups=6 size=9x9 taps=3 dy.channels=mask", 0},
+        {"type=f32 n=2 c=6 k=6 groups=6 size=17x20 taps=3 pad=1 accumulate=1", 0},
     };
     for (size_t i = 0; i < COUNT_OF(layers); i++) {
         const test_case t = case_from(layers[i].line);

@@ -2,7 +2,8 @@
  * hands over the weight's and, with BIAS, the bias's as depthwise_weight.cu does.
  *
  * The layout is the data gradient's: a patch lies in x, and its window in y. Each pair that meets adds to the
- * patch's result and to its tap's sum. The tap (BIAS_D, BIAS_H, BIAS_W) meets all of y, each element once. */
+ * patch's result and to its tap's sum. The tap (BIAS_D, BIAS_H, BIAS_W) meets all of y, each element once.
+ * The host sees to it that x's gradient has x's strides. */
 #include "depthwise_filters.cuh"
 #include "depthwise_store.cuh"
 #include "depthwise_sums.cuh"
