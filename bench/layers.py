@@ -26,7 +26,7 @@ class Layer:
     mode: str | None = None  # the only one in which it is timed
     autotune: bool = True  # PyTorch would spend minutes on it for the largest layers
     huge: bool = False  # too large to compute again in float32, so checked against PyTorch itself
-    twice: bool = False  # its double backward is timed too
+    twice: bool = False  # its double backward is timed too, and must cost a few plain passes
     keeps_up_with: str | None = None  # "pytorch" or an earlier layer; falling behind fails the row
 
     @property

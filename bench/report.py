@@ -22,6 +22,7 @@ def row_line(row: Row) -> str:
     """Scratch and host time read convgrad/PyTorch."""
     label = _LABEL.format(row.layer, row.mode, row.pass_name)
     failure = f" FAILED: {row.failure}" if row.failure else ""
+    unchecked = f" NOT COMPARED: {row.unchecked}" if row.unchecked else ""
     if not row.seconds:
         return f"{label}{failure} [{row.kernel or 'no plan'}]"
     host = "-"
@@ -37,7 +38,7 @@ def row_line(row: Row) -> str:
         f"{row.error:.0e}",
         row.kernel,
     )
-    return f"{label} {figures}{failure}"
+    return f"{label} {figures}{failure}{unchecked}"
 
 
 def _means(section: str, rows: list[Row]) -> list[str]:
@@ -78,6 +79,9 @@ def summary_lines(results: Results) -> list[str]:
     for section, rows in grouped(results.timed, lambda row: row.section).items():
         lines += _means(section, with_norm_totals(rows))
     lines += _scaling(results.timed)
+    if unchecked := [row for row in results.rows if row.unchecked]:
+        lines.append(f"\n{len(unchecked)} of {len(results.rows)} rows lack a row to compare with")
+        lines += map(row_line, unchecked)
     if results.failed:
         lines.append(f"\n{len(results.failed)} of {len(results.rows)} rows failed")
         lines += map(row_line, results.failed)

@@ -24,6 +24,7 @@ class Row:
     pass_name: str
     threads: int | None  # on a CPU only
     failure: str | None = None
+    unchecked: str | None = None  # why it was not compared with the rows that it should keep up with
     seconds: float = 0  # 0 if the row gave no right result
     peer_seconds: float = 0
     floor_seconds: float = 0

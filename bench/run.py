@@ -14,12 +14,11 @@ from .layers import Layer
 from .machine import Machine
 from .measure import host_seconds, measure
 from .passes import PASSES, operands_of
+from .promises import judge
 from .report import HEADER, row_line, summary_lines
-from .results import MIB, Results, Row
+from .results import Results, Row
 
 COMPILE_THREADS = 16
-WORKSPACE_LIMIT = 256 * MIB  # convgrad's default
-CLIFF_RATIO = 1.2  # the most that a layer may take of the time of the one it keeps up with
 
 
 @dataclass(frozen=True)
@@ -75,28 +74,12 @@ class Run:
             try:
                 data = data or operands_of(layer, job.mode, self.machine.device)
                 measure(row, data, self.machine, self.options, self.repeats)
-                row.failure = self._broken_promise(row, layer)
+                judge(row, layer, self.results.timed)
             except Exception as error:  # one row's failure must not cost the others
                 row.failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             self.results.rows.append(row)
             _say(row_line(row))
             self._save()
-
-    def _broken_promise(self, row: Row, layer: Layer) -> str | None:
-        if row.scratch > WORKSPACE_LIMIT:
-            return "its scratch is above the workspace limit"
-        if layer.keeps_up_with == "pytorch" and row.speedup < 1:
-            return "it is slower than PyTorch"
-        wanted = (layer.keeps_up_with, row.section, row.mode, row.pass_name)
-        for other in self.results.timed:
-            if (
-                other.layer,
-                other.section,
-                other.mode,
-                other.pass_name,
-            ) == wanted and row.seconds > CLIFF_RATIO * other.seconds:
-                return f"it takes {row.seconds / other.seconds:.2f} times as long as {other.layer}"
-        return None
 
     def _note_ceilings(self, threads: int | None) -> None:
         modes = {job.mode.name.partition("-")[0]: job.mode for job in self.jobs}

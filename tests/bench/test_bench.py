@@ -10,8 +10,10 @@ import torch
 import convgrad as cg
 from bench import render
 from bench.__main__ import main
-from bench.layers import SETS, load_layers
+from bench.layers import NORM_SETS, SETS, load_layers
 from bench.passes import PASSES
+from bench.promises import judge
+from bench.report import summary_lines
 from bench.results import Results, Row, Summary
 
 
@@ -47,11 +49,13 @@ def run(tmp_path):
     torch.set_num_threads(threads)
 
 
-def test_every_pass_is_checked_timed_and_rendered(run, capsys):
+def test_every_pass_is_checked_timed_and_rendered(run, capsys, monkeypatch):
+    monkeypatch.setattr("bench.promises.DOUBLE_BACKWARD_RATIO", math.inf)
     status, results = run("--passes", "all", "--threads", "1", "2")
     assert status == 0, results.failed
     assert {row.pass_name for row in results.timed} == set(PASSES)
     assert all(row.peer_seconds > 0 and row.floor_seconds > 0 and row.kernel for row in results.rows)
+    assert not any(row.unchecked for row in results.rows)
     assert "From 1 to 2 threads" in capsys.readouterr().out
     page = render.markdown(results, with_rows=True)
     assert page.count("| tiny |") == sum(row.layer == "tiny" for row in results.rows)
@@ -89,6 +93,44 @@ def test_a_filter_that_matches_nothing_is_refused(run, capsys):
     with pytest.raises(SystemExit):
         run("--layers", "tinny")
     assert "there are: tiny" in capsys.readouterr().err
+
+
+def timed_row(name, pass_name, seconds, earlier=()):
+    """Of a layer in the benchmark's own sets, judged. PyTorch takes 100 seconds."""
+    layers = (layer for source in SETS + NORM_SETS for layer in load_layers(source, "cuda"))
+    layer = next(layer for layer in layers if layer.name == name)
+    row = Row(layer.set, name, "", "", pass_name, None, seconds=seconds, peer_seconds=100, floor_seconds=1)
+    judge(row, layer, list(earlier))
+    return row
+
+
+@pytest.mark.parametrize(
+    ("layer", "pass_name", "enough", "too_long", "earlier"),
+    [
+        ("bn-140000x256", "bn_backward", 99, 101, []),
+        ("batch-64", "forward", 11, 13, [("batch-63", "forward", 10), ("batch-63", "grad_input", 20)]),
+        (
+            "penalty-64ch",
+            "double_backward",
+            23,
+            25,
+            [("penalty-64ch", *row) for row in (("forward", 1), ("grad_input", 2), ("grad_weight", 3))],
+        ),
+    ],
+)
+def test_a_row_that_falls_behind_fails(layer, pass_name, enough, too_long, earlier):
+    earlier = [timed_row(*row) for row in earlier]
+    kept = timed_row(layer, pass_name, enough, earlier)
+    assert (kept.failure, kept.unchecked) == (None, None)
+    assert timed_row(layer, pass_name, too_long, earlier).failure
+
+
+@pytest.mark.parametrize(
+    ("layer", "pass_name"), [("batch-64", "forward"), ("penalty-64ch", "double_backward")]
+)
+def test_a_comparison_that_was_not_made_is_reported(layer, pass_name):
+    lines = summary_lines(Results({}, [timed_row(layer, pass_name, 1)]))
+    assert "NOT COMPARED: there is no time for" in lines[-1]
 
 
 def test_summary_is_a_geometric_mean():
