@@ -153,8 +153,8 @@ def lazy(
 ) -> Lazy[ArrayT]:
     """Stands for `tensor * scale + shift`, with zero outside the chosen channels, samples and window.
 
-    It takes the place of `input` or `grad_output`, and is never built. It holds its arrays, not copies:
-    each call reads their values of that moment.
+    It takes the place of `input` or `grad_output`, and is edited as it is read. It holds its arrays, not
+    copies: each call reads their values of that moment.
 
     `scale` and `shift` are numbers or arrays that broadcast to the tensor. `channels` and `samples` are a
     slice, a boolean mask or indices, on the host or the tensor's GPU. `window` is a slice per spatial axis.

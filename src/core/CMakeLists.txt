@@ -24,6 +24,7 @@ target_sources(convgrad_objects PRIVATE
     problem.c
     registry.c
     result.c
+    riders.c
     route.c
     scalar.c
     schedule.c

@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-enum { MAX_VARIANTS = 16, TIMED_RUNS = 3 };
+enum { MAX_VARIANTS = 16, TIMED_RUNS = 3, MAX_RESULTS = 3 };
 
 /* Each of these takes a second to compile, and the forecasts seldom rank the fastest one lower. */
 enum { MAX_COMPILED_VARIANTS = 3 };
@@ -79,25 +79,35 @@ static double measure(trial *t, const cg_schedule *schedule, double to_beat) {
     return ran ? best : INFINITY;
 }
 
-/* Moves the trial's result into scratch memory, with the same strides. */
-static cg_status redirect_result(trial *t, void **scratch) {
-    const cg_problem *problem = &t->problem;
-    cg_view *result = (cg_view *)cg_problem_result(problem);
-    int64_t shape[CG_AXES + 1] = {[CG_AXES] = problem->y.view.shape[CG_N]};
-    int64_t strides[CG_AXES + 1] = {[CG_AXES] = problem->sample_stride};
-    memcpy(shape, result->shape, sizeof result->shape);
+/* Moves a result into scratch memory, with the same strides. The last axis is that of the samples. */
+static cg_status redirect(const trial *t, cg_view *result, const int64_t shape[CG_AXES + 1], void **scratch) {
+    int64_t strides[CG_AXES + 1] = {[CG_AXES] = t->problem.sample_stride};
     memcpy(strides, result->strides, sizeof result->strides);
-    if (problem->compact_rows)
-        shape[0] = problem->y.picks[CG_C].count;
-    if (problem->compact_columns)
-        shape[1] = problem->x.picks[CG_C].count;
     const int64_t element = cg_dtype_bytes(result->dtype);
     int64_t below = 0, above = element;
     for (int axis = 0; axis <= CG_AXES; axis++)
         *(strides[axis] < 0 ? &below : &above) += (shape[axis] - 1) * cg_abs(strides[axis]) * element;
     below = cg_round_up(below, CG_MAX_ALIGNMENT);
-    CG_TRY(cg_backend_of(problem->device)->allocate(&t->queue, (size_t)(below + above), scratch));
+    CG_TRY(cg_backend_of(t->queue.device)->allocate(&t->queue, (size_t)(below + above), scratch));
     result->data = (char *)*scratch + below;
+    return CG_OK;
+}
+
+/* The problem's own, and its riders'. What is compact has none. */
+static cg_status redirect_results(trial *t, void *scratch[MAX_RESULTS]) {
+    cg_problem *problem = &t->problem;
+    cg_view *results[MAX_RESULTS] = {(cg_view *)cg_problem_result(problem), &problem->also.x,
+                                     &problem->also.bias};
+    for (int i = 0; i < MAX_RESULTS; i++) {
+        int64_t shape[CG_AXES + 1] = {[CG_AXES] = problem->y.view.shape[CG_N]};
+        memcpy(shape, results[i]->shape, sizeof results[i]->shape);
+        if (problem->compact_rows)
+            shape[0] = problem->y.picks[CG_C].count;
+        if (problem->compact_columns)
+            shape[1] = problem->x.picks[CG_C].count;
+        if (results[i]->dtype != CG_ABSENT)
+            CG_TRY(redirect(t, results[i], shape, &scratch[i]));
+    }
     return CG_OK;
 }
 
@@ -113,7 +123,7 @@ static void time_variants(const cg_request *request, const cg_route *route, tria
         cg_schedule_release(seconds < *best_seconds ? best : &schedule);
         if (seconds < *best_seconds) {
             *best = schedule;
-            *best_seconds = seconds;
+            *best_seconds = best->timed_seconds = seconds;
         }
     }
 }
@@ -122,15 +132,16 @@ cg_status cg_choose_by_timing(const cg_request *request, const cg_problem *probl
                               cg_schedule *schedule) {
     trial t = {*problem, cg_queue_for(problem, stream, false)};
     cg_routes routes;
-    void *scratch = NULL;
+    void *scratch[MAX_RESULTS] = {0};
     double best_seconds = INFINITY;
     *schedule = (cg_schedule){0};
     if (!needs_no_family(problem) && cg_routes_find(request, &routes) == CG_OK &&
-        redirect_result(&t, &scratch) == CG_OK) {
+        redirect_results(&t, scratch) == CG_OK)
         for (int i = 0; i < routes.count && routes.list[i].seconds < HOPELESS_RATIO * best_seconds; i++)
             time_variants(request, &routes.list[i], &t, schedule, &best_seconds);
-        cg_backend_of(problem->device)->deallocate(&t.queue, scratch);
-    }
+    for (int i = 0; i < MAX_RESULTS; i++)
+        if (scratch[i])
+            cg_backend_of(problem->device)->deallocate(&t.queue, scratch[i]);
     if (cg_interrupt_status() != CG_OK) {
         cg_schedule_release(schedule);
         return CG_INTERRUPTED;

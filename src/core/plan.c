@@ -39,6 +39,13 @@ void cg_request_of(const cg_call *call, cg_request *request) {
     cg_problem_strip(&request->problem);
 }
 
+cg_plan *cg_plan_without_timing(const cg_call *call, void *stream, cg_request *request) {
+    if (!request->benchmark || (!call->site.unbound && cg_can_time(&call->problem, stream)))
+        return NULL;
+    request->benchmark = false;
+    return cg_plan_cache_find(request);
+}
+
 cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan) {
     const cg_backend *backend = cg_backend_of(call->problem.device);
     call->problem.threads = backend->threads(call->conv->threads);
@@ -49,10 +56,7 @@ cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan) {
         return CG_OK;
 
     CG_TRY(backend->enter(call->problem.device.index));
-    if (request.benchmark && (call->site.unbound || !cg_can_time(&call->problem, stream))) {
-        request.benchmark = false;
-        *plan = cg_plan_cache_find(&request);
-    }
+    *plan = cg_plan_without_timing(call, stream, &request);
     const cg_status status = *plan ? CG_OK : build_plan(&request, &call->problem, stream, plan);
     backend->leave();
     return status;

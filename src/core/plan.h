@@ -7,6 +7,10 @@
 
 void cg_request_of(const cg_call *call, cg_request *request);
 
+/* If the request's timing cannot be done now, turns that off, and gives the cached plan for what is left, if
+ * any. The device has been entered. */
+cg_plan *cg_plan_without_timing(const cg_call *call, void *stream, cg_request *request);
+
 /* A reference to the call's plan, from the cache or new. */
 cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan);
 

@@ -26,7 +26,7 @@ typedef enum cg_op {
 } cg_op;
 
 /* Other gradients that a CG_OP_WEIGHT overwrites, from the same reading of y; mostly absent. With any of them
- * there are no picks, and the result is neither compact nor per sample. See core/joint.c. */
+ * there are no picks, and the result is neither compact nor per sample. See core/riders.h. */
 typedef struct cg_riders {
     cg_view x, filters; /* the gradient of x, which has x's shape, and the weight that it comes from */
     cg_view bias;       /* as the w of a CG_OP_BIAS */

@@ -75,7 +75,7 @@ static verdict judge_slice(const cg_request *request, cg_route *route, int64_t i
 
     const size_t room = (size_t)(route->limit - staged.bytes);
     cg_estimate estimate = {0};
-    if (!route->family->estimate(&staged.inner, room, &estimate))
+    if (!route->family->estimate(&staged.inner, route->unstinted ? (size_t)route->limit : room, &estimate))
         return DECLINED;
     *seconds += estimate.seconds;
     route->crowded |= staged.bytes > (int64_t)room && estimate.workspace > room / 2;
@@ -182,6 +182,7 @@ static cg_route frugal_staged(const cg_request *request, cg_route whole, unsigne
     if (!best.family || !is_lazy(&request->problem) || whole.limit <= CG_FRUGAL_BYTES)
         return best;
     whole.limit = CG_FRUGAL_BYTES;
+    whole.unstinted = false;
     const cg_route frugal = best_staged(request, &whole, optional);
     return frugal.seconds <= CG_FRUGAL_SLOWDOWN * best.seconds ? frugal : best;
 }
@@ -199,6 +200,7 @@ static void add_eased(const cg_request *request, cg_route whole, const cg_estima
     unlimited.limit = CG_MAX_ELEMENTS;
     if (judge(request, &unlimited) != FITS || unlimited.seconds * LEAST_GAIN_OF_COPY >= estimate->seconds)
         return;
+    whole.unstinted = whole.limit > CG_FRUGAL_BYTES; /* each stinted tiling would be another compile */
     const cg_route eased = frugal_staged(request, whole, cg_problem_reduces(problem) ? CG_STAGE_W : 0);
     const bool wasteful = is_lazy(problem) && eased.limit > CG_FRUGAL_BYTES;
     if (eased.seconds * (wasteful ? CG_FRUGAL_SLOWDOWN : LEAST_GAIN_OF_COPY) < estimate->seconds)

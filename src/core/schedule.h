@@ -10,7 +10,8 @@ typedef struct cg_step cg_step;
 typedef struct cg_schedule {
     cg_route route; /* without a family if the problem is empty or void */
     cg_step *steps;
-    int64_t workspace; /* once aligned */
+    int64_t workspace;    /* once aligned */
+    double timed_seconds; /* 0 unless it was chosen by timing */
     char description[CG_FAMILY_NAME_BYTES + CG_DETAIL_BYTES + 96];
 } cg_schedule;
 

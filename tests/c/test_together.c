@@ -123,12 +123,47 @@ static void test_random_layers(int64_t layer, const char *pinned, int count) {
     CHECK((shared > 0) == on_gpu());
 }
 
-static void expect_refusal(const backward *b, cg_status status, const char *words) {
-    if (status != CG_INVALID_VALUE || !strstr(cg_last_error(), words))
-        DIE("status %d and '%s', instead of '%s'", status, cg_last_error(), words);
+static void expect_no_writes(const backward *b) {
     CHECK(device_wait());
     for (int i = 0; i < PASSES; i++)
         CHECK(buffer_is_intact(&b->calls[i]->result.storage, 0, b->calls[i]->result.storage.bytes));
+}
+
+static void expect_refusal(const backward *b, cg_status status, const char *words) {
+    if (status != CG_INVALID_VALUE || !strstr(cg_last_error(), words))
+        DIE("status %d and '%s', instead of '%s'", status, cg_last_error(), words);
+    expect_no_writes(b);
+}
+
+/* Timing gives plans of its own, and writes to no result. */
+static void test_benchmark(void) {
+    test_case t = case_from(DEPTHWISE);
+    backward guessed, timed;
+    backward_create(&t, &guessed);
+    t.benchmark = true;
+    backward_create(&t, &timed);
+    CHECK(timed.plans[WEIGHT] != guessed.plans[WEIGHT]);
+    expect_no_writes(&timed);
+    backward_destroy(&guessed);
+    backward_destroy(&timed);
+    compare_with_oracle(&t);
+}
+
+/* Without data, this layer's input and grad_output look alike. */
+static void test_transposed_layer_planned_without_data(void) {
+    const test_case t = case_from("type=bf16 n=2 c=16 k=16 size=16x16 taps=3 pad=1 transposed=1");
+    backward b;
+    backward_create(&t, &b);
+    cg_conv blank[PASSES];
+    for (int i = 0; i < PASSES; i++) {
+        blank[i] = *b.convs[i];
+        blank[i].input.data = blank[i].weight.data = blank[i].grad_output.data = blank[i].result.data = NULL;
+        cg_plan_destroy(b.plans[i]);
+    }
+    CHECK_OK(cg_plans_create(PASSES, (const cg_conv *[]){&blank[0], &blank[1], &blank[2]}, NULL, b.plans));
+    CHECK_OK(backward_run(&b));
+    CHECK(trial_judge(b.calls[BIAS], b.plans[BIAS]).verdict == PASSED);
+    backward_destroy(&b);
 }
 
 static void test_refusals(void) {
@@ -163,6 +198,8 @@ int main(int argc, char **argv) {
     device_choose(argc > 2 ? 2 : argc, argv);
     const int count = argc > 2 ? (int)strtol(argv[2], NULL, 10) : DEFAULT_CASES;
     test_which_gradients_ride();
+    test_benchmark();
+    test_transposed_layer_planned_without_data();
     test_refusals();
     test_random_layers(LAYER_DEPTHWISE, "pass=weight", count);
     test_random_layers(LAYER_ANY, "pass=weight type=bf16 result_type=f32", count);

@@ -51,8 +51,14 @@ add_emulated_test(dense_samples 90 kernel=dense-weight pass=weight per_sample=1 
 add_emulated_test(dense_thin 90 kernel=dense-image layer=thin plain=1 type=bf16 count=15 scale=4 seed=7)
 add_emulated_test(dense_parts 90 kernel=dense-image type=bf16 n=2 c=20 k=12 pass=input size=300 taps=48 pad=5)
 add_emulated_test(dense_packed 90 kernel=dense-weight type=bf16 n=2 c=192 k=128 pass=weight size=14x14 taps=3 pad=1
-                  layout=last dy.channels=quarter dy.scale=channel)
-add_emulated_test(dense_eased 90 kernel=dense-weight type=bf16 n=2 c=256 k=256 pass=weight size=999 taps=3 stride=2)
+                  layout=last dy.channels=quarter dy.scale=channel verbose=1)
+add_emulated_test(dense_eased 90 kernel=dense-weight type=bf16 n=2 c=256 k=256 pass=weight size=999 taps=3 stride=2
+                  verbose=1)
+set_tests_properties(emulated.dense_packed PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*packed")
+set_tests_properties(emulated.dense_eased PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*staged")
+add_emulated_test(dense_lanes 90 kernel=dense-weight type=bf16 n=16 c=333 k=400 pass=weight size=16x16 taps=1
+                  result_type=f32)
+emulate(emulated.dense_lanes CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 add_emulated_test(dense_rounds 90 kernel=dense-weight type=f32 tf32=1 n=2 c=8 k=8 pass=weight size=60000 taps=1)
 add_emulated_test(depthwise 90 kernel=depthwise layer=depthwise count=50 scale=5 seed=6)
 add_emulated_test(depthwise_parts 90 kernel=depthwise type=bf16 n=2 c=10 k=10 groups=10 pass=weight size=28x28

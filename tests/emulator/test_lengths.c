@@ -4,7 +4,18 @@
 #include "../c/support/check.h"
 #include "scratch.h"
 
-enum { LENGTHS = 1000, SHORTEST = 40, SPACING = 7, BATCH = 4, CHANNELS = 256, TAPS = 7, MOST_COMPILES = 8 };
+enum { LENGTHS = 1000, SHORTEST = 40, SPACING = 7, MOST_COMPILES = 8 };
+
+typedef struct layer {
+    int64_t batch, channels, groups, taps, stride;
+    bool last;
+} layer;
+
+/* The last is wide enough that its odd rows are copied, and then sliced. */
+static const layer LAYERS[] = {
+    {4, 256, 1, 7, 1, false},  {4, 256, 1, 7, 1, true},   {4, 256, 256, 7, 1, false},
+    {4, 256, 256, 7, 1, true}, {32, 512, 1, 3, 2, false},
+};
 
 static const cg_device GPU = {CG_DEVICE_CUDA, 0};
 
@@ -18,17 +29,18 @@ static cg_tensor tensor_of(int64_t outer, int64_t channels, int64_t length, bool
     return tensor;
 }
 
-static size_t compiles_of(cg_pass pass, bool last, int64_t groups) {
+static size_t compiles_of(cg_pass pass, const layer *l) {
     scratch cache;
     CHECK(scratch_create(&cache) && setenv("CONVGRAD_CACHE_DIR", cache.folder, 1) == 0);
     for (int64_t length = SHORTEST; length < SHORTEST + LENGTHS * SPACING; length += SPACING) {
         cg_conv conv = CG_CONV_INIT;
         conv.pass = pass;
         conv.engine = CG_ENGINE_CUDA;
-        conv.groups = groups;
-        conv.input = tensor_of(BATCH, CHANNELS, length, last);
-        conv.weight = tensor_of(CHANNELS, CHANNELS / groups, TAPS, false);
-        conv.grad_output = tensor_of(BATCH, CHANNELS, length - TAPS + 1, last);
+        conv.groups = l->groups;
+        conv.stride[0] = l->stride;
+        conv.input = tensor_of(l->batch, l->channels, length, l->last);
+        conv.weight = tensor_of(l->channels, l->channels / l->groups, l->taps, false);
+        conv.grad_output = tensor_of(l->batch, l->channels, (length - l->taps) / l->stride + 1, l->last);
         cg_tensor result;
         CHECK_OK(cg_conv_result(&conv, &result));
         conv.result = result;
@@ -46,11 +58,9 @@ static size_t compiles_of(cg_pass pass, bool last, int64_t groups) {
 
 int main(void) {
     for (int pass = CG_FORWARD; pass <= CG_GRAD_WEIGHT; pass++)
-        for (int kind = 0; kind < 4; kind++) {
-            const bool last = kind % 2, depthwise = kind / 2;
-            const size_t count = compiles_of((cg_pass)pass, last, depthwise ? CHANNELS : 1);
-            printf("pass %d, %s, channels %s: %zu compiles\n", pass, depthwise ? "depthwise" : "dense",
-                   last ? "last" : "first", count);
+        for (size_t i = 0; i < COUNT_OF(LAYERS); i++) {
+            const size_t count = compiles_of((cg_pass)pass, &LAYERS[i]);
+            printf("pass %d, layer %zu: %zu compiles\n", pass, i, count);
             CHECK(count <= MOST_COMPILES);
         }
     return EXIT_SUCCESS;

@@ -91,7 +91,8 @@ DEVICE int64_t offset_of_tap(const dense_weight_args &args, tap_index at) {
     return at.d * args.result_strides[3] + at.h * args.result_strides[4] + at.w * args.result_strides[5];
 }
 
-/* Adds the lanes' sums. Neighbouring threads take weights that are neighbours in the result. */
+/* Adds the lanes' sums. Neighbouring threads follow the result's order, as far as the runs have its weights.
+ */
 DEVICE void store_runs(const dense_weight_args &args, const exchange &shared, uint32_t block_runs,
                        int spacing) {
 #pragma unroll 1

@@ -1,5 +1,6 @@
 /* Strict float32 on tensor cores. If SPLIT, each factor is the sum of a high and a low TF32 part, and a
- * product is three: low by high, high by low, and high by high. What that leaves out is below 2^-21 of it. */
+ * product is three: low by high, high by low, and high by high. What that leaves out is about 2^-20 at most.
+ */
 #pragma once
 
 #include "types.cuh"
