@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-SETS = ("layers", "heldout", "cliffs")
+SETS = ("layers", "layers-more", "heldout", "cliffs")  # a held-out layer that guides a change is replaced
 NORM_SETS = ("norm", "norm-more")
 
 

@@ -80,13 +80,20 @@ static bool multiplies_by_sample(const cg_problem *problem, const cg_cudnn_layer
     return layer->layout == CG_CHANNELS_FIRST && is_matrix_product(problem, layer);
 }
 
+/* Its grouped tensor-core kernels want a power of two of channels. Other groups are copied apart. */
+static bool has_ragged_groups(const cg_problem *problem) {
+    const uint64_t inputs = problem->w.shape[CG_C], outputs = problem->w.shape[CG_N] / problem->groups;
+    return problem->groups > 1 && ((inputs & (inputs - 1)) || (outputs & (outputs - 1)));
+}
+
 /* Whether its fast kernels work on copies of the tensors. Tensor cores read channels-last, as does the
  * float32 weight gradient; the other float32 kernels read channels-first. */
 static bool copies(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
     if (is_matrix_product(problem, layer) || is_depthwise(problem) || layer->dtype == CG_FLOAT64)
         return false;
     if (uses_tensor_cores(problem, layer, gpu))
-        return layer->layout == CG_CHANNELS_FIRST || rounds_beforehand(problem, layer, gpu);
+        return layer->layout == CG_CHANNELS_FIRST || rounds_beforehand(problem, layer, gpu) ||
+               has_ragged_groups(problem);
     return layer->layout != (problem->op == CG_OP_WEIGHT ? CG_CHANNELS_LAST : CG_CHANNELS_FIRST);
 }
 
