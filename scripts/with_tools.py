@@ -3,8 +3,8 @@
     python3 scripts/with_tools.py test -- pytest
 
 The words before `--` name extras of pyproject.toml; CMake and Ninja are always provided. Packages go into a
-virtual environment under $XDG_CACHE_HOME/convgrad, shared by all clones. That environment also sees the
-packages of the Python that runs this script, so an installed PyTorch is reused, and with nothing missing
+virtual environment under $XDG_CACHE_HOME/convgrad-tools, shared by all clones. That environment also sees
+the packages of the Python that runs this script, so an installed PyTorch is reused, and with nothing missing
 the network is never touched.
 """
 
@@ -70,7 +70,7 @@ class Environment:
     def __init__(self) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         identity = hashlib.sha256(f"{sys.prefix} {sys.version}".encode()).hexdigest()[:12]
-        self.folder = cache / "convgrad" / f"tools-{identity}"
+        self.folder = cache / "convgrad-tools" / f"tools-{identity}"
         self.python = self.folder / "bin" / "python"
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
         self.link = self.packages / "outer-packages.pth"
