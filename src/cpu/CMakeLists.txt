@@ -1,6 +1,6 @@
 target_sources(convgrad_objects PRIVATE
     ahead.c backend.c bias.c chains.c channels.c copy.c engine.c filters.c pack.c pairing.c parallel.c
-    schedule.c simd.c sweep.c tile.c tiling.c weight.c winograd.c)
+    schedule.c simd.c sweep.c tile.c tiling.c vigil.c weight.c winograd.c)
 target_sources(convgrad_objects PRIVATE norm/channel.c norm/piece.c norm/run.c)
 
 # Builds kernels/ for one instruction set, in both types of sums.
@@ -18,4 +18,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     set_source_files_properties(simd.c TARGET_DIRECTORY convgrad_objects PROPERTIES COMPILE_DEFINITIONS CG_CPU_X86)
 endif()
 
-set_source_files_properties(parallel.c TARGET_DIRECTORY convgrad_objects PROPERTIES COMPILE_OPTIONS "${openmp_flags}")
+set_source_files_properties(parallel.c vigil.c TARGET_DIRECTORY convgrad_objects
+    PROPERTIES COMPILE_OPTIONS "${openmp_flags}")

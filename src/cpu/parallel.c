@@ -3,6 +3,7 @@
 #include "core/integer.h"
 #include "core/interrupt.h"
 #include "cpu/float_mode.h"
+#include "cpu/vigil.h"
 
 static const double LEAST_SECONDS_PER_WORKER = 8e-6;
 
@@ -72,6 +73,8 @@ void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *cont
     const int64_t batch = cg_ceil_div(each, MOST_BATCHES);
     const cg_float_mode callers_mode = cg_float_mode_get();
     const atomic_bool *callers_flag = cg_interrupt_flag();
+    alignas(CACHE_LINE) cg_vigil vigil;
+    cg_vigil_begin(&vigil, workers);
 
     /* A team below the usual size would make GNU OpenMP end its spare threads, and start them again later. */
 #pragma omp parallel num_threads((int)cg_max(workers, omp_get_max_threads()))
@@ -83,7 +86,13 @@ void cg_parallel_for(int workers, int64_t count, cg_task *task, const void *cont
             drain(&queues[(worker + i) % used], batch, task, context, worker);
         cg_interrupt_follow(NULL);
         cg_float_mode_swap(own_mode);
+        const int helpers = (int)cg_min(workers, omp_get_num_threads()) - 1;
+        if (worker == 0)
+            cg_vigil_keep(&vigil, helpers);
+        else if (worker <= helpers)
+            cg_vigil_leave(&vigil, helpers);
     }
+    cg_vigil_end(&vigil);
 }
 
 #else
