@@ -64,6 +64,12 @@ foreach(function malloc calloc posix_memalign free)
 endforeach()
 add_c_test(allocation test_allocation)
 
+# And this one, to give each thread a task of its own making.
+add_executable(test_vigil test_vigil.c)
+target_include_directories(test_vigil PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_vigil PRIVATE convgrad_objects test_support)
+add_c_test(vigil test_vigil)
+
 # For scripts/tidy.py, and to plan for a GPU without compiling.
 add_library(nvrtc_recorder MODULE nvrtc_recorder.c)
 target_include_directories(nvrtc_recorder PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
@@ -73,6 +79,13 @@ if(EMULATOR_COMPILER)
     add_c_test(extremes.cuda test_extremes cuda)
     set_property(TEST extremes.cuda APPEND PROPERTY ENVIRONMENT
         CONVGRAD_CUDA_DRIVER=$<TARGET_FILE:emulator> CONVGRAD_NVRTC=$<TARGET_FILE:nvrtc_recorder>
+        CONVGRAD_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+
+    add_executable(test_cudnn_plans test_cudnn_plans.c)
+    target_link_libraries(test_cudnn_plans PRIVATE test_support emulator)
+    add_c_test(cudnn_plans test_cudnn_plans)
+    set_property(TEST cudnn_plans APPEND PROPERTY ENVIRONMENT CONVGRAD_CUDA_DRIVER=$<TARGET_FILE:emulator>
+        CONVGRAD_CUDNN=$<TARGET_FILE:emulator> CONVGRAD_NVRTC=$<TARGET_FILE:nvrtc_recorder>
         CONVGRAD_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 endif()
 
