@@ -3,12 +3,15 @@
 import re
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from commands import code_blocks, run
 from convgrad.__main__ import main
-from convgrad._bench import arguments
+from convgrad._bench import arguments, cpu
+from convgrad._bench.compare import WrongResultError, checked_error
 from convgrad._bench.contest import Contest
 from convgrad._bench.passes import CONV_PASSES
 
@@ -16,7 +19,9 @@ LAYER = "--input 2x4x9x8 --weight 8x4x3x2"
 
 
 @pytest.fixture
-def bench(capsys):
+def bench(capsys, monkeypatch):
+    monkeypatch.setattr("convgrad._bench.command.LEAST_SECONDS", 0)
+
     def call(flags, device="cpu"):
         try:
             status = main(["bench", "--device", device, "--repeats", "1", *flags.split()])
@@ -36,6 +41,8 @@ def bench(capsys):
         (f"{LAYER} --stride 2x1 --padding 1 --dilation 1,2", "2x8x5x8"),
         ("--input 2x6x40 --weight 6x1x5 --groups 6", "2x6x36"),
         ("--input 2x4x3x4x5 --weight 4x3x2x2x2 --groups 2 --stride 2 --transposed", "2x6x6x8x10"),
+        ("--input 2x4x5 --weight 4x1x3 --groups 2 --stride 3 --transposed --output-padding 2", "2x2x17"),
+        (f"{LAYER} --padding same --dilation 1x2", "2x8x9x8"),
     ],
 )
 def test_each_pass_is_checked_and_timed(bench, layer, output, device):
@@ -73,6 +80,32 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
     assert "convgrad is off by" in printed.out
 
 
+def test_a_result_of_zeros_is_checked_too(bench):
+    assert bench("--input 1x1x1x1 --weight 1x1x1x1 --stride 3 --padding 1")[0] == 0
+    with pytest.raises(WrongResultError):
+        checked_error("convgrad", torch.full((2,), 1e-9), torch.zeros(2), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("stalled_calls", "waiting", "unsteady"), [(0, 0, False), (20, 0.1, False), (60, 0, True), (0, 0.5, True)]
+)
+def test_a_row_outlasts_a_stall_or_is_marked(bench, monkeypatch, stalled_calls, waiting, unsteady):
+    """By a made-up clock, on which a call takes 1 ms, and 15 ms during the stall."""
+    calls = []
+
+    def wall_seconds(_):
+        calls.append(0.015 if len(calls) < stalled_calls else 0.001)
+        return calls[-1]
+
+    monkeypatch.setattr("convgrad._bench.command.LEAST_SECONDS", arguments.LEAST_SECONDS)
+    monkeypatch.setattr(cpu, "wall_seconds", wall_seconds)
+    monkeypatch.setattr(cpu, "_seconds_without_a_core", lambda: waiting * sum(calls))
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(monotonic=lambda: sum(calls)))
+    _, (row,), _ = bench(f"{LAYER} --modes fp32-first --passes forward --repeats 9")
+    assert row[2:4] == ["1.000", "1.000"]
+    assert ("UNSTEADY:" in row) == unsteady
+
+
 def test_a_terminal_gets_a_progress_bar(bench, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     _, _, printed = bench(f"{LAYER} --modes fp32-first")
@@ -94,6 +127,9 @@ def test_a_terminal_gets_a_progress_bar(bench, monkeypatch):
         (f"{LAYER} --stride 0", "stride"),
         (f"{LAYER} --stride 1x1x1", "stride"),
         (f"{LAYER} --padding {10**30}", "padding"),
+        (f"{LAYER} --padding full", "1 or 2x1, or be same or valid"),
+        (f"{LAYER} --padding same", "spans an odd size"),
+        (f"{LAYER} --output-padding 1", "only a transposed convolution"),
         (f"{LAYER} --groups 3", "groups"),
         (f"{LAYER} --workspace-limit 1G", "a number of MiB"),
         (f"{LAYER} --engine cudnn", "runs on a GPU"),

@@ -10,6 +10,8 @@ from convgrad._bench.modes import MODES
 from convgrad._bench.operands import KEPT_SHARE, Convolution
 from convgrad._bench.passes import CONV_PASSES, PLAIN_PASSES
 
+LEAST_SECONDS = 1  # for which a row is timed on a CPU
+
 DESCRIPTION = """\
 Times one convolution in convgrad and in PyTorch, on random data. Both results are checked first,
 against PyTorch in strict float32. The exit status is 1 if any row fails."""
@@ -24,9 +26,10 @@ passes:
 
 A mode is a type and a layout: channels first, or last. tf32 is float32 with TF32 allowed.
 
-Times are medians. On a GPU they are the device's, with a cold L2 cache. PyTorch runs the fastest of
-its recipes, with cudnn.benchmark on. The speedup is its time over convgrad's. The error is convgrad's
-largest, over the largest value.
+Times are medians. On a GPU they are the device's, with a cold L2 cache. On a CPU a row is repeated
+for at least a second, and is marked UNSTEADY if its times scatter or its threads wait for cores.
+PyTorch runs the fastest of its recipes, with cudnn.benchmark on. The speedup is its time over convgrad's.
+The error is convgrad's largest, over the largest value.
 
 examples:
   %(prog)s --input 8x64x56x56 --weight 128x64x3x3 --stride 2 --padding 1
@@ -39,17 +42,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _integers(text: str) -> list[int]:
+def _integers(text: str, example: str = "1 or 2x1") -> list[int]:
     if not re.fullmatch(r"\d+([x,] ?\d+)*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} should be whole numbers joined by x, as in 8x64x56x56")
+        raise argparse.ArgumentTypeError(f"{text!r} should be whole numbers joined by x, as in {example}")
     return [int(number) for number in re.split("[x,]", text)]
 
 
 def _shape(text: str) -> list[int]:
-    shape = _integers(text)
+    shape = _integers(text, "8x64x56x56")
     if not 3 <= len(shape) <= 5 or 0 in shape:
         raise argparse.ArgumentTypeError(f"{text!r} should be 3 to 5 positive sizes, as in 8x64x56x56")
     return shape
+
+
+def _padding(text: str) -> list[int] | str:
+    if text == "same":
+        return text
+    return [0] if text == "valid" else _integers(text, "1 or 2x1, or be same or valid")
 
 
 def _bytes_of_mib(text: str) -> int:
@@ -69,9 +78,11 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the layer").add_argument
     add("--input", type=_shape, required=True, metavar="SHAPE", help="batch, channels and 1 to 3 sizes")
     add("--weight", type=_shape, required=True, metavar="SHAPE", help="out, in / groups, and the taps")
-    for name, default in ("stride", 1), ("padding", 0), ("dilation", 1):
-        text = f"one for all axes, or one each, as in 2x1 (default: {default})"
-        add(f"--{name}", type=_integers, default=[default], metavar="N", help=text)
+    text = "one for all axes, or one each, as in 2x1 (default: 1)"
+    add("--stride", type=_integers, default=[1], metavar="N", help=text)
+    add("--padding", type=_padding, default=[0], metavar="N", help="likewise, or same or valid (default: 0)")
+    add("--dilation", type=_integers, default=[1], metavar="N", help="likewise (default: 1)")
+    add("--output-padding", type=_integers, default=[0], metavar="N", help="likewise, with --transposed")
     add("--groups", type=positive, default=1, metavar="N", help="default: 1")
     add("--transposed", action="store_true", help="the weight is then in, out / groups, and the taps")
 
@@ -82,7 +93,7 @@ def make_parser() -> argparse.ArgumentParser:
     text = "those below, or all (default: the first three)"
     add("--passes", nargs="+", choices=[*CONV_PASSES, "all"], default=PLAIN_PASSES, metavar="PASS", help=text)
     add("--threads", type=positive, metavar="N", help="CPU threads, for both (default: PyTorch's)")
-    add("--repeats", type=positive, default=9, metavar="N", help="timed calls (default: %(default)s)")
+    add("--repeats", type=positive, default=9, metavar="N", help="least timed calls (default: %(default)s)")
 
     add = parser.add_argument_group("convgrad's options").add_argument
     add("--workspace-limit", type=_bytes_of_mib, metavar="MIB", help="most scratch memory (default: 256)")
@@ -100,25 +111,45 @@ def runs_on_gpu(parser: argparse.ArgumentParser, args: argparse.Namespace) -> bo
     return on_gpu
 
 
+def _same_padding(args: argparse.Namespace) -> list[int]:
+    """PyTorch's passes take the same padding on both sides."""
+    dilation = args.dilation * len(args.weight[2:]) if len(args.dilation) == 1 else args.dilation
+    totals = [step * (taps - 1) for step, taps in zip(dilation, args.weight[2:], strict=False)]
+    if set(args.stride) != {1} or any(total % 2 for total in totals):
+        raise ValueError(
+            "--padding same needs a stride of 1 and a filter that spans an odd size; give numbers"
+        )
+    return [total // 2 for total in totals]
+
+
 def convolution_of(args: argparse.Namespace) -> Convolution:
     """Raises ValueError, mostly with convgrad's own words for what does not fit."""
     if len(args.input) != len(args.weight):
         raise ValueError(f"--input has {len(args.input)} sizes, but --weight has {len(args.weight)}")
-    stride, padding, dilation = (
+    given_padding = _same_padding(args) if args.padding == "same" else args.padding
+    stride, padding, dilation, output_padding = (
         values * (len(args.input) - 2) if len(values) == 1 else values
-        for values in (args.stride, args.padding, args.dilation)
+        for values in (args.stride, given_padding, args.dilation, args.output_padding)
     )
     try:
         x, w = (torch.zeros(()).expand(shape) for shape in (args.input, args.weight))
     except (RuntimeError, TypeError) as error:
         raise ValueError("--input or --weight has too many elements") from error
-    cg.explain(cg.conv, x, w, None, stride, padding, dilation, args.groups, transposed=args.transposed)
-    no_padding = [0] * len(stride)
+    transposition = {"transposed": args.transposed, "output_padding": output_padding}
+    cg.explain(cg.conv, x, w, None, stride, padding, dilation, args.groups, **transposition)
     output = torch.convolution(
-        x.to("meta"), w.to("meta"), None, stride, padding, dilation, args.transposed, no_padding, args.groups
+        x.to("meta"),
+        w.to("meta"),
+        None,
+        stride,
+        padding,
+        dilation,
+        args.transposed,
+        output_padding,
+        args.groups,
     )
     return Convolution(
-        args.input, args.weight, output.shape, stride, padding, dilation, args.groups, args.transposed
+        args.input, args.weight, output.shape, stride, padding, dilation, args.groups, **transposition
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 import convgrad as cg
 from convgrad import _core
-from convgrad._bench.arguments import convolution_of, make_parser, passes_of, runs_on_gpu
+from convgrad._bench.arguments import LEAST_SECONDS, convolution_of, make_parser, passes_of, runs_on_gpu
 from convgrad._bench.compare import compare, strict_result
 from convgrad._bench.cpu import CpuTimer
 from convgrad._bench.gpu import GpuTimer
@@ -38,6 +38,7 @@ def _figures(
         plan = contest.explain(options)
         found = compare(contest, partial(strict_result, make_contest, data), mode, timer, options, repeats)
     ours, peer = found.timing.seconds, found.peer_timing.seconds
+    steady = found.timing.steady and found.peer_timing.steady
     return FIGURES.format(
         f"{ours * 1e3:.3f}",
         f"{peer * 1e3:.3f}",
@@ -45,7 +46,7 @@ def _figures(
         f"{plan.workspace / MIB:.1f}",
         f"{found.peer_scratch / MIB:.1f}",
         f"{found.error:.0e}",
-        plan.kernel,
+        plan.kernel if steady else f"{plan.kernel}  UNSTEADY: is the machine busy?",
     )
 
 
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> int:
     if args.threads:
         torch.set_num_threads(args.threads)
 
-    timer: Timer = GpuTimer() if on_gpu else CpuTimer()
+    timer: Timer = GpuTimer() if on_gpu else CpuTimer(LEAST_SECONDS)
     # convgrad would follow cudnn.benchmark, which is on for PyTorch's sake.
     options = {"benchmark": args.benchmark, "engine": args.engine, "workspace_limit": args.workspace_limit}
     rows = list(itertools.product(args.modes or timer.default_modes, passes))

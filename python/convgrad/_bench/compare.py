@@ -47,7 +47,7 @@ def _checked_error(who: str, result: torch.Tensor, expected: torch.Tensor, toler
     difference, size = (
         float(torch.linalg.vector_norm(tensor, math.inf)) for tensor in (result - expected, expected)
     )
-    error = difference / size
+    error = difference / size if size else math.inf if difference else 0.0
     if not error <= tolerance:
         raise WrongResultError(f"{who} is off by {error:.1e}, above {tolerance:.0e}")
     return error

@@ -24,6 +24,7 @@ class Convolution:
     dilation: Sequence[int]
     groups: int
     transposed: bool
+    output_padding: Sequence[int] = ()  # none, if empty
 
     @property
     def flops(self) -> int:
@@ -44,6 +45,7 @@ class Operands:
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    output_padding: tuple[int, ...]
 
     @property
     def geometry(self) -> dict[str, Any]:
@@ -54,7 +56,9 @@ class Operands:
             "dilation": self.dilation,
             "groups": self.conv.groups,
         }
-        return keywords | {"transposed": True} if self.conv.transposed else keywords
+        if self.conv.transposed:
+            keywords |= {"transposed": True, "output_padding": self.output_padding}
+        return keywords
 
     def in_float32(self) -> Self:
         """The same values, in channels-first."""
@@ -87,8 +91,7 @@ class Operands:
         return self._gradient(1, dy, x, w, batch * self.conv.groups).reshape(batch, *self.w.shape)
 
     def _arguments(self, groups: int) -> tuple[Any, ...]:
-        output_padding = (0,) * len(self.stride)
-        return self.stride, self.padding, self.dilation, self.conv.transposed, output_padding, groups
+        return self.stride, self.padding, self.dilation, self.conv.transposed, self.output_padding, groups
 
     def _gradient(
         self, which: int, dy: torch.Tensor, x: torch.Tensor, w: torch.Tensor, groups: int
@@ -131,4 +134,5 @@ def random_operands(conv: Convolution, mode: Mode, device: str) -> Operands:
         stride=per_axis(conv.stride, 1),
         padding=per_axis(conv.padding, 0),
         dilation=per_axis(conv.dilation, 1),
+        output_padding=per_axis(conv.output_padding or [0] * axes, 0),
     )

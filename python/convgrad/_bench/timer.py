@@ -12,6 +12,7 @@ Work = Callable[[], object]
 class Timing:
     seconds: float
     host_seconds: float | None = None  # what queueing the work takes; on a GPU only
+    steady: bool = True  # whether the calls had the cores they asked for, and most took about the same time
 
 
 class Timer(Protocol):
