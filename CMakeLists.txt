@@ -46,6 +46,7 @@ endif()
 
 if(CONVGRAD_TESTS)
     enable_testing()
+    include(cmake/nvidia_wheels.cmake)
     add_subdirectory(tests/c)
     add_subdirectory(tests/cudnn)
     add_subdirectory(tests/emulator)

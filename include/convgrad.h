@@ -328,11 +328,12 @@ CG_API cg_status cg_engine_probe(cg_engine engine, cg_device device);
  *   "gpus"                      how many GPUs the driver sees
  *   "gpu"                       that GPU's name, architecture and size
  *   "driver", "nvrtc", "cudnn"  the version and the file; NVRTC must also know that GPU
- *   "kernel_cache"              the folder of compiled kernels, which is made if need be */
+ *   "kernel_cache"              the folder of compiled kernels, which is made if need be
+ *   "switches"                  fails if an environment variable of cg_override has a wrong value */
 CG_API cg_status cg_query(const char *name, int32_t gpu, char *text, size_t bytes);
 
 /* Process-wide switches for tests and experiments; a NULL value restores the default. Each starts from the
- * environment variable CONVGRAD_<NAME>, and calls fail while that gives it a wrong value.
+ * environment variable CONVGRAD_<NAME>, unless that has a wrong value, which cg_query then reports.
  *   "kernel"       plan with this kernel family only
  *   "variant"      plan with a family's second ("1"), third ("2"), ... choice of tile or configuration
  *   "isa"          "portable", "avx2" or "avx512": the widest SIMD that the CPU engine may use

@@ -91,8 +91,13 @@ def _sections() -> Iterator[tuple[str, Iterable[Fact]]]:
     if not gpus:
         yield "No GPU", [_engine("cuda", 0), _engine("cudnn", 0)]
     names = sorted(name for name in os.environ if name.startswith(("CONVGRAD_", "OMP_", "CUDA_VISIBLE_")))
-    if names:
-        yield "Environment", [(name, os.environ[name]) for name in names]
+    facts = [(name, os.environ[name]) for name in names]
+    try:
+        _core.query("switches")
+    except ValueError as error:
+        facts.append(("wrong value", str(error)))
+    if facts:
+        yield "Environment", facts
 
 
 def report() -> str:

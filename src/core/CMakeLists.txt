@@ -1,4 +1,5 @@
 target_sources(convgrad_objects PRIVATE
+    abi.c
     band.c
     call.c
     choose.c

@@ -1,11 +1,11 @@
 /* Which tensors each pass reads, and the checks of the call as a whole. */
 #include "core/call.h"
 
+#include "core/abi.h"
 #include "core/edits.h"
 #include "core/error.h"
 #include "core/hint.h"
 #include "core/lower.h"
-#include "core/override.h"
 #include "core/result.h"
 
 static const cg_operand_names input_names = CG_OPERAND_NAMES("input");
@@ -24,7 +24,7 @@ static cg_status check_options(const cg_conv *conv) {
     if ((conv->per_sample || conv->compact) && conv->pass != CG_GRAD_WEIGHT && conv->pass != CG_GRAD_BIAS)
         return CG_FAIL(CG_INVALID_VALUE, "%s is set, but only weight and bias gradients have that form",
                        conv->compact ? "compact" : "per_sample");
-    return cg_overrides_check();
+    return CG_OK;
 }
 
 static cg_status check_operand(const cg_tensor *tensor, const char *name, cg_call *call, const char **first) {

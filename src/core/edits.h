@@ -13,9 +13,6 @@ typedef struct cg_operand_names {
 #define CG_OPERAND_NAMES(name)                                                                               \
     {name, name "'s scale", name "'s shift", name "'s channels", name "'s samples", name "'s window"}
 
-/* Checks the `size` of a struct that may grow. */
-cg_status cg_check_struct_size(size_t size, size_t ours, const char *type, const char *initializer);
-
 /* Checks `edits` (NULL for none) against a checked tensor. Windows become spatial picks. */
 cg_status cg_operand_from(const cg_tensor *tensor, const cg_edits *edits, bool batched,
                           const cg_operand_names *names, cg_site *site, cg_operand *operand);

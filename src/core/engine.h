@@ -11,6 +11,9 @@
 
 enum { CG_WORKSPACE_ALIGNMENT = 256, CG_DETAIL_BYTES = 96 };
 
+/* The caller's workspace may start anywhere, so this much of it may go unused. */
+enum { CG_WORKSPACE_SLACK = CG_WORKSPACE_ALIGNMENT - 1 };
+
 typedef struct cg_estimate {
     double seconds;   /* a rough forecast, comparable among the families of one device */
     size_t workspace; /* what that speed needs; above the limit, it makes the planner slice */

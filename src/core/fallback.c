@@ -33,7 +33,7 @@ static cg_route fastest(const cg_request *request) {
 }
 
 static cg_route fastest_within(cg_request request, int64_t limit) {
-    request.limit = limit - (CG_WORKSPACE_ALIGNMENT - 1); /* as planning leaves room to align */
+    request.limit = limit - CG_WORKSPACE_SLACK;
     return fastest(&request);
 }
 

@@ -15,6 +15,14 @@ typedef struct axis_geometry {
     int64_t reach; /* input positions that the filter spans */
 } axis_geometry;
 
+/* A pass that does not read one of these may be given its shape alone. */
+static const char *input_name(const cg_conv *conv) {
+    return conv->input.dtype == CG_ABSENT ? "input_size" : "input";
+}
+static const char *weight_name(const cg_conv *conv) {
+    return conv->weight.dtype == CG_ABSENT ? "weight_size" : "weight";
+}
+
 static const char *axis_name(int spatial, int i) {
     static const char *const names[] = {"depth", "height", "width"};
     return spatial == 1 ? "length" : names[CG_MAX_SPATIAL - spatial + i];
@@ -146,12 +154,13 @@ static cg_status check_axis(const cg_conv *conv, int i, cg_geometry *geometry) {
 }
 
 /* Sets `spatial` and `batched` from the weight and an operand. */
-static cg_status check_ranks(const cg_tensor *weight, const cg_tensor *operand, const char *name,
+static cg_status check_ranks(const cg_conv *conv, const cg_tensor *operand, const char *name,
                              cg_geometry *geometry) {
+    const cg_tensor *weight = &conv->weight;
     if (weight->rank < 3 || weight->rank > 2 + CG_MAX_SPATIAL)
         return CG_FAIL(CG_INVALID_VALUE,
-                       "weight has shape %s, but needs two channel axes and 1 to 3 spatial axes",
-                       cg_shape_text(weight->rank, weight->shape).text);
+                       "%s has shape %s, but needs two channel axes and 1 to 3 spatial axes",
+                       weight_name(conv), cg_shape_text(weight->rank, weight->shape).text);
     geometry->spatial = weight->rank - 2;
     geometry->batched = operand->rank == weight->rank;
     if (!geometry->batched && operand->rank != weight->rank - 1)
@@ -189,23 +198,22 @@ static cg_status check_channels(const cg_conv *conv, const char *name, int64_t g
 static cg_status check_grad_output(const cg_conv *conv, const cg_geometry *geometry, int64_t channels) {
     const cg_tensor *input = &conv->input, *grad = &conv->grad_output;
     if (grad->rank != input->rank)
-        return CG_FAIL(CG_INVALID_VALUE,
-                       "grad_output has shape %s, but needs %d axes like input, of shape %s",
-                       cg_shape_text(grad->rank, grad->shape).text, input->rank,
+        return CG_FAIL(CG_INVALID_VALUE, "grad_output has shape %s, but needs %d axes like %s, of shape %s",
+                       cg_shape_text(grad->rank, grad->shape).text, input->rank, input_name(conv),
                        cg_shape_text(input->rank, input->shape).text);
     if (geometry->batched && grad->shape[0] != input->shape[0])
         return CG_FAIL(CG_INVALID_VALUE,
-                       "grad_output has a batch of %" PRId64 ", but input has a batch of %" PRId64,
-                       grad->shape[0], input->shape[0]);
+                       "grad_output has a batch of %" PRId64 ", but %s has a batch of %" PRId64,
+                       grad->shape[0], input_name(conv), input->shape[0]);
     return check_channels(conv, "grad_output", grad->shape[geometry->batched ? 1 : 0], channels);
 }
 
 cg_status cg_geometry_check(const cg_conv *conv, cg_geometry *geometry) {
-    CG_TRY(check_ranks(&conv->weight, &conv->input, "input", geometry));
+    CG_TRY(check_ranks(conv, &conv->input, input_name(conv), geometry));
     const int channel_axis = geometry->batched ? 1 : 0;
     int64_t in = 0, out = 0;
     CG_TRY(channel_counts(conv, &in, &out));
-    CG_TRY(check_channels(conv, "input", conv->input.shape[channel_axis], in));
+    CG_TRY(check_channels(conv, input_name(conv), conv->input.shape[channel_axis], in));
     if (conv->pass != CG_FORWARD)
         CG_TRY(check_grad_output(conv, geometry, out));
     else if (conv->bias.dtype != CG_ABSENT && (conv->bias.rank != 1 || conv->bias.shape[0] != out))
@@ -225,7 +233,7 @@ cg_status cg_geometry_check_bias(const cg_conv *conv, cg_geometry *geometry) {
     geometry->output = *grad;
     if (conv->weight.rank != 0) {
         int64_t in = 0, out = 0;
-        CG_TRY(check_ranks(&conv->weight, grad, "grad_output", geometry));
+        CG_TRY(check_ranks(conv, grad, "grad_output", geometry));
         CG_TRY(channel_counts(conv, &in, &out));
         return check_channels(conv, "grad_output", grad->shape[geometry->batched ? 1 : 0], out);
     }

@@ -43,12 +43,17 @@ static bool undo_images(cg_conv *conv) {
     return conv->pass != CG_FORWARD && swap_tensors(&conv->input, &conv->grad_output);
 }
 
-static bool undo_input_and_weight(cg_conv *conv) {
-    return conv->pass == CG_FORWARD && swap_tensors(&conv->input, &conv->weight);
+static bool undo_input_and_weight(cg_conv *conv) { return swap_tensors(&conv->input, &conv->weight); }
+
+static bool swap_with_bias(cg_conv *conv, cg_tensor *tensor) {
+    return conv->pass == CG_FORWARD && conv->bias.dtype != CG_ABSENT && swap_tensors(tensor, &conv->bias);
 }
 
+static bool undo_input_and_bias(cg_conv *conv) { return swap_with_bias(conv, &conv->input); }
+static bool undo_weight_and_bias(cg_conv *conv) { return swap_with_bias(conv, &conv->weight); }
+
 static bool undo_weight_and_gradient(cg_conv *conv) {
-    return conv->pass == CG_GRAD_INPUT && swap_tensors(&conv->weight, &conv->grad_output);
+    return conv->pass != CG_FORWARD && swap_tensors(&conv->weight, &conv->grad_output);
 }
 
 /* Only gradients tell the output's size, without which too many calls would fit. */
@@ -77,6 +82,8 @@ static const struct {
     {undo_images, "input and grad_output were swapped"},
     {undo_input_and_weight, "input and weight were swapped"},
     {undo_weight_and_gradient, "weight and grad_output were swapped"},
+    {undo_input_and_bias, "input and bias were swapped"},
+    {undo_weight_and_bias, "weight and bias were swapped"},
     {undo_transposed, "transposed had the other value"},
     {undo_channels_last, "the last axis, as the channels, came before the spatial ones"},
 };

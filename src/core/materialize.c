@@ -2,7 +2,6 @@
 #include "core/edits.h"
 #include "core/error.h"
 #include "core/interrupt.h"
-#include "core/override.h"
 #include "core/registry.h"
 
 #include <string.h>
@@ -28,7 +27,7 @@ static cg_status check(const cg_tensor *tensor, const cg_edits *edits, bool batc
     if (site->unbound)
         return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
     copy->target = cg_tensor_view(result, batched);
-    return cg_overrides_check();
+    return CG_OK;
 }
 
 cg_status cg_materialize(const cg_tensor *tensor, const cg_edits *edits, bool batched,

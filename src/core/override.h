@@ -17,7 +17,7 @@ typedef struct cg_overrides {
 
 cg_overrides cg_current_overrides(void);
 
-/* Fails while a switch's environment variable has a value that it refuses. */
+/* Fails with the first of the switches' environment variables that has a wrong value. It sets no switch. */
 cg_status cg_overrides_check(void);
 
 #endif

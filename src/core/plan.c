@@ -8,9 +8,6 @@
 
 #include <stdlib.h>
 
-/* The caller's workspace may start anywhere, so this much of it may go unused. */
-enum { ALIGNMENT_SLACK = CG_WORKSPACE_ALIGNMENT - 1 };
-
 static cg_status build_plan(const cg_request *request, const cg_problem *problem, void *stream,
                             cg_plan **plan) {
     cg_plan *built = malloc(sizeof *built);
@@ -34,7 +31,7 @@ void cg_request_of(const cg_call *call, cg_request *request) {
     const int64_t limit =
         conv->workspace_limit > CG_MAX_ELEMENTS ? CG_MAX_ELEMENTS : (int64_t)conv->workspace_limit;
     /* Timing could pick another order of summation in another process. */
-    *request = (cg_request){call->problem, cg_current_overrides(), cg_max(limit - ALIGNMENT_SLACK, 0),
+    *request = (cg_request){call->problem, cg_current_overrides(), cg_max(limit - CG_WORKSPACE_SLACK, 0),
                             conv->engine, conv->benchmark && !conv->deterministic};
     cg_problem_strip(&request->problem);
 }
@@ -72,7 +69,7 @@ cg_status cg_plan_create(const cg_conv *conv, void *stream, cg_plan **plan) {
 }
 
 size_t cg_plan_workspace(const cg_plan *plan) {
-    return plan && plan->schedule.workspace > 0 ? (size_t)plan->schedule.workspace + ALIGNMENT_SLACK : 0;
+    return plan && plan->schedule.workspace > 0 ? (size_t)plan->schedule.workspace + CG_WORKSPACE_SLACK : 0;
 }
 
 cg_engine cg_plan_engine(const cg_plan *plan) { return plan ? plan->schedule.route.engine : CG_ENGINE_ANY; }

@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "core/integer.h"
-#include "core/override.h"
 #include "core/tensor.h"
 
 const cg_engine_info *const cg_engines[] = {&cg_cudnn_engine, &cg_cuda_engine, &cg_cpu_engine,
@@ -23,7 +22,6 @@ const char *cg_engine_name(cg_engine engine) {
 }
 
 cg_status cg_engine_probe(cg_engine engine, cg_device device) {
-    CG_TRY(cg_overrides_check());
     for (const cg_engine_info *const *info = cg_engines; *info; info++) {
         if ((*info)->id != engine)
             continue;

@@ -14,20 +14,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_CARDS = 64, MAX_VARIANTS = 12 };
+enum { MAX_VARIANTS = 12 };
 
 typedef struct card {
     pthread_mutex_t lock;
     cg_cudnn_handle handle;
 } card;
 
-static card cards[MAX_CARDS] = {[0 ... MAX_CARDS - 1] = {.lock = PTHREAD_MUTEX_INITIALIZER}};
+static card cards[CG_MOST_CARDS] = {[0 ... CG_MOST_CARDS - 1] = {.lock = PTHREAD_MUTEX_INITIALIZER}};
 
 static cg_status probe(int device_index) {
     const cg_gpu *gpu = NULL;
     CG_TRY(cg_gpu_open(device_index, &gpu));
-    if (device_index >= MAX_CARDS)
-        return CG_FAIL(CG_UNSUPPORTED, "the cuDNN engine serves the first %d GPUs only", MAX_CARDS);
     return cg_cudnn_open();
 }
 

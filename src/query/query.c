@@ -12,6 +12,7 @@
 
 #include "core/error.h"
 #include "core/integer.h"
+#include "core/override.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "cuda/compiler.h"
@@ -113,13 +114,19 @@ static cg_status kernel_cache(const question *asked) {
     return answer(asked, "%s", folder);
 }
 
+static cg_status switches(const question *asked) {
+    CG_TRY(cg_overrides_check());
+    return answer(asked, "no variable is ignored");
+}
+
 static const struct {
     const char *name;
     cg_status (*ask)(const question *asked);
 } topics[] = {
-    {"isa", isa},     {"threads", threads}, {"openmp", openmp},
-    {"gpus", gpus},   {"gpu", card},        {"driver", driver},
-    {"nvrtc", nvrtc}, {"cudnn", cudnn},     {"kernel_cache", kernel_cache},
+    {"isa", isa},           {"threads", threads}, {"openmp", openmp},
+    {"gpus", gpus},         {"gpu", card},        {"driver", driver},
+    {"nvrtc", nvrtc},       {"cudnn", cudnn},     {"kernel_cache", kernel_cache},
+    {"switches", switches},
 };
 
 cg_status cg_query(const char *name, int32_t gpu, char *text, size_t bytes) {
@@ -130,6 +137,6 @@ cg_status cg_query(const char *name, int32_t gpu, char *text, size_t bytes) {
             return topics[i].ask(&(question){gpu, text, bytes});
     return CG_FAIL(CG_INVALID_VALUE,
                    "name is \"%s\", but must be \"isa\", \"threads\", \"openmp\", \"gpus\", \"gpu\", "
-                   "\"driver\", \"nvrtc\", \"cudnn\" or \"kernel_cache\"",
+                   "\"driver\", \"nvrtc\", \"cudnn\", \"kernel_cache\" or \"switches\"",
                    name ? name : "");
 }

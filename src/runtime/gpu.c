@@ -4,7 +4,7 @@
 #include "runtime/driver.h"
 #include "runtime/once.h"
 
-enum { MOST_CARDS = 64, FIRST_EARLY_ARCH = 90, FIRST_EARLY_DRIVER = 12030 };
+enum { FIRST_EARLY_ARCH = 90, FIRST_EARLY_DRIVER = 12030 };
 
 /* The shares of the nominal rates that an H100 was measured to reach. */
 static const double BANDWIDTH_SHARE = 0.9, TENSOR_SHARE = 0.75;
@@ -16,7 +16,7 @@ typedef struct card {
     cg_once once;
 } card;
 
-static card cards[MOST_CARDS];
+static card cards[CG_MOST_CARDS];
 
 /* Multiply-adds per multiprocessor and cycle, which the driver does not tell. */
 static int float32_lanes(int arch) { return arch <= 80 ? 64 : 128; }
@@ -71,9 +71,9 @@ static cg_status read_card(void *argument) {
 }
 
 cg_status cg_gpu_open(int index, const cg_gpu **gpu) {
-    if (index < 0 || index >= MOST_CARDS)
+    if (index < 0 || index >= CG_MOST_CARDS)
         return CG_FAIL(CG_INVALID_VALUE, "there is no GPU %d: an index is from 0 to %d", index,
-                       MOST_CARDS - 1);
+                       CG_MOST_CARDS - 1);
     CG_TRY(cg_driver_open());
     CG_TRY(cg_once_run(&cards[index].once, read_card, &cards[index]));
     *gpu = &cards[index].gpu;

@@ -4,6 +4,8 @@
 
 #include "convgrad.h"
 
+enum { CG_MOST_CARDS = 64 };
+
 typedef struct cg_gpu {
     int index;
     int arch; /* compute capability times ten: 80, 90, ... */

@@ -1,10 +1,4 @@
 # These tests need no GPU, but the headers and the library of NVIDIA's wheels, which PyTorch installs.
-find_package(Python COMPONENTS Interpreter)
-if(Python_FOUND)
-    execute_process(
-        COMMAND ${Python_EXECUTABLE} -c "import nvidia; print(*nvidia.__path__, sep=';')"
-        OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
 find_path(CUDNN_HEADERS cudnn_graph.h HINTS ${wheels} PATH_SUFFIXES cudnn/include)
 find_file(CUDNN_LIBRARY libcudnn.so.9 HINTS ${wheels} PATH_SUFFIXES cudnn/lib)
 

@@ -27,18 +27,6 @@ def report_without_packages(**variables):
     return facts_of(run(sys.executable, "-S", "-m", "convgrad", **variables))
 
 
-@pytest.fixture
-def emulated(build, tmp_path):
-    emulator = build / "tests/emulator/libemulator.so"
-    if not emulator.exists():
-        pytest.skip("the emulator is not built")
-    return {
-        "CONVGRAD_CUDA_DRIVER": emulator,
-        "CONVGRAD_NVRTC": emulator,
-        "CONVGRAD_CACHE_DIR": tmp_path / "new",
-    }
-
-
 def test_the_report_agrees_with_what_calls_use(capsys):
     assert main([]) == 0
     facts = facts_of(capsys.readouterr().out)
@@ -60,6 +48,13 @@ def test_without_a_driver_or_pytorch():
     assert facts["CONVGRAD_ISA"] == "portable"
     for engine in "cuda", "cudnn":
         assert re.match("off: CONVGRAD_CUDA_DRIVER .*/no/libcuda.so", facts[f"engine {engine}"])
+
+
+def test_a_wrong_switch_is_reported():
+    assert "wrong value" not in report_without_packages(CONVGRAD_VARIANT="1")
+    facts = report_without_packages(CONVGRAD_VARIANT="first")
+    assert facts["wrong value"].startswith('CONVGRAD_VARIANT is ignored: variant is "first"')
+    assert facts["engine cpu"] == "on"
 
 
 def test_a_card_without_cudnn(emulated):

@@ -3,11 +3,11 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "core/abi.h"
 #include "core/edits.h"
 #include "core/error.h"
 #include "core/integer.h"
 #include "core/overlap.h"
-#include "core/override.h"
 
 enum { LEADING_AXES = 2, IMAGES = 3, EDIT_TENSORS = 4 };
 
@@ -48,7 +48,7 @@ static cg_status check_options(const cg_norm *norm) {
         return CG_FAIL(CG_INVALID_VALUE, "momentum is %g, but must be finite", norm->momentum);
     if (norm->pass == CG_NORM_BACKWARD_APPLY && !(isfinite(norm->count) && norm->count >= 0))
         return CG_FAIL(CG_INVALID_VALUE, "count is %g, but must be finite and at least 0", norm->count);
-    return cg_overrides_check();
+    return CG_OK;
 }
 
 /* ---- What each pass uses ---- */

@@ -6,9 +6,6 @@
 #include "core/plan.h"
 #include "core/registry.h"
 
-/* The caller's workspace may start anywhere, so this much of it may go unused. */
-enum { ALIGNMENT_SLACK = CG_WORKSPACE_ALIGNMENT - 1 };
-
 typedef struct call {
     cg_norm widened;
     cg_site site;
@@ -86,7 +83,7 @@ static cg_status describe(const cg_norm *given, void *stream, call *self) {
     problem->queue.stream = stream;
     memcpy(self->choices, problem->dy.picks, sizeof self->choices);
     self->idle = problem->shape[CG_C] == 0 || !(problem->sums || cg_norm_maps(problem));
-    self->limit = norm->workspace_limit > ALIGNMENT_SLACK ? norm->workspace_limit - ALIGNMENT_SLACK : 0;
+    self->limit = norm->workspace_limit > CG_WORKSPACE_SLACK ? norm->workspace_limit - CG_WORKSPACE_SLACK : 0;
     self->staged = false;
     self->workspace = self->staged_bytes = 0;
     if (self->idle)
@@ -99,7 +96,7 @@ static cg_status describe(const cg_norm *given, void *stream, call *self) {
 }
 
 static size_t workspace_of(const call *self) {
-    return self->workspace ? self->workspace + ALIGNMENT_SLACK : 0;
+    return self->workspace ? self->workspace + CG_WORKSPACE_SLACK : 0;
 }
 
 /* An index on a GPU that is out of range makes all that the call writes NaN. */

@@ -7,7 +7,7 @@
 #include "cuda/gradient.h"
 
 enum { WARP = 32, SCHEDULERS = 4, BANK_CHUNKS = 8, RESERVED_SHARED = 1024 };
-enum { REGISTER_FILE = 64 << 10, MOST_RESIDENT_THREADS = 2048, MOST_SIZES = 48, MOST_PATCHES = 2048 };
+enum { REGISTER_FILE = 64 << 10, MOST_RESIDENT_THREADS = 2048, MOST_PATCHES = 2048 };
 
 /* A thread's instructions outside the arithmetic. */
 static const double TILE_COST = 70, PATCH_COST = 60, STORE_COST = 5, EDIT_COST = 3, PIECE_COST = 3,
