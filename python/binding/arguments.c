@@ -138,14 +138,13 @@ static bool read_integer(const char *name, PyObject *value, const char *expected
     return true;
 }
 
-/* The length of a sequence; -1, with no exception, for anything else, such as an array without axes. */
-static Py_ssize_t length_of(PyObject *value) {
+/* The length of a sequence; -1 for anything else, such as an array without axes. */
+static bool read_length(PyObject *value, Py_ssize_t *length) {
+    *length = -1;
     if (!PySequence_Check(value) || PyUnicode_Check(value) || PyBytes_Check(value))
-        return -1;
-    Py_ssize_t length = PySequence_Size(value);
-    if (length < 0)
-        PyErr_Clear();
-    return length;
+        return true;
+    *length = PySequence_Size(value);
+    return *length >= 0 || cg_py_dismiss_error();
 }
 
 /* Reads an int into `before`. With `after`, reads an int into both, or a pair. */
@@ -160,7 +159,9 @@ static bool read_item(const char *name, PyObject *sequence, Py_ssize_t index, in
 }
 
 static bool read_entry(const char *name, PyObject *value, int64_t *before, int64_t *after) {
-    Py_ssize_t length = after ? length_of(value) : -1;
+    Py_ssize_t length = -1;
+    if (after && !read_length(value, &length))
+        return false;
     if (length == 2)
         return read_item(name, value, 0, before, NULL) && read_item(name, value, 1, after, NULL);
     if (length >= 0)
@@ -179,7 +180,9 @@ static bool read_entry(const char *name, PyObject *value, int64_t *before, int64
 static bool read_axes(const char *name, PyObject *value, int spatial, int64_t *before, int64_t *after) {
     if (!value)
         return true;
-    Py_ssize_t length = length_of(value);
+    Py_ssize_t length = -1;
+    if (!read_length(value, &length))
+        return false;
     if (length >= 0 && length != 1 && length != spatial)
         return cg_py_fail(PyExc_ValueError,
                           "%s has %zd entries, but should have 1, or one for each spatial axis of this %dD "
@@ -240,7 +243,9 @@ bool cg_py_read_options(const cg_py_arguments *arguments, cg_conv *conv) {
 bool cg_py_read_size(const char *name, PyObject *value, cg_tensor *tensor) {
     if (!PyTuple_Check(value) && !PyList_Check(value))
         return cg_py_wrong_type(name, value, "a tuple or list of ints, such as an array's .shape");
-    Py_ssize_t rank = length_of(value);
+    const Py_ssize_t rank = PySequence_Size(value);
+    if (rank < 0)
+        return false;
     if (rank > CG_MAX_RANK)
         return cg_py_fail(PyExc_ValueError, "%s has %zd entries, but a 3D convolution's has only 5", name,
                           rank);
@@ -258,9 +263,10 @@ bool cg_py_read_entries(const char *name, PyObject *value, int count, const char
         PyOS_snprintf(expected, sizeof expected, "a %s for %s", count == 2 ? "pair" : "triple", meaning);
         return cg_py_wrong_type(name, value, expected);
     }
-    if (length_of(value) != count)
-        return cg_py_fail(PyExc_ValueError, "%s has %zd entries, but should have %d: for %s", name,
-                          length_of(value), count, meaning);
+    const Py_ssize_t length = PySequence_Size(value);
+    if (length != count)
+        return length >= 0 && cg_py_fail(PyExc_ValueError, "%s has %zd entries, but should have %d: for %s",
+                                         name, length, count, meaning);
     for (int i = 0; i < count; i++) {
         entries[i] = PySequence_GetItem(value, i);
         if (!entries[i])

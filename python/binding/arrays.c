@@ -50,10 +50,8 @@ static PyObject *learn_type(PyObject *type) {
     if (!library)
         return NULL;
     PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
-    if (!capsule) {
-        PyErr_Clear();
+    if (!capsule && cg_py_dismiss_error())
         capsule = Py_NewRef(Py_None);
-    }
     PyObject *entry = Py_BuildValue("NN", library, capsule);
     bool ok = entry && PyDict_SetItem(known_types, type, entry) == 0;
     Py_XDECREF(entry);
@@ -92,8 +90,7 @@ static bool join_library(cg_py_arrays *arrays, const char *name, PyObject *array
 /* ---- Describing an array ---- */
 
 static bool refuse_dtype(const char *name, PyObject *array) {
-    PyErr_Clear();
-    PyObject *dtype = PyObject_GetAttrString(array, "dtype");
+    PyObject *dtype = cg_py_dismiss_error() ? PyObject_GetAttrString(array, "dtype") : NULL;
     if (dtype)
         PyErr_Format(PyExc_TypeError,
                      "%s has dtype %S, but data should be float64, float32, bfloat16 or float16, indices "
@@ -143,8 +140,8 @@ static bool from_dlpack(const char *name, PyObject *array, const cg_dl_tensor *s
 
 /* The libraries' own messages for sparse, nested, meta and traced tensors do not say which one is meant. */
 static bool refuse_export(const char *name) {
-    PyErr_Clear();
-    return cg_py_fail(PyExc_TypeError,
+    return cg_py_dismiss_error() &&
+           cg_py_fail(PyExc_TypeError,
                       "%s cannot be read in place: it should be a plain strided array of floats, indices or "
                       "booleans with memory on the CPU or a CUDA device",
                       name);
@@ -196,7 +193,7 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
     PyObject *owner =
         direct ? Py_NewRef(array) : ASK(arrays, access == CG_PY_READ ? READABLE : WRITABLE, array);
     if (!owner)
-        return false;
+        return access == CG_PY_WRITE && strncmp(name, "out[", strlen("out[")) == 0 && cg_py_rename_out(name);
     if (arrays->count == 0)
         arrays->first = Py_NewRef(array);
     cg_py_held *held = &arrays->held[arrays->count++];
@@ -209,20 +206,33 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
                                                    : refuse_export(name);
 }
 
-/* Also after a failure, which may have left some passes queued. The call's own outcome is settled by now. */
-static void tell_queued(const cg_py_arrays *arrays) {
+/* Tells the library of work that is done, whatever exception is pending. If Ctrl-C cuts that short, it tells
+ * it again. False if it leaves an exception of its own in the pending one's place. */
+static bool tell(const cg_py_arrays *arrays, int method, PyObject *array) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *answer = ASK(arrays, QUEUED, arrays->first);
-    if (!answer)
+    PyObject *answer = ASK(arrays, method, array);
+    /* A GPU call's own outcome is settled by the time that its work is queued. */
+    const bool raises = !answer && (method != QUEUED || !PyErr_ExceptionMatches(PyExc_Exception));
+    if (raises) {
+        Py_XDECREF(type);
+        Py_XDECREF(value);
+        Py_XDECREF(traceback);
+        PyErr_Fetch(&type, &value, &traceback);
+        answer = ASK(arrays, method, array);
+    } else if (!answer) {
         PyErr_WriteUnraisable(arrays->library);
+    }
     Py_XDECREF(answer);
     PyErr_Restore(type, value, traceback);
+    return !raises;
 }
 
-void cg_py_release(cg_py_arrays *arrays) {
-    if (arrays->count > 0 && !arrays->exchange && arrays->held[0].tensor->device.kind == CG_DEVICE_CUDA)
-        tell_queued(arrays);
+bool cg_py_release(cg_py_arrays *arrays) {
+    /* Also after a failure, which may have left some passes queued. */
+    const bool ok = arrays->count == 0 || arrays->exchange ||
+                    arrays->held[0].tensor->device.kind != CG_DEVICE_CUDA ||
+                    tell(arrays, QUEUED, arrays->first);
     PyMem_Free(arrays->heap);
     if (arrays->block)
         cg_py_torch_return_block(arrays->block);
@@ -233,6 +243,7 @@ void cg_py_release(cg_py_arrays *arrays) {
         Py_XDECREF(held->owner);
         Py_XDECREF(held->made);
     }
+    return ok;
 }
 
 /* ---- Asking the library ---- */
@@ -306,11 +317,7 @@ bool cg_py_lend(size_t bytes, void **workspace, void *lender) {
     return ok;
 }
 
-bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array) {
-    PyObject *answer = ASK(arrays, WRITTEN, array);
-    Py_XDECREF(answer);
-    return answer != NULL;
-}
+bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array) { return tell(arrays, WRITTEN, array); }
 
 bool cg_py_current_stream(const cg_py_arrays *arrays, void **stream) {
     cg_device device = arrays->held[0].tensor->device;

@@ -39,7 +39,9 @@ bool cg_py_arrays_init(void);
 /* `name` and `tensor` must outlive `arrays`. */
 bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_access access,
                 cg_tensor *tensor);
-void cg_py_release(cg_py_arrays *arrays);
+
+/* False if Ctrl-C came meanwhile, which it can only for a type without the exchange table. */
+bool cg_py_release(cg_py_arrays *arrays);
 
 /* Takes over a new array, or the NULL of a failure to make one, and returns it borrowed. */
 PyObject *cg_py_hold(cg_py_arrays *arrays, PyObject *array, cg_tensor *tensor);
@@ -58,7 +60,7 @@ typedef struct cg_py_lender {
  */
 bool cg_py_lend(size_t bytes, void **workspace, void *lender);
 
-/* Tells the library that `array` has been written. */
+/* Tells the library that `array` has been written. An exception may be pending. */
 bool cg_py_mark_written(const cg_py_arrays *arrays, PyObject *array);
 
 bool cg_py_current_stream(const cg_py_arrays *arrays, void **stream);

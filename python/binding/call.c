@@ -11,14 +11,14 @@ static bool begin(cg_py_call *call, PyObject *const *values, Py_ssize_t position
            cg_py_current_stream(&call->arrays, &call->stream);
 }
 
-void cg_py_end(cg_py_call *call) {
+bool cg_py_end(cg_py_call *call) {
     for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
         if (call->passes[i].plan)
             cg_plan_destroy(call->passes[i].plan);
         Py_XDECREF(call->passes[i].out);
         Py_XDECREF(call->passes[i].result);
     }
-    cg_py_release(&call->arrays);
+    return cg_py_release(&call->arrays);
 }
 
 static bool allocate_results(cg_py_call *call) {
@@ -55,7 +55,7 @@ static bool plan(cg_py_call *call) {
     const cg_status status = cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
     PyEval_RestoreThread(thread);
     keep_plans(call, &wanted);
-    return cg_py_check(status);
+    return cg_py_check(status) || cg_py_name_refused_out(call, status);
 }
 
 /* Between planning and running, without the GIL. */
@@ -73,6 +73,8 @@ static bool warn_and_lend(size_t bytes, void **workspace, void *context) {
 }
 
 bool cg_py_perform(cg_py_call *call) {
+    if (!cg_py_warn_of_cache(call->arrays.held[0].tensor->device))
+        return false;
     party wanted = party_of(call);
     wanted.lender.stream = call->stream;
     wanted.lender.thread = PyEval_SaveThread();
@@ -80,13 +82,13 @@ bool cg_py_perform(cg_py_call *call) {
         cg_plans_perform(wanted.count, wanted.convs, warn_and_lend, &wanted, call->stream, wanted.plans);
     PyEval_RestoreThread(wanted.lender.thread);
     keep_plans(call, &wanted);
-    if (status != CG_OK)
-        return !PyErr_Occurred() && cg_py_check(status);
+    bool ok = status == CG_OK ||
+              (!PyErr_Occurred() && (cg_py_check(status) || cg_py_name_refused_out(call, status)));
     FOR_EACH_WANTED_PASS(call) {
-        if (pass->out && !cg_py_mark_written(&call->arrays, pass->out))
-            return false;
+        if (pass->out && cg_py_may_have_written(status))
+            ok = cg_py_mark_written(&call->arrays, pass->out) && ok;
     }
-    return true;
+    return ok;
 }
 
 static PyObject *results(const cg_py_call *call) {
@@ -102,7 +104,8 @@ PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, P
     cg_py_call call = {.signature = signature};
     bool ok = begin(&call, values, positionals, keywords) && allocate_results(&call) && cg_py_perform(&call);
     PyObject *result = ok ? results(&call) : NULL;
-    cg_py_end(&call);
+    if (!cg_py_end(&call))
+        Py_CLEAR(result);
     return result;
 }
 
@@ -129,6 +132,7 @@ PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *value
             pass->conv.result.data = NULL;
     }
     PyObject *list = ok && plan(&call) ? explanations(&call) : NULL;
-    cg_py_end(&call);
+    if (!cg_py_end(&call))
+        Py_CLEAR(list);
     return list;
 }

@@ -14,7 +14,7 @@ typedef struct cg_py_pass {
 } cg_py_pass;
 
 typedef struct cg_py_call {
-    const cg_py_signature *signature;
+    const cg_py_signature *signature; /* NULL in a PyTorch layer's call */
     cg_py_arguments arguments;
     cg_py_arrays arrays;
     cg_conv conv; /* what the passes share */
@@ -29,11 +29,14 @@ bool cg_py_describe(cg_py_call *call);
 /* Takes each pass's `out`, or describes a new result. */
 bool cg_py_describe_results(cg_py_call *call);
 
+/* Has the pending exception for `status` tell which entry of `out` it is about, if any. It is false. */
+bool cg_py_name_refused_out(const cg_py_call *call, cg_status status);
+
 /* Plans and runs the wanted passes, whose results have memory. */
 bool cg_py_perform(cg_py_call *call);
 
-/* Releases what the call holds, however far it got. */
-void cg_py_end(cg_py_call *call);
+/* Releases what the call holds, however far it got. False as cg_py_release is. */
+bool cg_py_end(cg_py_call *call);
 
 /* Takes a vectorcall's arguments and returns the result. */
 PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,

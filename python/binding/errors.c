@@ -1,5 +1,6 @@
 #include "errors.h"
 
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,6 +18,12 @@ static bool signal_handler_raises(void) {
     return raised;
 }
 
+static bool warn_of_switches(void) {
+    char text[CG_QUERY_BYTES];
+    return cg_query("switches", 0, text, sizeof text) == CG_OK ||
+           PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", cg_last_error()) == 0;
+}
+
 bool cg_py_errors_init(PyObject *module) {
     cg_set_interrupt_check(signal_handler_raises);
     unsupported_error = PyErr_NewExceptionWithDoc(
@@ -25,10 +32,11 @@ bool cg_py_errors_init(PyObject *module) {
     if (!unsupported_error || PyModule_AddObjectRef(module, "UnsupportedError", unsupported_error) != 0)
         return false;
     performance_warning = PyErr_NewExceptionWithDoc(
-        "convgrad.PerformanceWarning",
-        "A call falls back to a much slower kernel. Given once for each cause.", PyExc_RuntimeWarning, NULL);
+        "convgrad.PerformanceWarning", "A call is much slower than it could be. Given once for each cause.",
+        PyExc_RuntimeWarning, NULL);
     return performance_warning &&
-           PyModule_AddObjectRef(module, "PerformanceWarning", performance_warning) == 0;
+           PyModule_AddObjectRef(module, "PerformanceWarning", performance_warning) == 0 &&
+           warn_of_switches();
 }
 
 bool cg_py_warn_of_fallback(const cg_plan *plan) {
@@ -43,9 +51,42 @@ bool cg_py_warn_of_fallback(const cg_plan *plan) {
     return true;
 }
 
-void cg_py_raise_wrong_type(const char *name, PyObject *value, const char *expected) {
+bool cg_py_warn_of_cache(cg_device device) {
+    static bool asked; /* under the GIL */
+    if (device.kind == CG_DEVICE_CPU || asked)
+        return true;
+    asked = true;
+    char folder[CG_QUERY_BYTES];
+    return cg_query("kernel_cache", device.index, folder, sizeof folder) == CG_OK ||
+           PyErr_WarnFormat(performance_warning, 1, "each process compiles its GPU kernels anew, since %s",
+                            cg_last_error()) == 0;
+}
+
+bool cg_py_dismiss_error(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
     PyErr_Clear();
-    PyObject *type_name = PyType_GetName(Py_TYPE(value));
+    return true;
+}
+
+bool cg_py_rename_out(const char *name) {
+    static const char word[] = "out ";
+    if (!PyErr_ExceptionMatches(PyExc_ValueError) && !PyErr_ExceptionMatches(PyExc_TypeError))
+        return false;
+    PyObject *type = NULL, *reason = NULL, *traceback = NULL;
+    PyErr_Fetch(&type, &reason, &traceback);
+    PyObject *message = PyObject_Str(reason);
+    const char *text = message ? PyUnicode_AsUTF8AndSize(message, NULL) : NULL;
+    PyErr_Restore(type, reason, traceback);
+    if (text && strncmp(text, word, strlen(word)) == 0)
+        PyErr_Format(PyErr_ExceptionMatches(PyExc_TypeError) ? PyExc_TypeError : PyExc_ValueError, "%s %s",
+                     name, text + strlen(word));
+    Py_XDECREF(message);
+    return false;
+}
+
+void cg_py_raise_wrong_type(const char *name, PyObject *value, const char *expected) {
+    PyObject *type_name = cg_py_dismiss_error() ? PyType_GetName(Py_TYPE(value)) : NULL;
     if (!type_name)
         return;
     PyErr_Format(PyExc_TypeError, "%s has type %U, but should be %s", name, type_name, expected);

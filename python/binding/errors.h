@@ -12,6 +12,13 @@ bool cg_py_errors_init(PyObject *module);
 /* Takes PyErr_Format's arguments, and is false. */
 #define cg_py_fail(...) (PyErr_Format(__VA_ARGS__), false)
 
+/* Clears a pending exception that a better message is to replace. False for one that must go on, as it is no
+ * Exception: Ctrl-C's can come out of any Python code. */
+bool cg_py_dismiss_error(void);
+
+/* The libraries call whatever they refuse to write "out". This puts `name` in its place, and is false. */
+bool cg_py_rename_out(const char *name);
+
 /* Raises TypeError. It names the value's type and never its contents. */
 void cg_py_raise_wrong_type(const char *name, PyObject *value, const char *expected);
 #define cg_py_wrong_type(...) (cg_py_raise_wrong_type(__VA_ARGS__), false)
@@ -19,7 +26,14 @@ void cg_py_raise_wrong_type(const char *name, PyObject *value, const char *expec
 /* Turns a failure of the library into an exception. */
 bool cg_py_check(cg_status status);
 
+static inline bool cg_py_may_have_written(cg_status status) {
+    return status == CG_OK || status == CG_INTERRUPTED || status == CG_DEVICE_FAILURE;
+}
+
 /* Warns if the plan is the first to fall back for its cause. */
 bool cg_py_warn_of_fallback(const cg_plan *plan);
+
+/* Warns at the first call on a GPU if compiled kernels cannot be kept. */
+bool cg_py_warn_of_cache(cg_device device);
 
 #endif

@@ -87,8 +87,7 @@ PyObject *cg_py_check_factors(PyObject *module, PyObject *arguments) {
     conv.grad_output_edits = &edits;
     cg_tensor result;
     ok = ok && cg_py_check(cg_conv_result(&conv, &result));
-    cg_py_release(&arrays);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return cg_py_release(&arrays) && ok ? Py_NewRef(Py_None) : NULL;
 }
 
 cg_tensor cg_py_dense_like(const cg_tensor *tensor, bool batched) {
@@ -124,6 +123,7 @@ PyObject *cg_py_materialize(PyObject *module, PyObject *arguments) {
         if (!cg_py_check(status))
             Py_CLEAR(array);
     }
-    cg_py_release(&arrays);
+    if (!cg_py_release(&arrays))
+        Py_CLEAR(array);
     return array;
 }

@@ -218,23 +218,23 @@ static bool prepare(call *self) {
     return cg_py_check(status);
 }
 
-bool cg_py_norm_run(cg_py_arrays *arrays, const cg_norm *norm) {
+/* `outs` is NULL, or has the caller's arrays. As in PyTorch, the running statistics' version counters stay as
+ * they are. */
+static bool perform(cg_py_arrays *arrays, const cg_norm *norm, PyObject *const *outs) {
     cg_py_lender lender = {arrays};
-    if (!cg_py_current_stream(arrays, &lender.stream))
+    if (!cg_py_warn_of_cache(arrays->held[0].tensor->device) || !cg_py_current_stream(arrays, &lender.stream))
         return false;
     lender.thread = PyEval_SaveThread();
     const cg_status status = cg_norm_perform(norm, cg_py_lend, &lender, lender.stream);
     PyEval_RestoreThread(lender.thread);
-    return status == CG_OK || (!PyErr_Occurred() && cg_py_check(status));
-}
-
-/* As in PyTorch, the running statistics' version counters stay as they are. */
-static bool run(call *self) {
-    bool ok = cg_py_norm_run(&self->arrays, &self->norm);
-    for (int i = 0; ok && i < CG_PY_MAX_PASSES; i++)
-        ok = !self->outs[i] || cg_py_mark_written(&self->arrays, self->outs[i]);
+    bool ok = status == CG_OK || (!PyErr_Occurred() && cg_py_check(status));
+    for (int i = 0; outs && i < CG_PY_MAX_PASSES; i++)
+        if (outs[i] && cg_py_may_have_written(status))
+            ok = cg_py_mark_written(arrays, outs[i]) && ok;
     return ok;
 }
+
+bool cg_py_norm_run(cg_py_arrays *arrays, const cg_norm *norm) { return perform(arrays, norm, NULL); }
 
 static PyObject *results(const call *self) {
     PyObject *each[CG_PY_MAX_PASSES];
@@ -260,12 +260,13 @@ PyObject *cg_py_norm(cg_norm_pass pass, bool explains, PyObject *const *values, 
     if (described && explains && prepare(&self))
         answer = Py_BuildValue("[(ssn)]", cg_engine_name(self.plan.engine), self.plan.kernel,
                                (Py_ssize_t)self.plan.workspace);
-    else if (described && !explains && run(&self))
+    else if (described && !explains && perform(&self.arrays, &self.norm, self.outs))
         answer = results(&self);
     for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
         Py_XDECREF(self.outs[i]);
         Py_XDECREF(self.fresh[i]);
     }
-    cg_py_release(&self.arrays);
+    if (!cg_py_release(&self.arrays))
+        Py_CLEAR(answer);
     return answer;
 }

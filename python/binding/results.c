@@ -92,3 +92,23 @@ bool cg_py_describe_results(cg_py_call *call) {
         Py_XDECREF(dtypes[i]);
     return ok;
 }
+
+/* The library checks the passes in order, and does not tell which one it refused. Planning for the reference
+ * engine repeats a pass's checks, and compiles nothing. */
+bool cg_py_name_refused_out(const cg_py_call *call, cg_status status) {
+    const bool several = call->signature && call->signature->passes > 1;
+    if (!several || (status != CG_INVALID_VALUE && status != CG_INVALID_TYPE))
+        return false;
+    for (int i = 0; i < CG_PY_MAX_PASSES; i++) {
+        if (!call->passes[i].wanted || !call->passes[i].out)
+            continue;
+        cg_conv conv = call->passes[i].conv;
+        conv.engine = CG_ENGINE_REFERENCE;
+        conv.benchmark = false;
+        cg_plan *plan = NULL;
+        if (cg_plan_create(&conv, NULL, &plan) == status)
+            return cg_py_rename_out(out_names[i]);
+        cg_plan_destroy(plan);
+    }
+    return false;
+}

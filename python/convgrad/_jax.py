@@ -52,9 +52,10 @@ class Jax(Library):
     def queued(self, like: Array) -> None:
         driver, context = _context(like.__dlpack_device__()[1])
         _check(driver.cuCtxPushCurrent_v2(context))
-        status = driver.cuStreamSynchronize(None)
-        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-        _check(status)
+        try:
+            _check(driver.cuStreamSynchronize(None))
+        finally:  # Ctrl-C is most likely to come during that wait
+            driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
     def dtype_name(self, dtype: Any) -> str:
         name = numpy_name(dtype, self)

@@ -1,5 +1,7 @@
 """Wrong calls: each is refused with the argument's name, before anything is written."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,7 @@ WRONG_CALLS = [
     ({"input": cg.lazy(X[0], samples=[0]), "grad_output": DY[0]}, ValueError, "samples is given"),
     ({"weight_size": W}, TypeError, "weight_size has type Tensor"),
     ({"weight_size": (6, 4, 3.0, 3)}, TypeError, "weight_size has type float"),
-    ({"weight_size": (6, 4)}, ValueError, r"weight has shape \[6, 4\]"),
+    ({"weight_size": (6, 4)}, ValueError, r"weight_size has shape \[6, 4\]"),
     ({"weight_size": (6, 4, -3, 3)}, ValueError, "weight_size has shape"),
     ({"weight_size": (1,) * 9}, ValueError, "weight_size has 9 entries"),
     ({"stride": 0}, ValueError, "stride is 0"),
@@ -89,8 +91,18 @@ SLIPS = {
         lambda: cg.conv_backward(DY, W, X),
         lambda: cg.conv_weight(X, W.shape, DY, transposed=True),
     ],
-    "input and weight were swapped": [lambda: cg.conv(W, X)],
-    "weight and grad_output were swapped": [lambda: cg.conv_input(X.shape, DY, W)],
+    "input and weight were swapped": [
+        lambda: cg.conv(W, X),
+        lambda: cg.conv_backward(W, X, DY),
+        lambda: cg.conv_input(W.shape, X, DY),
+        lambda: cg.conv_weight(W, X.shape, DY),
+    ],
+    "weight and grad_output were swapped": [
+        lambda: cg.conv_input(X.shape, DY, W),
+        lambda: cg.conv_weight(X, DY.shape, W),
+    ],
+    "input and bias were swapped": [lambda: cg.conv(torch.ones(6), W, X)],
+    "weight and bias were swapped": [lambda: cg.conv(X, torch.ones(6), W)],
     "the last axis, as the channels, came before the spatial ones": [
         lambda: cg.conv(X.movedim(1, -1), W),
         lambda: cg.conv_weight(X[0].movedim(0, -1), W.shape, DY[0].movedim(0, -1)),
@@ -108,6 +120,42 @@ def test_a_likely_slip_is_named(slip):
 def test_no_slip_is_named_that_would_not_mend_the_call():
     with pytest.raises(ValueError, match=r"^stride is 0 along the height, but must be at least 1$"):
         cg.conv_weight(X, W.shape, DY, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cg.conv_input((2, 4), W, DY), "^input_size has shape"),
+        (lambda: cg.conv_input((2, 3, 9), W, DY), "^input_size has 2 channels"),
+        (lambda: cg.conv_input((3, 4, 6, 6), W, DY), "but input_size has a batch of 3"),
+        (lambda: cg.conv_weight(X, (6, 4), DY), "^weight_size has shape"),
+        (lambda: cg.conv_backward(X[:, :3], W, DY), "^input has 3 channels"),
+    ],
+)
+def test_a_size_is_not_called_a_tensor(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("function", [cg.conv_backward, functools.partial(cg.explain, cg.conv_backward)])
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        (np.ones(3, np.float32), ValueError, "has shape"),
+        (np.ones(W.shape, np.int32), TypeError, "is int32"),
+        (np.broadcast_to(np.float32(1), W.shape), ValueError, "is read-only"),
+    ],
+)
+def test_the_wrong_one_of_several_outs_is_named(function, bad, error, message):
+    outs = np.zeros(X.shape, np.float32), bad, np.zeros(6, np.float32)
+    with pytest.raises(error, match=rf"^out\[1\] {message}"):
+        function(X.numpy(), W.numpy(), DY.numpy(), out=outs)
+    assert not outs[0].any()
+
+
+def test_a_bias_gradient_alone_needs_no_fitting_geometry():
+    grad_bias = cg.conv_backward(X, W, DY[..., :1], stride=0, mask=(False, False, True))[2]
+    assert grad_bias.tolist() == [8] * 6
 
 
 WRONG_EDITS = [
@@ -176,7 +224,7 @@ def test_conv_backward_writes_all_or_nothing():
     stale = cg.lazy(X, channels=channels)
     channels[0] = 4
     for change, error, message in [
-        ({"out": (dx, dw, torch.zeros(5))}, ValueError, r"out has shape \[5\]"),
+        ({"out": (dx, dw, torch.zeros(5))}, ValueError, r"out\[2\] has shape \[5\]"),
         ({"out": (dx, dw, dw.flatten()[:6])}, ValueError, r"out\[2\] overlaps out\[1\]"),
         ({"input": dx}, ValueError, r"out\[0\] overlaps input"),
         ({"input": stale}, ValueError, "channels holds the index 4"),

@@ -4,12 +4,14 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import convgrad as cg
+from convgrad import _numpy
 
 
 class Stop(Exception):
@@ -68,6 +70,45 @@ def test_a_handler_that_raises_stops_the_call(alarm, name, engine):
     with pytest.raises(Stop):
         ENDLESS[name](engine=engine)
     assert small_call_is_right(engine)
+
+
+def ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"groups": type("Number", (), {"__index__": ctrl_c})()},
+        {"stride": type("Axes", (list,), {"__len__": ctrl_c})()},
+        {"padding": [type("Pair", (list,), {"__len__": ctrl_c})()]},
+        {"input_size": type("Size", (list,), {"__len__": ctrl_c})()},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_ctrl_c_while_an_argument_is_read_is_no_wrong_call(arguments):
+    x = ones(1, 1, 1)
+    with pytest.raises(KeyboardInterrupt):
+        cg.conv_input(**{"input_size": x.shape, "weight": x, "grad_output": x} | arguments)
+
+
+def test_ctrl_c_while_an_array_is_exported_is_no_wrong_call(monkeypatch):
+    monkeypatch.setattr(_numpy.LIBRARY, "capsule", ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        cg.conv_bias(ones(1, 1, 1))
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_stopped_call_counts_as_a_write_to_out(alarm, norm):
+    x, out = torch.ones(()).expand(2**20, 1, 2**20), torch.zeros(1)
+    call = partial(cg.batch_norm_statistics, out=(None, out)) if norm else partial(cg.conv_bias, out=out)
+    with pytest.raises(ValueError, match="shape"):
+        call(x.expand(-1, 2, -1))
+    assert out._version == 0
+    alarm(stop)
+    with pytest.raises(Stop):
+        call(x)
+    assert out._version == 1
 
 
 def test_ctrl_c():

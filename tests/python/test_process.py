@@ -183,22 +183,27 @@ def test_plans_for_many_lengths_take_bounded_memory(python):
 
 
 WRONG_ISA = """
-import os, numpy as np
+import os, warnings, numpy as np
 os.environ.update(CONVGRAD_ISA="avx-2", CONVGRAD_VARIANT="")
-import convgrad as cg
-x = np.ones((2, 2, 2))
-calls = [lambda: cg.conv_bias(x), lambda: cg.batch_norm_statistics(x), lambda: cg.lazy(x).materialize()]
-for call in calls:
-    try:
-        call()
-    except ValueError as error:
-        print(error)
-print(cg._core.engine_probe("cpu"))
-cg._core.override("isa", "avx2")
-assert cg.conv_bias(x).tolist() == [4, 4]
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import convgrad as cg
+    x = np.ones((2, 2, 2))
+    assert cg.conv_bias(x).tolist() == [4, 4]
+    assert cg.batch_norm_statistics(x)[0].tolist() == [1, 1]
+    assert cg.lazy(x).materialize().all()
+    assert cg._core.engine_probe("cpu") is None
+print(*(each.message for each in caught))
 """
 
 
-def test_a_misspelt_switch_is_an_error_until_it_is_set(python):
-    reason = 'CONVGRAD_ISA is wrong: isa is "avx-2", but must be "portable", "avx2" or "avx512"'
-    assert python(WRONG_ISA) == f"the environment variable {reason}\n" * 4
+def test_a_misspelt_switch_is_ignored_with_one_warning(python):
+    reason = 'isa is "avx-2", but must be "portable", "avx2" or "avx512"'
+    assert python(WRONG_ISA) == f"CONVGRAD_ISA is ignored: {reason}\n"
+
+
+def test_a_switch_may_be_set_between_the_import_and_the_first_call(python):
+    program = (
+        "import os, convgrad; os.environ['CONVGRAD_ISA'] = 'portable'; print(convgrad._core.query('isa'))"
+    )
+    assert python(program) == "portable\n"
