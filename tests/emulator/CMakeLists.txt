@@ -105,12 +105,6 @@ emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 
 # ---- Against NVIDIA's own compiler and headers, from the wheels that PyTorch installs or from a toolkit ----
 
-find_package(Python COMPONENTS Interpreter)
-if(Python_FOUND)
-    execute_process(
-        COMMAND ${Python_EXECUTABLE} -c "import nvidia; print(*nvidia.__path__, sep=';')"
-        OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
 set(places HINTS ${wheels} PATHS /usr/local/cuda)
 find_file(NVRTC_LIBRARY NAMES libnvrtc.so.13 libnvrtc.so.12 ${places} PATH_SUFFIXES cu13/lib cuda_nvrtc/lib lib64)
 find_path(NVRTC_HEADERS nvrtc.h ${places} PATH_SUFFIXES cu13/include cuda_nvrtc/include include)
