@@ -3,7 +3,7 @@
 #include "eager.h"
 #include "torch.h"
 
-/* The fields of convgrad._ops.eager.ConvRoutine, and of convgrad._ops.layer.Layer. */
+/* The fields of convgrad._ops.eager_conv.ConvRoutine, and of convgrad._ops.layer.Layer. */
 enum { LAYER, APPLY, INPUT_DTYPE, WEIGHT, BIAS, OUTPUT, GRAD_INPUT, GRAD_WEIGHT, GRAD_BIAS, FIELDS };
 enum { STRIDE, BEFORE, AFTER, DILATION, GROUPS, TRANSPOSED, OUTPUT_PADDING, BENCHMARK, DETERMINISTIC, TF32 };
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from convgrad._ops import norm
+from convgrad._ops import norm, norm_autograd
 from convgrad._ops.norm_stages import Vector
 from convgrad._ops.tensors import check_mask, check_tensor
 
@@ -58,7 +58,7 @@ def native_batch_norm_backward(
         name = "save_mean" if mean is None else "save_invstd"
         raise ValueError(f"{name} is None or empty, but training gradients need what the forward pass saved")
     operands = (grad_out, input, _given("weight", weight), mean.detach(), invstd.detach())
-    return tuple(norm.gradients(*operands, bool(train), [bool(each) for each in output_mask]))
+    return tuple(norm_autograd.gradients(*operands, bool(train), [bool(each) for each in output_mask]))
 
 
 def _batch_norm_impl_index(

@@ -1,0 +1,96 @@
+"""The derivatives of batch norm."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgrad._ops import norm_stages as stages
+from convgrad._ops.norm_stages import Vector
+from convgrad._ops.tensors import LIBRARY, need_graph
+
+
+def _formulas(
+    mean: Tensor, invstd: Tensor, training: bool, grad_output: Tensor, input: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients in PyTorch's own operations, for their derivatives' sake."""
+    x, dy = input.to(invstd.dtype), grad_output.to(invstd.dtype)
+    axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    mean, invstd = mean.view(shape), invstd.view(shape)
+    if training:  # the values stay as they are, but now depend on the input
+        variance, own_mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+        mean = mean + (own_mean - own_mean.detach())
+        invstd = invstd * (1 + (variance - variance.detach()) * invstd.square()).rsqrt()
+    normalized = (x - mean) * invstd
+    products = dy * normalized
+    rest = (
+        dy - dy.mean(axes, keepdim=True) - normalized * products.mean(axes, keepdim=True) if training else dy
+    )
+    dx = rest * (invstd * weight.view(shape))
+    return dx.to(input.dtype), products.sum(axes).to(weight.dtype), dy.sum(axes).to(weight.dtype)
+
+
+class _Backward(torch.autograd.Function):
+    """The backward pass, where a graph of it is wanted."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.save_for_backward(*arguments[:5])
+        ctx.training = arguments[5]
+        return tuple(stages.backward(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        grad_output, input, weight, mean, invstd = ctx.saved_tensors
+        input = torch.zeros_like(grad_output) if input is None else input  # no wanted gradient uses it
+        operands = (grad_output, input, torch.ones_like(invstd) if weight is None else weight)
+        results, pull_back, *_ = torch.func.vjp(partial(_formulas, mean, invstd, ctx.training), *operands)
+        filled = [
+            torch.zeros_like(result) if grad is None else grad
+            for result, grad in zip(results, grads, strict=True)
+        ]
+        pairs = zip(pull_back(tuple(filled)), ctx.needs_input_grad, strict=False)
+        return *[each if needed else None for each, needed in pairs], None, None, None, None
+
+
+def gradients(
+    grad_output: Tensor,
+    input: Tensor | None,
+    weight: Vector,
+    mean: Tensor,
+    invstd: Tensor,
+    training: bool,
+    mask: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    function: Any = _Backward.apply if need_graph(grad_output, input, weight) else stages.backward
+    return function(grad_output, input, weight, mean, invstd, training, mask)  # type: ignore[no-any-return]
+
+
+def mask_of(*tensors: Tensor | None) -> list[bool]:
+    return [each is not None and each.requires_grad for each in tensors]
+
+
+def uses_input(mask: Sequence[bool], training: bool) -> bool:
+    """With fixed statistics, only the weight's gradient does."""
+    return mask[1] or (training and mask[0])
+
+
+def _operator_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    input, mean, invstd, weight, bias, ctx.training = inputs
+    ctx.mask = mask_of(input, weight, bias)
+    ctx.save_for_backward(input if uses_input(ctx.mask, ctx.training) else None, weight, mean, invstd)
+
+
+def _operator_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight, mean, invstd = ctx.saved_tensors
+    grad_input, grad_weight, grad_bias = gradients(
+        grad_output, input, weight, mean, invstd, ctx.training, ctx.mask
+    )
+    return grad_input, None, None, grad_weight, grad_bias, None
+
+
+torch.library.register_autograd(
+    "convgrad::batch_norm_apply", _operator_backward, setup_context=_operator_context, lib=LIBRARY
+)
