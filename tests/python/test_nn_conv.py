@@ -1,12 +1,14 @@
 """The convolution modules and functions in eager mode, and convert."""
 
 import copy
+import itertools
 import pickle
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch._prims_common import suggest_memory_format
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -156,6 +158,15 @@ def test_layouts(input_format, weight_format, channels):
         x.stride(),
         ours.weight.stride(),
     )
+
+
+@pytest.mark.parametrize("size", [(2, 3, 4, 5), (1, 3, 4, 1), (2, 1, 1, 3), (2, 3, 4, 2, 3), (1, 2, 1, 3, 2)])
+def test_the_layout_for_every_order_of_the_axes(size):
+    spatial = len(size) - 2
+    layers = [getattr(nn, f"Conv{spatial}d")(size[1], 4, 1), getattr(nn, f"BatchNorm{spatial}d")(size[1])]
+    for layer, order in itertools.product(map(convert, layers), itertools.permutations(range(len(size)))):
+        x = torch.empty_permuted(size, order).normal_()
+        assert layer(x).is_contiguous(memory_format=suggest_memory_format(x)), order
 
 
 def test_gradients_without_memory_of_their_own():

@@ -150,3 +150,12 @@ def test_compiled_vmap_of_grad(rule):
 def test_hessian():
     theirs, ours, x = layer_twins("circular")
     assert_close(func.hessian(lambda x: loss_of(ours(x)))(x), func.hessian(lambda x: loss_of(theirs(x)))(x))
+
+
+def test_the_layout_with_symbolic_sizes():
+    theirs, ours = twins(nn.Sequential(nn.Conv3d(3, 4, 2), nn.BatchNorm3d(4)))
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    video = torch.randn(2, 5, 3, 6, 7).transpose(1, 2)
+    assert compiled(video).stride() == theirs(video).stride()
+    video = video.to(memory_format=torch.channels_last_3d)
+    assert compiled(video).is_contiguous(memory_format=torch.channels_last_3d)

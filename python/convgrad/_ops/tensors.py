@@ -76,9 +76,20 @@ def check_mask(mask: Sequence[bool], length: int) -> None:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """As in PyTorch, the strides of axes of size 1 count: they carry the layout through a single channel."""
-    strides = tensor.stride()
-    return len(strides) in _CHANNELS_LAST and bool(0 < strides[1] < strides[2])
+    """PyTorch's rule: from the channels to the batch, each axis steps over all those before it.
+
+    The strides of axes of size 1 count, and carry the layout through a single channel. The batch's size is
+    not looked at, as a compiler may not know it.
+    """
+    size, strides = tensor.shape, tensor.stride()
+    if len(size) not in _CHANNELS_LAST or strides[1] == 0:
+        return False
+    span = 0
+    for axis in _CHANNELS_LAST[len(size)][:0:-1]:
+        if strides[axis] < span:
+            return False
+        span = strides[axis] * size[axis]
+    return bool(strides[0] >= span) and bool(span != strides[1])
 
 
 class Outline(NamedTuple):
