@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
+from convgrad.nn import WeightGradientQueue, convert, functional
 from support import two_processes
 
 
@@ -32,3 +36,22 @@ def test_two_processes_train_as_one(tmp_path):
     for rank in range(2):
         expected = {name: (output.split(sizes)[rank], state) for name, sizes in two_processes.SIZES.items()}
         assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
+
+
+def test_fsdp_refuses_a_queue(tmp_path, monkeypatch):
+    class Functional(nn.Conv1d):
+        def forward(self, x):
+            return functional.conv1d(x, self.weight, self.bias, queue=queue)
+
+    queue, x = WeightGradientQueue(), torch.ones(1, 2, 3)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        with pytest.raises(ValueError, match="FSDP shards the weight"):
+            fully_shard(convert(nn.Conv1d(2, 2, 1), queue=queue), mesh=mesh)(x)
+        fully_shard(Functional(2, 2, 1), mesh=mesh)(x).sum().backward()
+        with pytest.raises(ValueError, match="FSDP shards the weight"):
+            queue.run()
+    finally:
+        distributed.destroy_process_group()

@@ -149,3 +149,41 @@ def test_the_queue_notices_a_changed_input():
         queue.run()
     with pytest.raises(ValueError, match="queue is given"):
         torch.vmap(ours)(x)
+
+
+def test_an_adversarial_example_adds_no_weight_gradient():
+    queue = WeightGradientQueue()
+    theirs, ours = twins(network(), queue=queue)
+    x = torch.randn(2, 2, 5, 5, dtype=torch.float64, requires_grad=True)
+    for model in (theirs, ours):
+        (dx,) = torch.autograd.grad(loss_of(model(x)), x)
+        loss_of(model(x.detach() + dx.sign())).backward()
+        loss_of(model(x)).backward(inputs=[x])
+    assert len(queue) == 2
+    queue.run()
+    assert_close(gradients_of(ours), gradients_of(theirs))
+
+
+def test_a_pipeline_stage_may_ask_for_its_input_alone():
+    queue = WeightGradientQueue()
+    theirs, ours = twins(network(), queue=queue)
+    x = torch.randn(2, 2, 5, 5, dtype=torch.float64)
+    loss_of(theirs(x)).backward()
+    sent = ours[:2](x)
+    received = sent.detach().requires_grad_()
+    sent.backward(torch.autograd.grad(loss_of(ours[2](received)), received))
+    queue.run()
+    assert_close(gradients_of(ours)[:3], gradients_of(theirs)[:3])
+
+
+@pytest.mark.parametrize("loss", [loss_of, torch.sum])
+def test_a_gradient_penalty_with_a_queue(loss):
+    queue = WeightGradientQueue()
+    layers = nn.Conv2d(2, 3, 3), nn.Tanh(), nn.ConvTranspose2d(3, 2, 2, 2)
+    theirs, ours = twins(nn.Sequential(*layers).double(), queue=queue)
+    x = torch.randn(2, 2, 5, 5, dtype=torch.float64, requires_grad=True)
+    for model in (theirs, ours):
+        (dx,) = torch.autograd.grad(loss(model(x)), x, create_graph=True)
+        dx.square().sum().backward()
+    queue.run()
+    assert_close(gradients_of(ours)[:3], gradients_of(theirs)[:3])

@@ -17,6 +17,9 @@ from convgrad._ops.tensors import LIBRARY, Outline, are_plain, in_transform, nee
 
 _SLOTS = 4
 
+# False in torch.autograd.grad, and in backward(inputs=...).
+wants_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+
 
 class Call:
     """A pass, less its tensors. It is no tuple, so that torch.func does not look inside."""

@@ -9,15 +9,12 @@ from torch import Tensor
 from convgrad import _core, _torch
 from convgrad._ops import ahead, autograd
 from convgrad._ops.ahead import Outlines
-from convgrad._ops.autograd import Call
+from convgrad._ops.autograd import Call, wants_every_gradient
 from convgrad._ops.eager import Recipe, Recorded, shortened
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import BIAS, INPUT, OUTPUT, WEIGHT
 from convgrad._ops.rules import Rules
 from convgrad._ops.tensors import are_plain, autocast_dtype, outline_of, result_of, rounding
-
-# False in torch.autograd.grad, and in backward(inputs=...).
-_wants_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 
 
 class ConvRoutine(NamedTuple):
@@ -115,7 +112,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         for planned in routine.planned:
             ahead.wait(planned)
         routine.planned.clear()
-    if not _wants_every_gradient() and are_plain(grad):
+    if not wants_every_gradient() and are_plain(grad):
         gradients = tuple(autograd.asked_for(ctx, routine.given, routine.gradients))
         dx, dw, db = _gradient_recipes(gradients)
         routine = routine._replace(gradients=gradients, grad_input=dx, grad_weight=dw, grad_bias=db)

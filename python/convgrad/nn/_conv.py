@@ -12,7 +12,8 @@ from convgrad import _core
 from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, routine_of
 from convgrad._ops.layer import Axes, layer_of
 from convgrad._ops.rules import Rule, rules_of
-from convgrad.nn._queue import WeightGradientQueue, check_queue
+from convgrad._ops.tensors import need_graph
+from convgrad.nn._queue import SHARDED, WeightGradientQueue, check_queue
 from convgrad.nn.functional import Backward, _convolution
 
 
@@ -62,6 +63,8 @@ class Convolution(_ConvNd):
     def _convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Axes
     ) -> Tensor:
+        if self.queue is not None and getattr(self, "_is_fsdp_managed_module", False) and need_graph(weight):
+            raise ValueError(SHARDED)
         geometry = (self.stride, padding, self.dilation, self.groups, self.transposed, output_padding)
         steering = (self.input_rule, self.weight_rule, self.bias_rule, self.queue)
         return _convolution(len(self.kernel_size), input, weight, bias, geometry, *steering)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from convgrad._ops import conv, passes
+from convgrad._ops.autograd import Call, gradients_of, wants_every_gradient
 from convgrad._ops.layer import Layer
-from convgrad._ops.passes import WEIGHT
+from convgrad._ops.passes import INPUT, OUTPUT, WEIGHT
 from convgrad._ops.rules import Rules, edited
 from convgrad._ops.tensors import (
     are_plain,
@@ -20,6 +21,12 @@ from convgrad._ops.tensors import (
 )
 
 
+SHARDED = (
+    "queue is given, but FSDP shards the weight: it reduces the gradients in the backward pass, and would "
+    "never see those that are put off"
+)
+
+
 class _Job(NamedTuple):
     weight: Tensor
     layer: Layer
@@ -27,8 +34,11 @@ class _Job(NamedTuple):
     input: Tensor
     grad_output: Tensor
     versions: tuple[int, int]
+    certain: bool  # whether its backward pass wanted every gradient
 
     def check(self) -> None:
+        if are_plain(self.weight) and self.weight.numel() and not self.weight.untyped_storage().size():
+            raise ValueError(SHARDED)
         if self.versions != (self.input._version, self.grad_output._version):
             raise RuntimeError(
                 "the input or grad_output of a queued weight gradient has been modified in place since the "
@@ -41,6 +51,34 @@ class _Job(NamedTuple):
         return function(WEIGHT, operands, self.layer, outline_of(self.weight))
 
 
+def _leaves(weight: Tensor) -> set[int]:
+    """Identifies the parameters behind it, as a parametrized weight is a new tensor in each forward pass."""
+    if weight.grad_fn is None:
+        return {id(weight)}
+    seen: set[Any] = set()
+    nodes = {weight.grad_fn}
+    while nodes:
+        seen |= nodes
+        nodes = {each for node in nodes for each, _ in node.next_functions if each is not None} - seen
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def _due(jobs: list[_Job]) -> list[_Job]:
+    """A pass for chosen tensors cannot tell whether it is meant for the weights too: a pipeline stage's is,
+    an adversarial example's is not. It counts for the weights that no plain backward pass has reached."""
+    if len({job.certain for job in jobs}) < 2:
+        return jobs
+    reached = set().union(*(_leaves(job.weight) for job in jobs if job.certain))
+    return [job for job in jobs if job.certain or reached.isdisjoint(_leaves(job.weight))]
+
+
+def _link_to_weight(input: Tensor, weight: Tensor, grad: Tensor, layer: Layer, rules: Rules | None) -> Any:
+    """Zeros to add to the input's gradient, which give it the derivative that a detached weight has lost."""
+    zeros = (weight - weight.detach()).to(grad.dtype)
+    call = Call(OUTPUT, layer, outline_of(grad), rules)
+    return gradients_of(call, (None, zeros, None, None), grad, [outline_of(input)])[INPUT]
+
+
 class _Enqueue(torch.autograd.Function):
     """Hands on a convolution's output, and queues a job when its gradient comes back.
 
@@ -51,16 +89,23 @@ class _Enqueue(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, input: Tensor, anchor: Tensor, job: tuple[Any, ...]) -> Tensor:
         ctx.mark_dirty(output)  # otherwise it would count as a view, which an in-place ReLU may not write
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(input)
         ctx.job = job
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
         queue, weight, layer, rules = ctx.job
-        input, grad_output = ctx.saved_tensors[0], grad.detach()
-        queue._jobs.append(_Job(weight, layer, rules, input, grad_output, (input._version, grad._version)))
-        return grad, None, None, None
+        (input,) = ctx.saved_tensors
+        certain, create_graph = wants_every_gradient(), torch.is_grad_enabled()
+        if certain or not create_graph:  # what is left is the first step to a higher derivative
+            versions = input._version, grad._version
+            queue._jobs.append(_Job(weight, layer, rules, input.detach(), grad.detach(), versions, certain))
+        linked = create_graph and ctx.needs_input_grad[1]
+        return grad, _link_to_weight(input, weight, grad, layer, rules) if linked else None, None, None
 
 
 class WeightGradientQueue:
@@ -73,7 +118,7 @@ class WeightGradientQueue:
         self._jobs: list[_Job] = []
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(_due(self._jobs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -86,11 +131,13 @@ class WeightGradientQueue:
 
     def run(self) -> None:
         """Computes the waiting gradients and hands them to autograd, which adds them to `.grad`."""
-        for job in self._jobs:
+        jobs = _due(self._jobs)
+        for job in jobs:
             job.check()
         with torch.no_grad():
-            gradients = [job.gradient() for job in self._jobs]
-        weights = [job.weight for job in self._jobs]
+            gradients = [job.gradient() for job in jobs]
+        weights = [job.weight for job in jobs]
+        del jobs
         self._jobs = []
         if weights:
             torch.autograd.backward(weights, gradients)
@@ -110,7 +157,7 @@ class WeightGradientQueue:
         input = rounded(input, autocast_dtype(input))
         output = conv.conv(input, weight.detach(), bias, layer, rules)
         anchor = output.new_empty(0).requires_grad_()
-        return _Enqueue.apply(output, input.detach(), anchor, (self, weight, layer, rules))  # type: ignore[no-any-return]
+        return _Enqueue.apply(output, input, anchor, (self, weight, layer, rules))  # type: ignore[no-any-return]
 
 
 def check_queue(queue: object) -> None:
