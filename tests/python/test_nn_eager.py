@@ -127,3 +127,22 @@ def test_compiled_autograd():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert_close([each.grad for each in ours.parameters()], outcome(theirs, x)[2:], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["property", "instance"])
+@pytest.mark.parametrize(("index", "name"), [(0, "weight"), (0, "bias"), (1, "bias"), (1, "running_var")])
+def test_an_override_of_a_tensor_is_used(index, name, way):
+    *models, x = block_twins()
+    value = torch.rand_like(getattr(models[0][index], name))
+    for layer in (model[index] for model in models):
+        if way == "property":
+            layer.__class__ = type("Subclass", (type(layer),), {name: property(lambda _: value)})
+        else:
+            vars(layer)[name] = value
+    assert_close(*(model.eval()(x) for model in models))
+
+
+def test_kernel_size_is_not_read():
+    theirs, ours, x = block_twins()
+    ours[0].kernel_size = 3
+    assert_close([ours[0](x), ours[0](x[0])], [theirs[0](x), theirs[0](x[0])])

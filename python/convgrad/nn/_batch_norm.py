@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from convgrad._ops import norm, sync_norm
@@ -14,14 +15,21 @@ from convgrad._ops.tensors import check_tensor
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+
 
 class BatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        # Module.__getattr__ is slow, and needed only for what a parametrization or the like has taken over.
-        parameters, buffers = self._parameters, self._buffers
+        # Module.__getattr__ is slow, and needed only where something may have taken over from a tensor.
+        parameters: Any = ()
+        buffers: Any = ()
+        if not is_dynamo_compiling() and type(self) in _EXACT:
+            own = self.__dict__
+            if own.keys().isdisjoint(_TENSORS):
+                parameters, buffers = own["_parameters"], own["_buffers"]
         weight = parameters["weight"] if "weight" in parameters else self.weight
         bias = parameters["bias"] if "bias" in parameters else self.bias
         mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
@@ -125,3 +133,4 @@ BATCH_NORMS: dict[type, type[nn.Module]] = {
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
 }
+_EXACT = frozenset(BATCH_NORMS.values())

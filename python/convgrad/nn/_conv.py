@@ -39,8 +39,8 @@ def _routine_of(
     geometry: tuple[Any, ...], rules: None, input: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> ConvRoutine | None:
     """Lets a module's geometry stand for its layer, which then need not be read on each call."""
-    kernel_size, *settings = geometry
-    if weight is None or weight.ndim != len(kernel_size) + 2:
+    spatial, *settings = geometry
+    if weight is None or weight.ndim != spatial + 2:
         return None
     return routine_of(layer_of(weight.shape, *settings), rules, input, weight, bias)
 
@@ -48,6 +48,7 @@ def _routine_of(
 class Convolution(_ConvNd):
     """What the six share. The rules are plain attributes even if they are modules, and so add no state."""
 
+    _spatial: int
     input_rule: Rule | None
     weight_rule: Rule | None
     bias_rule: Rule | None
@@ -67,7 +68,7 @@ class Convolution(_ConvNd):
             raise ValueError(SHARDED)
         geometry = (self.stride, padding, self.dilation, self.groups, self.transposed, output_padding)
         steering = (self.input_rule, self.weight_rule, self.bias_rule, self.queue)
-        return _convolution(len(self.kernel_size), input, weight, bias, geometry, *steering)
+        return _convolution(self._spatial, input, weight, bias, geometry, *steering)
 
 
 class Conv(Convolution):
@@ -91,8 +92,12 @@ class Conv(Convolution):
         vars(self).update(checked_backward(**backward))
 
     def forward(self, input: Tensor) -> Tensor:
-        # Module.__getattr__ is slow, and needed only for what a parametrization or the like has taken over.
-        parameters: Any = self._parameters
+        # Module.__getattr__ is slow, and needed only where something may have taken over from a parameter.
+        parameters: Any = ()
+        if not is_dynamo_compiling() and type(self) in _EXACT:
+            own = self.__dict__
+            if "weight" not in own and "bias" not in own:
+                parameters = own["_parameters"]
         weight = parameters["weight"] if "weight" in parameters else self.weight
         return self._conv_forward(input, weight, parameters["bias"] if "bias" in parameters else self.bias)
 
@@ -103,7 +108,7 @@ class Conv(Convolution):
             and self.queue is None
             and self.padding_mode == "zeros"
         ):
-            geometry = (self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+            geometry = (self._spatial, self.stride, self.padding, self.dilation, self.groups)
             output: Tensor | None = _core.eager_conv(
                 ROUTINES, _routine_of, geometry, None, input, weight, bias
             )
@@ -137,7 +142,7 @@ class ConvTranspose(Convolution, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             raise ValueError(f"padding_mode is {self.padding_mode!r}, but should be 'zeros' when transposed")
-        geometry: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
+        geometry: Any = (self.stride, self.padding, self.kernel_size, self._spatial, self.dilation)
         output_padding = tuple(self._output_padding(input, output_size, *geometry))
         return self._convolve(input, self.weight, self.bias, self.padding, output_padding)
 
@@ -145,25 +150,37 @@ class ConvTranspose(Convolution, _ConvTransposeNd):
 class Conv1d(Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
 
+    _spatial = 1
+
 
 class Conv2d(Conv, nn.Conv2d):
     """`torch.nn.Conv2d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+    _spatial = 2
 
 
 class Conv3d(Conv, nn.Conv3d):
     """`torch.nn.Conv3d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
 
+    _spatial = 3
+
 
 class ConvTranspose1d(ConvTranspose, nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+    _spatial = 1
 
 
 class ConvTranspose2d(ConvTranspose, nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
 
+    _spatial = 2
+
 
 class ConvTranspose3d(ConvTranspose, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, with the keywords input_rule, weight_rule, bias_rule and queue."""
+
+    _spatial = 3
 
 
 CONVOLUTIONS: dict[type, type[nn.Module]] = {
@@ -174,3 +191,4 @@ CONVOLUTIONS: dict[type, type[nn.Module]] = {
     nn.ConvTranspose2d: ConvTranspose2d,
     nn.ConvTranspose3d: ConvTranspose3d,
 }
+_EXACT = frozenset(CONVOLUTIONS.values())
