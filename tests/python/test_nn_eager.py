@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from convgrad._ops import eager_conv
 from support.modules import assert_near, loss_of, step, twins
@@ -146,3 +148,17 @@ def test_kernel_size_is_not_read():
     theirs, ours, x = block_twins()
     ours[0].kernel_size = 3
     assert_close([ours[0](x), ours[0](x[0])], [theirs[0](x), theirs[0](x[0])])
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_checkpointing_with_a_dispatch_mode_in_one_direction(direction):
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            return function(*arguments, **keywords or {})
+
+    theirs, ours, x = block_twins()
+    with Mode() if direction == "forward" else nullcontext():
+        loss = loss_of(checkpoint(ours, x, use_reentrant=False))
+    with Mode() if direction == "backward" else nullcontext():
+        loss.backward()
+    assert_close([each.grad for each in ours.parameters()], outcome(theirs, x)[2:], atol=1e-4, rtol=1e-4)

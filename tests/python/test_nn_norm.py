@@ -2,10 +2,12 @@
 
 import itertools
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import func, nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import convgrad.nn
@@ -66,8 +68,34 @@ def test_higher_derivatives(wanted, training):
     def function(x, weight, bias):
         return functional.batch_norm(x, ours.running_mean, ours.running_var, weight, bias, training).sin()
 
-    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    options = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(function, inputs, **options)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("options", [{}, {"affine": False}], ids=str)
+def test_batches_and_tangents_of_grad_output(options, training):
+    *models, x = norm_twins(**options)
+    dys, results = torch.randn(2, *x.shape, dtype=x.dtype), []
+    for model in models:
+        inputs = (x, *model.parameters())
+        gradients = partial(torch.autograd.grad, model.train(training)(x), inputs, retain_graph=True)
+        with forward_ad.dual_level():
+            tangents = [forward_ad.unpack_dual(each).tangent for each in gradients(forward_ad.make_dual(*dys))]
+        assert_close(tangents, gradients(dys[1]))
+        results.append([gradients(dys, is_grads_batched=True), torch.vmap(gradients)(dys)])
+    assert_close(*results)
+
+
+def test_torch_func_through_the_aten_backward_call():
+    x, dy, vector = torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.rand(3) + 1
+
+    def loss(dy, operators):
+        rest = (vector, vector, vector, None, None, False, 1e-5, [True] * 3)
+        return loss_of(operators.native_batch_norm_backward(dy, x, *rest)[0])
+
+    assert_close(func.grad(loss)(dy, aten), func.grad(loss)(dy, torch.ops.aten))
 
 
 def test_torch_func():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convgrad._ops import norm_stages as stages
 from convgrad._ops.norm_stages import Vector
-from convgrad._ops.tensors import LIBRARY, need_graph
+from convgrad._ops.tensors import LIBRARY, in_transform, is_batched, need_graph
 
 
 def _formulas(
@@ -32,6 +32,12 @@ def _formulas(
     return dx.to(input.dtype), products.sum(axes).to(weight.dtype), dy.sum(axes).to(weight.dtype)
 
 
+def _operands(grad_output: Tensor, input: Tensor | None, weight: Vector, invstd: Tensor) -> tuple[Tensor, ...]:
+    """For `_formulas`. No wanted gradient uses an input that is missing."""
+    input = invstd.new_zeros(grad_output.shape, dtype=grad_output.dtype) if input is None else input
+    return grad_output, input, torch.ones_like(invstd) if weight is None else weight
+
+
 class _Backward(torch.autograd.Function):
     """The backward pass, where a graph of it is wanted."""
 
@@ -44,8 +50,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         grad_output, input, weight, mean, invstd = ctx.saved_tensors
-        input = torch.zeros_like(grad_output) if input is None else input  # no wanted gradient uses it
-        operands = (grad_output, input, torch.ones_like(invstd) if weight is None else weight)
+        operands = _operands(grad_output, input, weight, invstd)
         results, pull_back, *_ = torch.func.vjp(partial(_formulas, mean, invstd, ctx.training), *operands)
         filled = [
             torch.zeros_like(result) if grad is None else grad
@@ -64,6 +69,9 @@ def gradients(
     training: bool,
     mask: Sequence[bool],
 ) -> Sequence[Tensor | None]:
+    if in_transform() or is_batched(grad_output):  # the kernels know neither tangents nor batches
+        results = _formulas(mean, invstd, training, *_operands(grad_output, input, weight, invstd))
+        return [each if wanted else None for each, wanted in zip(results, mask, strict=True)]
     function: Any = _Backward.apply if need_graph(grad_output, input, weight) else stages.backward
     return function(grad_output, input, weight, mean, invstd, training, mask)  # type: ignore[no-any-return]
 
@@ -80,11 +88,15 @@ def uses_input(mask: Sequence[bool], training: bool) -> bool:
 def _operator_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     input, mean, invstd, weight, bias, ctx.training = inputs
     ctx.mask = mask_of(input, weight, bias)
-    ctx.save_for_backward(input if uses_input(ctx.mask, ctx.training) else None, weight, mean, invstd)
+    # As the eager layer saves them, since checkpointing may recompute one way what it first ran the other. A
+    # compiler's tensors are subclasses, and are spared the copy.
+    statistics = [torch.stack((mean, invstd))] if type(mean) is Tensor else [mean, invstd]
+    ctx.save_for_backward(input if uses_input(ctx.mask, ctx.training) else None, weight, *statistics)
 
 
 def _operator_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight, mean, invstd = ctx.saved_tensors
+    input, weight, *statistics = ctx.saved_tensors
+    mean, invstd = statistics[0] if len(statistics) == 1 else statistics
     grad_input, grad_weight, grad_bias = gradients(
         grad_output, input, weight, mean, invstd, ctx.training, ctx.mask
     )

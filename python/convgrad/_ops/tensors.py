@@ -38,6 +38,11 @@ def in_transform() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many, as with is_grads_batched, which does without torch.func."""
+    return not torch.compiler.is_compiling() and _C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = "cuda" if tensor.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
