@@ -190,6 +190,8 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
         return false;
     const bool direct = access == CG_PY_FRESH ||
                         (cg_py_torch_is_plain(array) && cg_py_torch_is_direct(array, access == CG_PY_WRITE));
+    if (!direct && PyErr_Occurred())
+        return false;
     PyObject *owner =
         direct ? Py_NewRef(array) : ASK(arrays, access == CG_PY_READ ? READABLE : WRITABLE, array);
     if (!owner)

@@ -38,6 +38,8 @@ static PyObject *key_of(PyObject *settings, const cg_py_operand *operands, int c
     for (const cg_py_operand *each = operands; each < operands + count; each++) {
         const cg_tensor *tensor = each->tensor;
         const bool needs = recording && each->array != Py_None && cg_py_torch_requires_grad(each->array);
+        if (needs && PyErr_Occurred())
+            return NULL;
         *end++ = ((tensor->rank * (CG_BOOL + 1) + (int)tensor->dtype) * 2) + needs;
         *end++ = tensor->device.kind == CG_DEVICE_CPU ? -1 : tensor->device.index;
         for (int axis = 0; axis < tensor->rank; axis++) {

@@ -60,13 +60,15 @@ PyObject *cg_py_use_torch(PyObject *module, PyObject *functions) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Takes the answer to a question that cannot fail. Should it all the same, the caller takes its long way. */
+/* Takes the answer to a question that cannot fail. Should it all the same, the caller takes its long way.
+ * Under a torch function mode, Python answers, and a signal's handler may raise there. That stays set. */
 static long number_of(PyObject *answer, long otherwise) {
     const long number = answer ? PyLong_AsLong(answer) : -1;
     Py_XDECREF(answer);
     if (number != -1 || !PyErr_Occurred())
         return number;
-    PyErr_Clear();
+    if (PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
     return otherwise;
 }
 

@@ -11,10 +11,11 @@ PyObject *cg_py_use_torch(PyObject *module, PyObject *functions);
 /* Whether it is a Tensor or a Parameter, and of no subclass. */
 bool cg_py_torch_is_plain(PyObject *array);
 
-/* Whether its memory holds its values as they are, and with `writes`, whether they may be changed. */
+/* Whether its memory holds its values as they are, and with `writes`, whether they may be changed. False may
+ * come with an exception set, such as KeyboardInterrupt. */
 bool cg_py_torch_is_direct(PyObject *tensor, bool writes);
 
-bool cg_py_torch_requires_grad(PyObject *tensor);
+bool cg_py_torch_requires_grad(PyObject *tensor); /* so may true */
 bool cg_py_torch_grad_enabled(void);
 
 /* False while PyTorch must see each operation: under a dispatch mode, torch.func, a tracer or forward mode.

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -162,3 +163,23 @@ def test_checkpointing_with_a_dispatch_mode_in_one_direction(direction):
     with Mode() if direction == "backward" else nullcontext():
         loss.backward()
     assert_close([each.grad for each in ours.parameters()], outcome(theirs, x)[2:], atol=1e-4, rtol=1e-4)
+
+
+def test_an_interrupt_within_a_function_mode_is_never_lost():
+    class Interrupting(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if next(calls) == when:
+                raise KeyboardInterrupt
+            return function(*arguments, **keywords or {})
+
+    _, ours, x = block_twins()
+    ours(x)
+    calls, when = itertools.count(), None
+    with Interrupting():
+        ours(x)
+    total = next(calls)
+    assert total > 0
+    for when in range(total):  # noqa: B007
+        calls = itertools.count()
+        with pytest.raises(KeyboardInterrupt), Interrupting():
+            ours(x)
