@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import convgrad.nn
@@ -183,3 +184,22 @@ def test_training_gradients_need_saved_statistics():
     x, ones, empty = torch.ones(2, 3), torch.ones(3), torch.empty(0)
     with pytest.raises(ValueError, match="save_mean is None or empty"):
         aten.batch_norm_backward(x, x, ones, ones, ones, empty, empty, True, 1e-5, [True] * 3, empty)
+
+
+def test_convert_sync_batchnorm_converts_or_names_each():
+    class Preset(nn.BatchNorm2d):
+        def __init__(self):
+            super().__init__(3, eps=0.1)
+
+    class Fused(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    parametrized = parametrize.register_parametrization(nn.BatchNorm2d(3), "weight", nn.Softplus())
+    model, x, group = nn.Sequential(Preset(), parametrized, Fused(3)).eval(), torch.randn(2, 3, 4, 4), object()
+    expected = model(x)
+    with pytest.warns(UserWarning, match=r"not synchronised.*: 2 \(Fused\)$"):
+        convgrad.nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
+    assert [isinstance(each, convgrad.nn.SyncBatchNorm) for each in model] == [True, True, False]
+    assert model[0].process_group is model[1].process_group is group
+    assert_close(model(x), expected)

@@ -2,16 +2,19 @@
 
 # ruff: noqa: SIM401 (a default would be looked up even where it is not needed)
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 
 from convgrad._ops import norm, sync_norm
 from convgrad._ops.norm_stages import Vector
 from convgrad._ops.tensors import check_tensor
+from convgrad.nn._classes import switch_class
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -119,12 +122,30 @@ class SyncBatchNorm(BatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: ModuleT, process_group: Any = None) -> ModuleT:
-        """Makes every batch norm of PyTorch's or convgrad's a synchronised one, in place."""
-        for each in module.modules():
-            if type(each) in BATCH_NORMS or type(each) in BATCH_NORMS.values():
-                each.__class__ = cls
+        """Makes the batch norms synchronised ones, in place, and warns of those that it cannot."""
+        missed = []
+        for name, each in module.named_modules():
+            if not isinstance(each, _BatchNorm):
+                continue
+            if _adds_nothing(parametrize.type_before_parametrizations(each)):
+                switch_class(each, cls)
+            if isinstance(each, SyncBatchNorm | nn.SyncBatchNorm):
                 each.process_group = process_group
+            else:
+                missed.append(f"{name or 'module'} ({type(each).__name__})")
+        if missed:
+            warnings.warn(f"not synchronised, as their classes have code of their own: {', '.join(missed)}", stacklevel=2)
         return module
+
+
+def _adds_nothing(kind: type) -> bool:
+    """Whether a batch norm that has been made would lose nothing with its class."""
+    known = {base for each in (*BATCH_NORMS, *_EXACT) for base in each.__mro__}
+    return all(
+        name in ("__init__", "_check_input_dim") or (name.startswith("__") and not callable(value))
+        for base in set(kind.__mro__) - known
+        for name, value in vars(base).items()
+    )
 
 
 BATCH_NORMS: dict[type, type[nn.Module]] = {

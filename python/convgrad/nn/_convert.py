@@ -9,18 +9,16 @@ from torch.nn.utils import parametrize
 
 from convgrad.nn import _conv
 from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
+from convgrad.nn._classes import switch_class
 from convgrad.nn.functional import Backward
 
 _REPLACEMENTS = _conv.CONVOLUTIONS | BATCH_NORMS
 
 
-def _switch_class(module: nn.Module) -> None:
+def _replace(module: nn.Module) -> None:
     replacement = _REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
-    if replacement is None or any(parameter.is_complex() for parameter in module.parameters()):
-        return
-    if parametrize.is_parametrized(module):  # its class is a generated one, with a property for each tensor
-        replacement = type(type(module).__name__, (replacement,), dict(vars(type(module))))
-    module.__class__ = replacement
+    if replacement is not None and not any(parameter.is_complex() for parameter in module.parameters()):
+        switch_class(module, replacement)
 
 
 def convert(model: ModuleT, **backward: Unpack[Backward]) -> ModuleT:
@@ -35,7 +33,7 @@ def convert(model: ModuleT, **backward: Unpack[Backward]) -> ModuleT:
     settings = _conv.checked_backward(**backward)
     missed = []
     for name, module in model.named_modules():
-        _switch_class(module)
+        _replace(module)
         if isinstance(module, _conv.Convolution):
             vars(module).update(settings)
         elif isinstance(module, _ConvNd):
