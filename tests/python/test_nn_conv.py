@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -133,6 +134,17 @@ def test_what_would_be_compiled_ahead_is_what_the_backward_pass_calls(name, monk
     output.backward(output.detach())
     assert len(called) == 1
     assert guessed == called
+
+
+def test_nothing_is_compiled_ahead_once_the_threads_are_shut_down(monkeypatch):
+    pool = ThreadPoolExecutor()
+    pool.shutdown()
+    monkeypatch.setattr(ahead, "_pool", lambda: pool)
+    _, ours, x = layer_twins("2d")
+    (planned,) = eager_conv.plan_backward(ours(x).grad_fn.state[0], None, 0)
+    ahead.plan.cache_clear()
+    ahead.wait(planned)
+    assert planned.cancelled()
 
 
 def test_only_what_the_gradients_use_is_saved():

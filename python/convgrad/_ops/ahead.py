@@ -52,7 +52,12 @@ def plan(
     """Starts on these gradients together, or without any on the forward pass. Once for each kind of call."""
     if layer.allow_tf32 is None:
         layer = layer._replace(allow_tf32=tf32)
-    return _pool().submit(_plan, operands, gradients, layer._replace(benchmark=False), gpu)
+    try:
+        return _pool().submit(_plan, operands, gradients, layer._replace(benchmark=False), gpu)
+    except RuntimeError:  # no thread is to be had, as after the main one has ended
+        cancelled: Future[Explanation] = Future()
+        cancelled.cancel()
+        return cancelled
 
 
 def wait(planned: Future[Explanation]) -> None:
