@@ -1,6 +1,7 @@
 """A convolution's geometry and flags, from any of PyTorch's spellings to one."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ import torch
 
 Axes = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]] | str
+
+_MOST_GEOMETRY, _MOST_ELEMENTS = 2**31 - 1, 2**48  # the library's limits
+
+
+def _is_above(value: int, most: int) -> bool:
+    """False for a symbolic value, whose range this should not narrow."""
+    return not torch.compiler.is_compiling() and isinstance(value, int) and value > most
 
 
 class Layer(NamedTuple):
@@ -54,6 +62,8 @@ class Layer(NamedTuple):
             else:
                 extent = (last - reach) // stride + 1
             size.append(extent if extent > 0 else 0)  # C explains what is wrong with such a call
+        if _is_above(math.prod(size), _MOST_ELEMENTS):  # and with this one, which cannot be allocated
+            size[2:] = [0] * len(self.stride)
         return tuple(size)
 
 
@@ -63,13 +73,15 @@ SCHEMA = (
 )
 
 
-def _integer(name: str, value: Any, least: int) -> int:
+def _integer(name: str, value: Any, least: int, hint: str = "") -> int:
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
             raise TypeError(f"{name} holds a {type(value).__name__}, but should hold only ints")
         value = operator.index(value)
     if value < least:
-        raise ValueError(f"{name} holds {value}, but should be at least {least}")
+        raise ValueError(f"{name} holds {value}, but should be at least {least}{hint if value == 0 else ''}")
+    if name != "groups" and _is_above(value, _MOST_GEOMETRY):
+        raise ValueError(f"{name} holds {value}, but should be below 2^31")
     return value  # type: ignore[no-any-return]
 
 
@@ -83,8 +95,15 @@ def _entries(name: str, value: Any, spatial: int) -> list[Any]:
     return entries * (spatial // len(entries))
 
 
-def _axes(name: str, value: Axes, spatial: int, least: int) -> tuple[int, ...]:
-    return tuple([_integer(name, entry, least) for entry in _entries(name, value, spatial)])
+def _axes(name: str, value: Axes, spatial: int, least: int, hint: str = "") -> tuple[int, ...]:
+    return tuple([_integer(name, entry, least, hint) for entry in _entries(name, value, spatial)])
+
+
+def _steps(name: str, value: Axes, spatial: int, padding: Padding) -> tuple[int, ...]:
+    """A stride or dilation. One of 0 may be the padding, which the old extensions take in another place."""
+    entries = padding if isinstance(padding, (tuple, list)) else [padding]
+    swapped = not torch.compiler.is_compiling() and all(isinstance(each, int) and each > 0 for each in entries)
+    return _axes(name, value, spatial, 1, f"; were {name} and padding swapped?" if swapped else "")
 
 
 def _pairs(padding: Padding, taps: Sequence[int], dilation: Sequence[int]) -> list[Any]:
@@ -114,7 +133,8 @@ def _read(
     spatial = len(weight_size) - 2
     if not 1 <= spatial <= 3:
         raise ValueError(f"weight has shape {tuple(weight_size)}, but should have 3, 4 or 5 axes")
-    strides, dilations = _axes("stride", stride, spatial, 1), _axes("dilation", dilation, spatial, 1)
+    strides = _steps("stride", stride, spatial, padding)
+    dilations = _steps("dilation", dilation, spatial, padding)
     if isinstance(padding, str) and padding == "same" and (transposed or max(strides) > 1):
         raise ValueError(
             "padding is 'same', which needs a stride of 1 and a convolution that is not transposed"

@@ -65,6 +65,11 @@ def batch_norm(
     vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
     for name, vector in vectors.items():
         check_tensor(name, vector, optional=True)
+        if vector is not None and input.is_meta and vector.shape != input.shape[1:2]:  # C checks all others
+            raise ValueError(
+                f"{name} has shape {tuple(vector.shape)}, but should have a value for each channel of input, "
+                f"of shape {tuple(input.shape)}"
+            )
     if in_transform():  # PyTorch's own kernels, which have the rules for batches and tangents
         output, mean, invstd = torch.native_batch_norm(
             input, weight, bias, running_mean, running_var, training, momentum, eps

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convgrad import _core
+from convgrad._explain import explain
 from convgrad._lazy import Lazy
 from convgrad._ops import edits, layer
 from convgrad._ops.layer import Layer
-from convgrad._ops.tensors import Outline, define
+from convgrad._ops.tensors import Outline, define, is_plain_meta
 
 INPUT, WEIGHT, OUTPUT, BIAS = range(4)
 
@@ -77,8 +79,17 @@ def _run_operator(slot: int, *arguments: Any) -> Tensor:
     return run(slot, *parse(slot, arguments))
 
 
+def _check_shapes(slot: int, operands: Operands, layer: Layer, result: Outline) -> None:
+    """Has C check a call that will never run, on stand-ins of one element."""
+    element = torch.empty((), dtype=torch.float32, device="cpu")
+    stand_ins = [None if each is None else element.expand(each.shape) for each in operands]
+    explain(FUNCTIONS[slot], *leading(slot, stand_ins, result.size), engine="reference", **layer.keywords())
+
+
 def _fake_operator(slot: int, *arguments: Any) -> Tensor:
-    operands, _, result = parse(slot, arguments)
+    operands, layer, result = parse(slot, arguments)
+    if all(each is None or is_plain_meta(each) for each in operands):
+        _check_shapes(slot, operands, layer, result)
     return result.empty(_like(slot, operands))
 
 

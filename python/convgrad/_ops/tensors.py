@@ -33,6 +33,11 @@ def are_plain(*tensors: Tensor | None) -> bool:
     return True
 
 
+def is_plain_meta(tensor: Tensor) -> bool:
+    """Whether it is on the meta device, and is no compiler's stand-in for a tensor that C will see."""
+    return type(tensor) in _PLAIN_TYPES and tensor.is_meta and not torch.compiler.is_compiling()
+
+
 def in_transform() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
