@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import warnings
 import weakref
 from contextlib import nullcontext
 
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from convgrad._ops import eager_conv
+from convgrad.nn import WeightGradientQueue, convert
 from support.modules import assert_near, loss_of, step, twins
 
 
@@ -183,3 +185,33 @@ def test_an_interrupt_within_a_function_mode_is_never_lost():
         calls = itertools.count()
         with pytest.raises(KeyboardInterrupt), Interrupting():
             ours(x)
+
+
+@pytest.mark.parametrize("queue", [None, WeightGradientQueue()], ids=["at-once", "queue"])
+def test_no_gradient_for_the_output_gives_none_for_the_parameters(queue):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: None)
+
+    _, ours, x = block_twins()
+    Stop.apply(convert(ours, queue=queue)(x)).sum().backward()
+    assert not queue
+    assert [each.grad for each in ours.parameters()] == [None] * 4
+
+
+def test_the_profiler_sees_the_forward_pass():
+    _, ours, x = block_twins()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ours(x)
+    assert {each.name for each in profile.events()} >= {"convgrad::conv", "convgrad::batch_norm"}
+
+
+def test_a_compiled_step_leaves_an_eager_backward_pass_alone():
+    _, ours, x = block_twins()
+    loss = loss_of(ours(x))
+    torch.compiler.reset()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert not [each for each in caught if "convgrad" in str(each.message)]
+    assert ours[0].weight.grad.any()

@@ -131,6 +131,8 @@ def test_an_empty_batch_and_wrong_calls_leave_the_statistics():
         functional.batch_norm(x, None, None, bias=1.0, training=True)
     with pytest.raises(TypeError, match="input has type list"):
         functional.batch_norm([], None, None, training=True)
+    with pytest.raises(TypeError, match="for a cumulative average"):
+        functional.batch_norm(x, ours.running_mean, ours.running_var, training=True, momentum=None)
     assert ours.num_batches_tracked == 0
     assert not any(each.any() for each in step(ours, x[:0]))
     assert_close([ours.running_mean, ours.running_var], [theirs.running_mean, theirs.running_var])

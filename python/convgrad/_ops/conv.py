@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._ops.autograd import Call
-from convgrad._ops.eager_conv import ROUTINES, routine_of
+from convgrad._ops.eager_conv import ROUTINES, profiled_conv, routine_of
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import INPUT, OUTPUT, WEIGHT
 from convgrad._ops.rules import Rules
@@ -36,7 +37,8 @@ def conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, rules: Rules | None = None
 ) -> Tensor:
     if not is_dynamo_compiling():
-        output: Tensor | None = _core.eager_conv(ROUTINES, routine_of, layer, rules, input, weight, bias)
+        eager = profiled_conv if profiler._is_profiler_enabled else _core.eager_conv
+        output: Tensor | None = eager(ROUTINES, routine_of, layer, rules, input, weight, bias)
         if output is not None:
             return output
     check_tensor("input", input)

@@ -10,7 +10,7 @@ from convgrad import _core, _torch
 from convgrad._ops import ahead, autograd
 from convgrad._ops.ahead import Outlines
 from convgrad._ops.autograd import Call, wants_every_gradient
-from convgrad._ops.eager import Recipe, Recorded, shortened
+from convgrad._ops.eager import NO_GRADIENTS, Recipe, Recorded, profiled, shortened
 from convgrad._ops.layer import Layer
 from convgrad._ops.passes import BIAS, INPUT, OUTPUT, WEIGHT
 from convgrad._ops.rules import Rules
@@ -37,6 +37,7 @@ class ConvRoutine(NamedTuple):
 
 
 ROUTINES: dict[object, ConvRoutine | None] = {}
+profiled_conv = profiled("convgrad::conv", _core.eager_conv)
 
 
 def _gradient_recipes(gradients: Outlines) -> list[Any]:
@@ -94,7 +95,9 @@ def routine_of(
     return routine
 
 
-def _general_backward(ctx: Any, grad: Tensor, saved: Sequence[Any], outlines: Outlines) -> tuple[Any, ...]:
+def _general_backward(ctx: Any, grad: Tensor | None, saved: Sequence[Any], outlines: Outlines) -> tuple[Any, ...]:
+    if grad is None:
+        return NO_GRADIENTS
     routine, rules, source = ctx.state
     input, weight = saved
     if source is not None and weight is not None and torch.is_grad_enabled():

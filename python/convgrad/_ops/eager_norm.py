@@ -8,7 +8,7 @@ from torch import Tensor
 
 from convgrad import _core
 from convgrad._ops import norm_stages as stages
-from convgrad._ops.eager import Recipe, Recorded, shortened
+from convgrad._ops.eager import NO_GRADIENTS, Recipe, Recorded, profiled, shortened
 from convgrad._ops.norm_autograd import gradients, mask_of, uses_input
 from convgrad._ops.norm_stages import Vector
 from convgrad._ops.tensors import Outline, outline_of
@@ -31,6 +31,7 @@ class NormRoutine(NamedTuple):
 
 
 ROUTINES: dict[object, NormRoutine] = {}
+profiled_batch_norm = profiled("convgrad::batch_norm", _core.eager_batch_norm)
 
 
 def routine_of(training: bool, input: Tensor, weight: Vector, bias: Vector, *rest: Any) -> NormRoutine:
@@ -53,14 +54,17 @@ def routine_of(training: bool, input: Tensor, weight: Vector, bias: Vector, *res
     )
 
 
-def _general_backward(routine: NormRoutine, grad_output: Tensor, *saved: Any) -> tuple[Any, ...]:
+def _general_backward(routine: NormRoutine, grad_output: Tensor | None, *saved: Any) -> tuple[Any, ...]:
+    if grad_output is None:
+        return NO_GRADIENTS
     input, weight, (mean, invstd) = saved
     return None, *gradients(grad_output, input, weight, mean, invstd, routine.training, routine.mask)
 
 
 def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
-    arguments: Any = ctx.state, grad_output, *ctx.saved_tensors
-    return _core.eager_batch_norm_backward(*arguments) or _general_backward(*arguments)
+    input, weight, statistics = ctx.saved_tensors
+    results = _core.eager_batch_norm_backward(ctx.state, grad_output, input, weight, statistics)
+    return results or _general_backward(ctx.state, grad_output, input, weight, statistics)
 
 
 class _BatchNorm(Recorded):

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._ops import norm_stages as stages
-from convgrad._ops.eager_norm import ROUTINES, routine_of
+from convgrad._ops.eager_norm import ROUTINES, profiled_batch_norm, routine_of
 from convgrad._ops.norm_stages import Vector
 from convgrad._ops.tensors import check_tensor, in_transform
 
@@ -57,8 +58,9 @@ def batch_norm(
 ) -> tuple[Tensor, Iterable[Tensor]]:
     """The output, and the mean and 1 / std that it used. It adds 1 to `batches`, which is for training."""
     if not is_dynamo_compiling():
-        tensors = input, weight, bias, running_mean, running_var, batches
-        results = _core.eager_batch_norm(ROUTINES, routine_of, bool(training), *tensors, momentum, eps)
+        eager = profiled_batch_norm if profiler._is_profiler_enabled else _core.eager_batch_norm
+        mean, var, mode = running_mean, running_var, bool(training)
+        results = eager(ROUTINES, routine_of, mode, input, weight, bias, mean, var, batches, momentum, eps)
         if results is not None:
             return results  # type: ignore[no-any-return]
     check_tensor("input", input)

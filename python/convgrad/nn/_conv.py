@@ -5,11 +5,12 @@
 from typing import Any, Unpack
 
 from torch import Tensor, nn
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from convgrad import _core
-from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, routine_of
+from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, profiled_conv, routine_of
 from convgrad._ops.layer import Axes, layer_of
 from convgrad._ops.rules import Rule, rules_of
 from convgrad._ops.tensors import need_graph
@@ -109,7 +110,8 @@ class Conv(Convolution):
             and self.padding_mode == "zeros"
         ):
             geometry = (self._spatial, self.stride, self.padding, self.dilation, self.groups)
-            output: Tensor | None = _core.eager_conv(
+            eager = profiled_conv if profiler._is_profiler_enabled else _core.eager_conv
+            output: Tensor | None = eager(
                 ROUTINES, _routine_of, geometry, None, input, weight, bias
             )
             if output is not None:

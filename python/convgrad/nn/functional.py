@@ -144,4 +144,9 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    if momentum is None:
+        raise TypeError(
+            "momentum is None, but should be a number; for a cumulative average, pass 1 / the number of "
+            "batches so far"
+        )
     return norm.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)[0]
