@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -130,3 +131,35 @@ def test_wrong_calls():
         convgrad.grad.conv3d_weight(x, w.shape, dy)
     with pytest.raises(ValueError, match="output_mask should be a tuple or list of 3"):
         aten.convolution_backward(dy, x, w, None, [1], [0], [1], False, [0], 1, [True, True])
+
+
+def test_overloads_and_other_operators():
+    c = Case(2)
+    assert_close(aten.convolution.default(c.x, c.w, c.b, *c.geometry), c.y)
+    assert aten.threshold_backward is torch.ops.aten.threshold_backward
+    assert not hasattr(aten, "no_such_operator")
+    assert not hasattr(aten, "__path__")
+
+
+def test_sizes_may_hold_numpy_ints():
+    c = Case(2)
+    rest = (c.dy, c.S, c.P, c.D, GROUPS)
+    assert_close(convgrad.grad.conv2d_input(tuple(np.array(c.x.shape)), c.w, *rest), c.dx)
+    assert_close(convgrad.grad.conv2d_weight(c.x, list(np.array(c.w.shape)), *rest), c.dw)
+
+
+@pytest.mark.parametrize("last", range(3), ids=["grad_output", "input", "weight"])
+def test_convolution_backward_has_atens_layouts(last):
+    operands = [torch.randn(2, 4, 6, 6), torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)]
+    operands[last] = operands[last].to(memory_format=torch.channels_last)
+    rest = (None, [1], [0], [1], False, [0], 1, [True, True, False])
+    ours, theirs = (each.convolution_backward(*operands, *rest)[:2] for each in (aten, torch.ops.aten))
+    assert_close(ours, theirs, check_stride=True, atol=1e-4, rtol=1e-4)
+
+
+def test_saved_statistics_can_be_written_apart():
+    _, mean, invstd = aten.native_batch_norm(torch.randn(4, 3), None, None, None, None, True, 0.1, 1e-5)
+    factor = torch.ones(3, requires_grad=True)
+    loss = (factor * mean).sum()
+    invstd.pow_(-2)
+    assert_close(torch.autograd.grad(loss, factor)[0], mean)

@@ -14,10 +14,10 @@ Pair = tuple[Tensor | None, Tensor | None]
 
 
 def _pair(input: Tensor, weight: Tensor, grad_output: Tensor, layer: Layer, mask: Sequence[bool]) -> Pair:
-    """Of an operand that no wanted gradient needs, only the shape is read."""
+    """Of an operand that no wanted gradient needs, only the shape and strides are read."""
     return (
-        conv.conv_input(shape_of("input", input), weight, grad_output, layer) if mask[0] else None,
-        conv.conv_weight(input, weight.shape, grad_output, layer) if mask[1] else None,
+        conv.conv_input(shape_of("input", input), weight, grad_output, layer, input) if mask[0] else None,
+        conv.conv_weight(input, weight.shape, grad_output, layer, weight) if mask[1] else None,
     )
 
 

@@ -32,7 +32,9 @@ def native_batch_norm(
     running = _given("running_mean", running_mean), _given("running_var", running_var)
     affine = _given("weight", weight), _given("bias", bias)
     output, (mean, invstd) = norm.batch_norm(input, *running, *affine, training, momentum, eps)
-    return (output, mean, invstd) if training else (output, mean.new_empty(0), mean.new_empty(0))
+    if not training:
+        return output, mean.new_empty(0), mean.new_empty(0)
+    return output, mean.clone(), invstd.clone()  # as rows of one tensor, they would share its version
 
 
 def native_batch_norm_backward(

@@ -1,5 +1,9 @@
 """Stands in for `torch.ops.aten`. In the `cudnn_*` calls, padding comes before stride."""
 
+from typing import Any
+
+import torch
+
 from convgrad.compat._aten_conv import (
     convolution,
     convolution_backward,
@@ -33,3 +37,13 @@ __all__ = [
     "native_batch_norm",
     "native_batch_norm_backward",
 ]
+
+for _name in __all__:
+    globals()[_name].default = globals()[_name]  # the overload, as in aten.convolution.default
+
+
+def __getattr__(name: str) -> Any:
+    """All other operators are PyTorch's."""
+    if name.startswith("__") and not hasattr(torch.Tensor, name):  # such as __path__, but not __and__
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.ops.aten, name)
