@@ -83,7 +83,9 @@ def test_batches_and_tangents_of_grad_output(options, training):
         inputs = (x, *model.parameters())
         gradients = partial(torch.autograd.grad, model.train(training)(x), inputs, retain_graph=True)
         with forward_ad.dual_level():
-            tangents = [forward_ad.unpack_dual(each).tangent for each in gradients(forward_ad.make_dual(*dys))]
+            tangents = [
+                forward_ad.unpack_dual(each).tangent for each in gradients(forward_ad.make_dual(*dys))
+            ]
         assert_close(tangents, gradients(dys[1]))
         results.append([gradients(dys, is_grads_batched=True), torch.vmap(gradients)(dys)])
     assert_close(*results)
@@ -198,7 +200,11 @@ def test_convert_sync_batchnorm_converts_or_names_each():
             return super().forward(x).relu()
 
     parametrized = parametrize.register_parametrization(nn.BatchNorm2d(3), "weight", nn.Softplus())
-    model, x, group = nn.Sequential(Preset(), parametrized, Fused(3)).eval(), torch.randn(2, 3, 4, 4), object()
+    model, x, group = (
+        nn.Sequential(Preset(), parametrized, Fused(3)).eval(),
+        torch.randn(2, 3, 4, 4),
+        object(),
+    )
     expected = model(x)
     with pytest.warns(UserWarning, match=r"not synchronised.*: 2 \(Fused\)$"):
         convgrad.nn.SyncBatchNorm.convert_sync_batchnorm(model, group)

@@ -54,15 +54,19 @@ def conv(
 
 
 def size_of(name: str, size: object) -> tuple[int, ...]:
-    if not isinstance(size, (tuple, list)) or not all(isinstance(each, (int, torch.SymInt)) or hasattr(each, "__index__") for each in size):
+    if not isinstance(size, (tuple, list)) or not all(
+        isinstance(each, (int, torch.SymInt)) or hasattr(each, "__index__") for each in size
+    ):
         raise TypeError(f"{name} should be a tuple or list of ints, such as a tensor's .shape")
     size = [each if isinstance(each, (int, torch.SymInt)) else operator.index(each) for each in size]
     if any(each < 0 for each in size):
         raise ValueError(f"{name} is {tuple(size)}, but should have no negative entry")
-    return tuple(size)
+    return tuple(size)  # type: ignore[arg-type]
 
 
-def conv_input(input_size: Sequence[int], weight: Tensor, grad_output: Tensor, layer: Layer, like: Tensor | None = None) -> Tensor:
+def conv_input(
+    input_size: Sequence[int], weight: Tensor, grad_output: Tensor, layer: Layer, like: Tensor | None = None
+) -> Tensor:
     """`like` takes grad_output's part in the choice of layout, here and for the weight."""
     check_tensor("grad_output", grad_output)
     size = size_of("input_size", input_size)
@@ -72,10 +76,14 @@ def conv_input(input_size: Sequence[int], weight: Tensor, grad_output: Tensor, l
     return Call(INPUT, layer, result).record((None, weight, grad_output, None))
 
 
-def conv_weight(input: Tensor, weight_size: Sequence[int], grad_output: Tensor, layer: Layer, like: Tensor | None = None) -> Tensor:
+def conv_weight(
+    input: Tensor, weight_size: Sequence[int], grad_output: Tensor, layer: Layer, like: Tensor | None = None
+) -> Tensor:
     check_tensor("input", input)
     check_tensor("grad_output", grad_output)
     if not has_batch("input", input.shape, layer):
         input, grad_output = input.unsqueeze(0), grad_output.unsqueeze(0)
-    result = result_of(weight_size, input, grad_output if like is None else like)._replace(dtype=grad_output.dtype)
+    result = result_of(weight_size, input, grad_output if like is None else like)._replace(
+        dtype=grad_output.dtype
+    )
     return Call(WEIGHT, layer, result).record((input, None, grad_output, None))

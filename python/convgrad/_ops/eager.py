@@ -31,7 +31,9 @@ def shortened(function: type[Recorded], backward: Callable[..., Any]) -> Callabl
 
     The autograd engine then calls the `backward` given here, and compiled autograd the function's own.
     """
-    with suppress(AttributeError):  # torch.compile would try to trace it when a compiled step calls backward()
+    with suppress(
+        AttributeError
+    ):  # torch.compile would try to trace it when a compiled step calls backward()
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(backward.__code__, frames._FrameExecStrategy(skip, skip))

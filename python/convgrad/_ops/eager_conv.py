@@ -95,7 +95,9 @@ def routine_of(
     return routine
 
 
-def _general_backward(ctx: Any, grad: Tensor | None, saved: Sequence[Any], outlines: Outlines) -> tuple[Any, ...]:
+def _general_backward(
+    ctx: Any, grad: Tensor | None, saved: Sequence[Any], outlines: Outlines
+) -> tuple[Any, ...]:
     if grad is None:
         return NO_GRADIENTS
     routine, rules, source = ctx.state

@@ -102,7 +102,9 @@ def _axes(name: str, value: Axes, spatial: int, least: int, hint: str = "") -> t
 def _steps(name: str, value: Axes, spatial: int, padding: Padding) -> tuple[int, ...]:
     """A stride or dilation. One of 0 may be the padding, which the old extensions take in another place."""
     entries = padding if isinstance(padding, (tuple, list)) else [padding]
-    swapped = not torch.compiler.is_compiling() and all(isinstance(each, int) and each > 0 for each in entries)
+    swapped = not torch.compiler.is_compiling() and all(
+        isinstance(each, int) and each > 0 for each in entries
+    )
     return _axes(name, value, spatial, 1, f"; were {name} and padding swapped?" if swapped else "")
 
 

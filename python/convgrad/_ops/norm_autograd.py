@@ -32,7 +32,9 @@ def _formulas(
     return dx.to(input.dtype), products.sum(axes).to(weight.dtype), dy.sum(axes).to(weight.dtype)
 
 
-def _operands(grad_output: Tensor, input: Tensor | None, weight: Vector, invstd: Tensor) -> tuple[Tensor, ...]:
+def _operands(
+    grad_output: Tensor, input: Tensor | None, weight: Vector, invstd: Tensor
+) -> tuple[Tensor, ...]:
     """For `_formulas`. No wanted gradient uses an input that is missing."""
     input = invstd.new_zeros(grad_output.shape, dtype=grad_output.dtype) if input is None else input
     return grad_output, input, torch.ones_like(invstd) if weight is None else weight

@@ -134,7 +134,10 @@ class SyncBatchNorm(BatchNorm):
             else:
                 missed.append(f"{name or 'module'} ({type(each).__name__})")
         if missed:
-            warnings.warn(f"not synchronised, as their classes have code of their own: {', '.join(missed)}", stacklevel=2)
+            warnings.warn(
+                f"not synchronised, as their classes have code of their own: {', '.join(missed)}",
+                stacklevel=2,
+            )
         return module
 
 

@@ -111,9 +111,7 @@ class Conv(Convolution):
         ):
             geometry = (self._spatial, self.stride, self.padding, self.dilation, self.groups)
             eager = profiled_conv if profiler._is_profiler_enabled else _core.eager_conv
-            output: Tensor | None = eager(
-                ROUTINES, _routine_of, geometry, None, input, weight, bias
-            )
+            output: Tensor | None = eager(ROUTINES, _routine_of, geometry, None, input, weight, bias)
             if output is not None:
                 return output
         input, padding = padded(self, input)

@@ -20,7 +20,6 @@ from convgrad._ops.tensors import (
     rounded,
 )
 
-
 SHARDED = (
     "queue is given, but FSDP shards the weight: it reduces the gradients in the backward pass, and would "
     "never see those that are put off"
