@@ -101,9 +101,12 @@ static PyObject *forward(cg_py_call *call, PyObject *routine, PyObject *rules, P
 
     /* An operand is saved only if the other one's gradient is needed. */
     const bool needs_input = of[GRAD_INPUT] != Py_None, needs_weight = of[GRAD_WEIGHT] != Py_None;
-    PyObject *made =
-        Py_BuildValue("O(OO)(OOO)", output, needs_weight ? input : Py_None, needs_input ? weight : Py_None,
-                      routine, rules, needs_weight && weight != sources[1] ? sources[1] : Py_None);
+    PyObject *source = needs_weight && weight != sources[1] ? sources[1] : Py_None;
+    PyObject *saved = PyTuple_Pack(2, needs_weight ? input : Py_None, needs_input ? weight : Py_None);
+    PyObject *state = saved ? PyTuple_Pack(3, routine, rules, source) : NULL;
+    PyObject *made = state ? PyTuple_Pack(3, output, saved, state) : NULL;
+    Py_XDECREF(saved);
+    Py_XDECREF(state);
     PyObject *recorded =
         made ? PyObject_CallFunctionObjArgs(of[APPLY], made, sources[0], sources[1], sources[2], NULL) : NULL;
     Py_XDECREF(made);

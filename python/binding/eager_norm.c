@@ -52,9 +52,10 @@ static PyObject *forward(call *self, PyObject *routine, PyObject *const *values)
         return NULL;
     PyObject *apply = PyTuple_GetItem(routine, APPLY);
     if (apply != Py_None) {
-        PyObject *made =
-            Py_BuildValue("O(OOO)O", output, is_set(routine, SAVES_INPUT) ? values[INPUT] : Py_None,
-                          values[WEIGHT], statistics, routine);
+        PyObject *input = is_set(routine, SAVES_INPUT) ? values[INPUT] : Py_None;
+        PyObject *saved = PyTuple_Pack(3, input, values[WEIGHT], statistics);
+        PyObject *made = saved ? PyTuple_Pack(3, output, saved, routine) : NULL;
+        Py_XDECREF(saved);
         PyObject *recorded = made ? PyObject_CallFunctionObjArgs(apply, made, values[INPUT], values[WEIGHT],
                                                                  values[BIAS], NULL)
                                   : NULL;

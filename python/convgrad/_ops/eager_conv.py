@@ -112,7 +112,7 @@ def _general_backward(
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     routine, rules, _ = ctx.state
-    saved = ctx.saved_tensors
+    input, weight = saved = ctx.saved_tensors
     if routine.planned:
         for planned in routine.planned:
             ahead.wait(planned)
@@ -121,7 +121,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         gradients = tuple(autograd.asked_for(ctx, routine.given, routine.gradients))
         dx, dw, db = _gradient_recipes(gradients)
         routine = routine._replace(gradients=gradients, grad_input=dx, grad_weight=dw, grad_bias=db)
-    results = _core.eager_conv_backward(routine, grad, *saved) if rules is None else None
+    results = _core.eager_conv_backward(routine, grad, input, weight) if rules is None else None
     return results or _general_backward(ctx, grad, saved, routine.gradients)
 
 

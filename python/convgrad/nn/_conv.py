@@ -1,7 +1,5 @@
 """The convolution modules: PyTorch's own, with another forward pass."""
 
-# ruff: noqa: SIM401 (a default would be looked up even where it is not needed)
-
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -10,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from convgrad import _core
-from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, profiled_conv, routine_of
+from convgrad._ops.eager_conv import ROUTINES, ConvRoutine, routine_of
 from convgrad._ops.layer import Axes, layer_of
 from convgrad._ops.rules import Rule, rules_of
 from convgrad._ops.tensors import need_graph
@@ -40,8 +38,8 @@ def _routine_of(
     geometry: tuple[Any, ...], rules: None, input: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> ConvRoutine | None:
     """Lets a module's geometry stand for its layer, which then need not be read on each call."""
-    spatial, *settings = geometry
-    if weight is None or weight.ndim != spatial + 2:
+    kind, *settings = geometry
+    if weight is None or weight.ndim != kind._spatial + 2:
         return None
     return routine_of(layer_of(weight.shape, *settings), rules, input, weight, bias)
 
@@ -93,27 +91,25 @@ class Conv(Convolution):
         vars(self).update(checked_backward(**backward))
 
     def forward(self, input: Tensor) -> Tensor:
-        # Module.__getattr__ is slow, and needed only where something may have taken over from a parameter.
-        parameters: Any = ()
-        if not is_dynamo_compiling() and type(self) in _EXACT:
+        # A module's attributes are slow to read. Those of an exact class are what its dictionaries hold.
+        if not is_dynamo_compiling() and type(self) in _EXACT and not profiler._is_profiler_enabled:
             own = self.__dict__
-            if "weight" not in own and "bias" not in own:
-                parameters = own["_parameters"]
-        weight = parameters["weight"] if "weight" in parameters else self.weight
-        return self._conv_forward(input, weight, parameters["bias"] if "bias" in parameters else self.bias)
+            parameters = own["_parameters"]
+            if (
+                own["input_rule"] is own["weight_rule"] is own["bias_rule"] is own["queue"] is None
+                and own["padding_mode"] == "zeros"
+                and ("weight" in parameters and "bias" in parameters)
+                and not ("weight" in own or "bias" in own or "_conv_forward" in own)
+            ):
+                geometry = (type(self), own["stride"], own["padding"], own["dilation"], own["groups"])
+                output: Tensor | None = _core.eager_conv(
+                    ROUTINES, _routine_of, geometry, None, input, parameters["weight"], parameters["bias"]
+                )
+                if output is not None:
+                    return output
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if (
-            not is_dynamo_compiling()
-            and self.input_rule is self.weight_rule is self.bias_rule is None
-            and self.queue is None
-            and self.padding_mode == "zeros"
-        ):
-            geometry = (self._spatial, self.stride, self.padding, self.dilation, self.groups)
-            eager = profiled_conv if profiler._is_profiler_enabled else _core.eager_conv
-            output: Tensor | None = eager(ROUTINES, _routine_of, geometry, None, input, weight, bias)
-            if output is not None:
-                return output
         input, padding = padded(self, input)
         return self._convolve(input, weight, bias, padding, 0)
 
