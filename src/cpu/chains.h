@@ -1,4 +1,5 @@
-/* Describes one comb of one phase of a site to the sliding kernels. */
+/* Describes one comb of one phase of a site to the sliding kernels. A line's cells are dealt in turn to
+ * `combs` combs, so a comb's cells, its teeth, lie `combs` apart. */
 #ifndef CG_CPU_CHAINS_H
 #define CG_CPU_CHAINS_H
 

@@ -10,7 +10,7 @@
 enum {
     USUAL_CACHE = 512 << 10,
     LARGEST_CACHE = 2 << 20,
-    ROOMY_BYTES = 700 << 10,
+    ROOMY_BYTES = 700 << 10, /* fitted on two cores of a Zen 3 */
     RESERVE_PER_THREAD = 3 << 19,
     MOST_RESERVE = 31 << 20, /* if that can do: from 32 MiB on, glibc maps fresh pages for every call */
     MOST_TILE_ELEMENTS = 1 << 28

@@ -14,7 +14,11 @@
 /* The most terms of a sum in registers, which keeps long sums accurate. */
 enum { CALL_TERMS = 1024 };
 
+/* See has_runs_of_one. */
 enum { MOST_LISTED_CHANNELS = 3 };
+
+/* No cache bounds a streamed tile, but an interrupt waits for its end. */
+enum { MOST_STREAMED_CELLS = 1 << 16 };
 
 /* Sums of fewer terms are done before a store has its line. */
 enum { LEAST_UNHURRIED_TERMS = 192 };
@@ -98,7 +102,7 @@ bool cg_sweep_model(cg_schedule *s, const cg_problem *problem) {
                              panels * panel_cycles(t, s->bytes[CG_SHARED_FILTERS] <= CACHED_WEIGHT_BYTES));
     s->cycles = (double)s->tasks * (CYCLES_PER_TASK + (double)t->counts[CG_C] * block + cg_dense_cycles(t));
     s->serial_cycles = !s->shares ? 0 : (double)weights * CYCLES_PER_PACKED_WEIGHT / s->workers;
-    return t->sizes[CG_C] <= CALL_TERMS;
+    return t->sizes[CG_C] <= CALL_TERMS && (!p->streams || t->cells <= MOST_STREAMED_CELLS);
 }
 
 /* Where a part's packed weights lie: those of its first panel, and the distance to the next. */

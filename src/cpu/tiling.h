@@ -20,7 +20,7 @@ typedef struct cg_tiling {
     int64_t sizes[CG_CUTS], counts[CG_CUTS];
     int64_t tiles, cells, lines; /* tiles in all; cells, and lines along the width, in one */
     int64_t runs;                /* lines, once those that follow each other are joined */
-    int64_t combs;               /* a comb is the cells of a line that lie this far apart: see cpu/chains.h */
+    int64_t combs;               /* in a line: see cpu/chains.h */
     cg_span spans[CG_AXES];
     int64_t source_shape[CG_AXES], dense_shape[CG_AXES];
     cg_tile source, dense;           /* without data */

@@ -19,8 +19,7 @@
 enum {
     CALL_PIXELS = 256,
     PIXELS_PER_TOTAL = 1 << 16,
-    STRIPS_PER_TOTAL = 512,
-    MOST_STREAMED_STRIPS = 4 * STRIPS_PER_TOTAL, /* in a tile, which no cache bounds */
+    STRIPS_PER_TOTAL = 512, /* also the most in a streamed tile, which no cache bounds */
     PARTS_PER_WORKER = 4,
     PARTIAL_BYTES_PER_WORKER = 512 << 10,
     ADDED_AT_ONCE = 2048
@@ -39,14 +38,14 @@ static int64_t block_count(const cg_tiling *t) { return t->sizes[CG_CUT_UNITS] *
 static int64_t block_size(const cg_tiling *t) { return cg_filters_size(&t->pairing, t->sizes[CG_C]); }
 static int64_t part_size(const cg_tiling *t) { return block_count(t) * block_size(t); }
 
-static int64_t strip_count(const cg_tiling *t) {
+static int64_t strips_with_tails(const cg_tiling *t) {
     const int64_t strip = t->pairing.simd->strip, width = cg_ceil_div(t->sizes[CG_W], t->combs);
     return t->lines * t->combs * (width / strip + width % strip / CG_TAIL_STRIP + width % CG_TAIL_STRIP);
 }
 
 static int64_t tiles_per_total(const cg_tiling *t) {
     if (t->pairing.method == CG_SLIDING)
-        return cg_ceil_div(STRIPS_PER_TOTAL, strip_count(t));
+        return cg_ceil_div(STRIPS_PER_TOTAL, strips_with_tails(t));
     return cg_ceil_div(PIXELS_PER_TOTAL, cg_max(t->cells, CALL_PIXELS));
 }
 
@@ -57,7 +56,7 @@ static double summing_cycles(const cg_tiling *t) {
     if (p->method == CG_SLIDING) {
         const double chains = taps / (double)cg_chain_taps(t);
         return blocks * ((double)t->cells * (1 + fmax(taps / 2, chains)) +
-                         (double)strip_count(t) * (taps + chains * CYCLES_PER_CHAIN));
+                         (double)strips_with_tails(t) * (taps + chains * CYCLES_PER_CHAIN));
     }
     const double rows = taps * (double)t->sizes[CG_C], width = (double)t->cells / (double)t->runs;
     const double calls = fmin(ceil((double)t->cells / CALL_PIXELS), (double)t->runs);
@@ -105,7 +104,7 @@ bool cg_weight_model(cg_schedule *s, const cg_problem *problem) {
     s->serial_cycles =
         s->splits == 1 ? 0 : weights * (double)s->splits * CYCLES_PER_ADDED_WEIGHT / s->workers;
     return (!problem->per_sample || t->sizes[CG_N] == 1) &&
-           (!p->streams || strip_count(t) <= MOST_STREAMED_STRIPS);
+           (!p->streams || strips_with_tails(t) <= STRIPS_PER_TOTAL);
 }
 
 static bool is_empty(const cg_part *q) { return q->source.count == 0 || q->dense.count == 0; }
@@ -182,7 +181,7 @@ static void correlate_tile(cg_worker *worker, const cg_part *q, const stage *k, 
     const cg_tiling *t = worker->job->tiling;
     cg_slide slide = {.unit_step = block_size(t), .units = q->units, .ahead = &worker->ahead};
     slide.b = sums;
-    cg_ahead_pace(slide.ahead, q->units * strip_count(t));
+    cg_ahead_pace(slide.ahead, q->units * strips_with_tails(t));
     for (int64_t comb = 0; comb < t->combs; comb++) {
         cg_site_chains(t, &k->site, 0, comb, &k->source, &k->dense, cg_worker_region(worker, CG_TAPS),
                        cg_worker_region(worker, CG_ROWS), &slide);

@@ -72,6 +72,18 @@ def test_a_handler_that_raises_stops_the_call(alarm, name, engine):
     assert small_call_is_right(engine)
 
 
+def test_a_streamed_depthwise_pass_stops_on_one_thread(alarm, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(1)
+    x, w = torch.ones(1, 64, 1).expand(1, 64, 2**22), torch.ones(64, 1, 127)
+    out = torch.from_numpy(np.zeros((1, 2**22, 64), np.float32)).movedim(-1, 1)
+    alarm(stop)
+    with pytest.raises(Stop):
+        cg.conv(x, w, padding=63, groups=64, out=out)
+    assert not out[0, 0, ::4096].all()
+
+
 def ctrl_c(*_):
     raise KeyboardInterrupt
 

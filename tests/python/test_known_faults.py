@@ -124,3 +124,11 @@ def test_million_term_sums_stay_accurate(target, allow_tf32, most):
         total = sums.sum(1)
         sums = torch.stack([total - sums[:, -1], total, total - sums[:, 0]], dim=-1)
     assert (dw / sums - 1).abs().max() <= most
+
+
+def test_long_depthwise_sums_of_equal_terms_stay_accurate():
+    """Equal terms round the same way each time, which is the worst case."""
+    values = torch.linspace(0.5, 1.5, 64)
+    x = values.expand(1, 2**16, 64).contiguous().movedim(-1, 1)
+    dw = cg.conv_weight(x, (64, 1, 7), torch.ones_like(x), padding=3, groups=64)
+    assert (dw[:, 0, 3].double() / (values.double() * 2**16) - 1).abs().max() <= 1e-5
