@@ -39,6 +39,8 @@ static bool is_same_layer(const cg_problem *a, const cg_problem *b) {
            cg_same_bytes(a->x.view.shape, b->x.view.shape, sizeof a->x.view.shape);
 }
 
+static bool is_timed(const cg_call *call) { return call->conv->benchmark && !call->conv->deterministic; }
+
 /* Only with one channel a group is the input's gradient as much bound by memory as the weight's. */
 static bool can_ride(const cg_call *carrier, const cg_call *call) {
     const cg_problem *weight = &carrier->problem, *problem = &call->problem;
@@ -49,6 +51,7 @@ static bool can_ride(const cg_call *carrier, const cg_call *call) {
         return false; /* the carrier's y is the layer's input, which without data can look like grad_output */
     return is_whole_gradient(problem) && !problem->accumulate &&
            !call->site.unbound == !carrier->site.unbound && call->conv->engine == carrier->conv->engine &&
+           is_timed(call) == is_timed(carrier) &&
            call->conv->workspace_limit >= carrier->conv->workspace_limit &&
            cg_same_bytes(&problem->device, &weight->device, sizeof problem->device) &&
            cg_same_bytes(&problem->y, &weight->y, sizeof problem->y);
@@ -82,10 +85,12 @@ static double forecast_alone(const cg_call *call) {
     return cg_routes_find(&request, &routes) == CG_OK ? routes.list[0].seconds : INFINITY;
 }
 
-/* Leaves the plan without a family unless it beats the winners of the members' own timings. */
+/* Leaves the plan without a family unless it beats the winners of the members' own timings. Where one of the
+ * timings could not be done, as for want of memory, `favoured` decides. */
 static cg_status decide_by_timing(const cg_party *self, int carrier, unsigned members, void *stream,
-                                  cg_plan *plan) {
+                                  bool favoured, cg_plan *plan) {
     double apart = 0;
+    bool all_timed = true;
     for (int i = 0; i < self->count; i++) {
         if (!cg_set_has(members, i))
             continue;
@@ -94,11 +99,12 @@ static cg_status decide_by_timing(const cg_party *self, int carrier, unsigned me
         alone.problem.also = (cg_riders){0};
         CG_TRY(cg_plan_call(&alone, stream, &own));
         apart += own->schedule.timed_seconds;
+        all_timed = all_timed && own->schedule.timed_seconds > 0;
         cg_plan_destroy(own);
     }
     cg_schedule together;
     CG_TRY(cg_choose_by_timing(&plan->request, &self->calls[carrier].problem, stream, &together));
-    if (together.timed_seconds > 0 && together.timed_seconds < apart)
+    if (all_timed && together.timed_seconds > 0 ? together.timed_seconds < apart : favoured)
         plan->schedule = together;
     else
         cg_schedule_release(&together);
@@ -113,10 +119,11 @@ static cg_status decide(const cg_party *self, int carrier, unsigned members, voi
     double apart = 0;
     for (int i = 0; i < self->count; i++)
         apart += cg_set_has(members, i) ? forecast_alone(&self->calls[i]) : 0;
-    if (routes.list[0].seconds * (request->benchmark ? LEAST_GAIN_TO_TIME : LEAST_GAIN) > apart)
+    const double gain = apart / routes.list[0].seconds;
+    if (request->benchmark && gain >= LEAST_GAIN_TO_TIME)
+        return decide_by_timing(self, carrier, members, stream, gain >= LEAST_GAIN, plan);
+    if (gain < LEAST_GAIN)
         return CG_OK;
-    if (request->benchmark)
-        return decide_by_timing(self, carrier, members, stream, plan);
     cg_schedule together;
     CG_TRY(cg_schedule_prepare(request, &routes.list[0], (int)request->overrides.variant, &together));
     plan->schedule = together;

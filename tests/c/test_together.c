@@ -135,7 +135,7 @@ static void expect_refusal(const backward *b, cg_status status, const char *word
     expect_no_writes(b);
 }
 
-/* Timing gives plans of its own, and writes to no result. */
+/* Timing gives plans of its own, writes to no result, and never decides for a deterministic call. */
 static void test_benchmark(void) {
     test_case t = case_from(DEPTHWISE);
     backward guessed, timed;
@@ -143,7 +143,15 @@ static void test_benchmark(void) {
     t.benchmark = true;
     backward_create(&t, &timed);
     CHECK(timed.plans[WEIGHT] != guessed.plans[WEIGHT]);
+    CHECK((timed.plans[BIAS] == timed.plans[WEIGHT]) == on_gpu()); /* so small a layer is bound by launches */
     expect_no_writes(&timed);
+
+    cg_plan *mixed[PASSES];
+    timed.calls[BIAS]->conv.deterministic = true;
+    CHECK_OK(cg_plans_create(PASSES, timed.convs, NULL, mixed));
+    CHECK(mixed[BIAS] != mixed[WEIGHT]);
+    for (int i = 0; i < PASSES; i++)
+        cg_plan_destroy(mixed[i]);
     backward_destroy(&guessed);
     backward_destroy(&timed);
     compare_with_oracle(&t);

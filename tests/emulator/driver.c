@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "block.h"
@@ -339,16 +338,18 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return answer(mode, before);
 }
 
+/* The clock counts launches, a millisecond each, so that timing always has the same winner. */
 int cuEventCreate(void **event, unsigned flags) {
     MAY_RUN_OUT();
-    *event = calloc(1, sizeof(struct timespec));
+    *event = calloc(1, sizeof(long));
     ledger.held += *event != NULL;
     return *event ? SUCCESS : OUT_OF_MEMORY;
 }
 
 int cuEventRecord(void *event, void *stream) {
     MAY_RUN_OUT();
-    return emulator_queue(stream) ? clock_gettime(CLOCK_MONOTONIC, event) : INVALID_CONTEXT;
+    *(long *)event = ledger.launches;
+    return emulator_queue(stream) ? SUCCESS : INVALID_CONTEXT;
 }
 int cuEventSynchronize(void *event) { return SUCCESS; }
 
@@ -358,7 +359,6 @@ int cuEventDestroy_v2(void *event) {
 }
 
 int cuEventElapsedTime(float *milliseconds, void *start, void *stop) {
-    const struct timespec *from = start, *to = stop;
-    *milliseconds = (float)(to->tv_sec - from->tv_sec) * 1e3F + (float)(to->tv_nsec - from->tv_nsec) * 1e-6F;
+    *milliseconds = (float)(*(const long *)stop - *(const long *)start);
     return SUCCESS;
 }
