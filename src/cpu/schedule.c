@@ -271,6 +271,8 @@ bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const 
     /* Whole pixels of a channels-last tensor are much cheaper than nearly whole ones, which no slope shows.
      */
     static const int64_t wide[CG_CUTS] = {1, 64, 1, 4, 16, 4, 256};
+    /* Many panels come out ragged when halved, so the way from few of them to all leads over bumps. */
+    static const int64_t broad[CG_CUTS] = {1, 256, 1, 4, 16, 64, 1};
     const size_t reserved = reserve_bytes(pairing, problem);
     search q = {pairing,
                 problem,
@@ -284,6 +286,8 @@ bool cg_schedule_search(cg_schedule *schedule, const cg_pairing *pairing, const 
         q.shares = shares;
         descend(q, flat, &q);
         descend(q, deep, &q);
+        if (pairing->panels > flat[CG_CUT_PANELS])
+            descend(q, broad, &q);
         if (pairing->units > 1)
             descend(q, wide, &q);
     }
