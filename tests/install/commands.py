@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -14,6 +16,16 @@ def run(*command, cwd=None, status=0, **variables):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout if status == 0 else done.stdout + done.stderr
+
+
+def run_alone(*arguments, beside=(), **options):
+    """`python -m convgrad`, where -S hides all packages but convgrad and those in the folders `beside`."""
+    import convgrad
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "convgrad").symlink_to(Path(convgrad.__file__).parent)
+        path = os.pathsep.join(map(str, [folder, *beside]))
+        return run(sys.executable, "-S", "-m", "convgrad", *arguments, PYTHONPATH=path, **options)
 
 
 def needed_libraries(binary):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from commands import code_blocks, run
+from commands import code_blocks, run_alone
 from convgrad.__main__ import main
 from convgrad._bench import arguments, cpu
 from convgrad._bench.compare import WrongResultError, checked_error
@@ -59,7 +59,7 @@ def test_each_pass_is_checked_and_timed(bench, layer, output, device):
 
 def test_options_reach_convgrad(bench):
     _, rows, _ = bench(f"{LAYER} --engine reference")
-    assert {row[-1] for row in rows} == {"reference"}
+    assert {row[8] for row in rows} == {"reference"}
     layer = "--input 2x32x40x40 --weight 32x32x3x3 --modes fp32-first --passes grad_weight"
     free, limited = (float(bench(f"{layer} {limit}")[1][0][5]) for limit in ("", "--workspace-limit 0.1"))
     assert limited <= 0.1 < free
@@ -144,9 +144,7 @@ def test_wrong_flags(bench, flags, message):
 
 
 def test_it_says_that_it_needs_pytorch():
-    assert "needs PyTorch, which is not installed" in run(
-        sys.executable, "-S", "-m", "convgrad", "bench", status=1
-    )
+    assert "needs PyTorch, which is not installed" in run_alone("bench", status=1)
 
 
 def test_the_commands_in_the_help_and_the_manual_describe_layers():

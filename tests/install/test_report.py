@@ -3,14 +3,13 @@
 import ctypes
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import convgrad as cg
-from commands import run
+from commands import run_alone
 from convgrad import _core
 from convgrad.__main__ import main
 
@@ -22,9 +21,7 @@ def facts_of(report):
 
 
 def report_without_packages(**variables):
-    """-S hides the installed packages, PyTorch among them."""
-    variables.setdefault("PYTHONPATH", Path(cg.__file__).parents[1])
-    return facts_of(run(sys.executable, "-S", "-m", "convgrad", **variables))
+    return facts_of(run_alone(**variables))
 
 
 def test_the_report_agrees_with_what_calls_use(capsys):
@@ -78,8 +75,7 @@ def test_a_card_without_nvrtc_or_a_cache(emulated, tmp_path):
 
 def test_a_broken_pytorch_is_reported(tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('no libtorch')")
-    path = os.pathsep.join([str(tmp_path), str(Path(cg.__file__).parents[1])])
-    assert report_without_packages(PYTHONPATH=path)["PyTorch"] == "fails to import: no libtorch"
+    assert report_without_packages(beside=[tmp_path])["PyTorch"] == "fails to import: no libtorch"
 
 
 @pytest.mark.gpu

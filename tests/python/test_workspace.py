@@ -1,5 +1,6 @@
 """The memory limit, and the slicing that meets it."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -126,7 +127,8 @@ print((kilobytes("VmHWM") - before) * 1024)
     [(64, 128, 256 * MIB, 32 * MIB), (2, 128, MIB, 3 * MIB // 2), (1, 16, 0, MIB // 4)],
 )
 def test_peak_memory_of_an_edited_3d_layer_on_the_cpu(python, depth, height, limit, most):
-    assert int(python(CPU_PEAK, str(depth), str(height), str(limit))) <= most
+    stacks = (len(os.sched_getaffinity(0)) - 2) * 48 * 1024  # each further thread may keep a tile on its own
+    assert int(python(CPU_PEAK, str(depth), str(height), str(limit))) <= most + max(stacks, 0)
 
 
 @on(GPU_PLANNER)
