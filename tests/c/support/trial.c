@@ -11,6 +11,10 @@ enum { DIFFERENCES_SHOWN = 8, NUMBER_BYTES = 24 };
 
 /* The error allowed to a sum, in roundings of its type, relative to the sum of its terms' magnitudes. */
 static const double SUM_ROUNDINGS = 64;
+
+/* Equal terms, as from two expanded tensors, all round the same way: half of the 1,024 that a register adds.
+ */
+static const double EQUAL_TERM_ROUNDINGS = 512;
 static const double TF32_ERROR = 0x1p-9;       /* both factors cut to 10 bits */
 static const double UNDERFLOW_ERROR = 0x1p-24; /* float16's least step */
 
@@ -32,6 +36,11 @@ static bool may_round_twice(const call *c, const cg_plan *plan) {
            strstr(cg_plan_kernel(plan), "staged");
 }
 
+static double sum_roundings(const test_case *t) {
+    const int64_t x = t->x_layout, w = t->w_layout, y = t->y_layout;
+    return ((x & w) | (x & y) | (w & y)) & LAYOUT_EXPANDED ? EQUAL_TERM_ROUNDINGS : SUM_ROUNDINGS;
+}
+
 /* How far each element may be from `expected`, or NULL if it must be that value rounded once. cuDNN gets
  * more room, as it may transform its operands and round partial sums to their type. */
 static double *tolerances(const call *c, const double *expected, const cg_plan *plan) {
@@ -42,7 +51,7 @@ static double *tolerances(const call *c, const double *expected, const cg_plan *
     const cg_dtype dtype = (cg_dtype)t->type, result_dtype = c->result.tensor.dtype;
     const bool tf32 = t->tf32 && dtype == CG_FLOAT32 && device_in_use().kind == CG_DEVICE_CUDA;
     const double sum_error =
-        SUM_ROUNDINGS * unit_roundoff(dtype == CG_FLOAT64 ? dtype : CG_FLOAT32) + ORACLE_ERROR;
+        sum_roundings(t) * unit_roundoff(dtype == CG_FLOAT64 ? dtype : CG_FLOAT32) + ORACLE_ERROR;
     const double result_error = unit_roundoff(result_dtype) * (twice ? 3 : 1);
     double *room = oracle_compute(c, ORACLE_MAGNITUDES), extra = twice ? result_error * LARGEST_VALUE : 0;
     if (result_dtype == CG_FLOAT16)
