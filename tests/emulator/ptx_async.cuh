@@ -81,6 +81,14 @@ DEVICE void phase_await_copies(uint32_t) {
     copies_wait<0>();
 }
 
+DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t) {
+    if ((to | (uint64_t)from | bytes) % 16 != 0)
+        emulator_fail("a misaligned bulk copy");
+    __builtin_memcpy(shared_pointer(to, bytes), from, bytes);
+}
+
+DEVICE void expose_phases_to_bulk_copies() {}
+
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
     if (barrier_at(barrier).phase % 2 != parity)
         return true;

@@ -65,13 +65,19 @@ struct tile_walk {
     METHOD int weight_stage(int chunk) const { return tap() * args.chunks * TAP_PARTS + chunk; }
 };
 
-DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, int thread) {
+/* They have landed once the barrier `full` has completed its phase. */
+DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, uint32_t full, int thread) {
     const char *from =
         (const char *)walk.args.packed +
         ((int64_t)walk.weight_tile * STAGE_TAPS_D * walk.args.chunks * TAP_PARTS + stage) * WEIGHT_BYTES;
+    if constexpr (USE_WGMMA) {
+        if (thread == 0)
+            copy_bulk(shared_address(to), from, bytes, full);
+    } else {
 #pragma unroll 4
-    for (int offset = thread * 16; offset < bytes; offset += PRODUCER_THREADS * 16)
-        copy_async<16>(shared_address(to) + offset, from + offset, true);
+        for (int offset = thread * 16; offset < bytes; offset += PRODUCER_THREADS * 16)
+            copy_async<16>(shared_address(to) + offset, from + offset, true);
+    }
 }
 
 /* The block's stages. A stage is its box, then its weights. */
@@ -111,9 +117,9 @@ struct stage_cursor {
                      X_PHASE}};
     }
 
-    METHOD void copy(char *stage, int thread) const {
+    METHOD void copy(char *stage, uint32_t full, int thread) const {
         if (!RESIDENT)
-            copy_weights(stage + X_BYTES, walk, walk.weight_stage(chunk), WEIGHT_BYTES, thread);
+            copy_weights(stage + X_BYTES, walk, walk.weight_stage(chunk), WEIGHT_BYTES, full, thread);
         box().copy(stage, thread);
     }
 
@@ -122,8 +128,10 @@ struct stage_cursor {
 
 DEVICE void produce(const dense_image_args &args) {
     stage_cursor first = {tile_walk(args), 0};
-    copy_weights(resident_memory(), first.walk, 0, RESIDENT_BYTES, threadIdx.x - CONSUMER_THREADS);
     first.find_tile();
+    if (RESIDENT && !first.done())
+        copy_weights(resident_memory(), first.walk, 0, RESIDENT_BYTES, ring().full(),
+                     threadIdx.x - CONSUMER_THREADS);
     ring_fill(first);
 }
 
@@ -147,8 +155,9 @@ DEVICE void consume(const dense_image_args &args) {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     dense_image(const __grid_constant__ dense_image_args args) {
+    const bool produces = ring_start();
     join_stream();
-    if (ring_start()) {
+    if (produces) {
         become_producer();
         produce(args);
     } else {

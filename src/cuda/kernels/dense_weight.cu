@@ -80,7 +80,7 @@ struct stage_cursor {
         y.column += column;
     }
 
-    METHOD void copy(char *stage, int thread) const {
+    METHOD void copy(char *stage, uint32_t, int thread) const {
         box_corner x, y;
         corners(x, y);
         y_loader{args.y, y}.copy(stage, thread);

@@ -44,6 +44,19 @@ DEVICE void phase_await_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+/* sm_90: the copy engine moves a run of aligned 16-byte pieces, and keeps the current phase from completing
+ * until it has landed. The thread must not have arrived yet. */
+DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+}
+
+/* sm_90: between phase_init and the copy engine's use of the barrier. */
+DEVICE void expose_phases_to_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 /* Whether the latest completed phase has this parity. A new barrier has completed an odd one. */
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
     uint32_t completed;

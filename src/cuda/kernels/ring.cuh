@@ -65,6 +65,8 @@ DEVICE bool ring_start() {
         const ring at = {(int)threadIdx.x};
         phase_init(at.full(), PRODUCER_THREADS);
         phase_init(at.free(), CONSUMER_THREADS);
+        if constexpr (USE_WGMMA)
+            expose_phases_to_bulk_copies();
     }
     __syncthreads();
     return __shfl_sync(ALL_LANES, threadIdx.x, 0) >=
@@ -86,7 +88,7 @@ DEVICE void become_consumer() {
 template <class Cursor> DEVICE void fill_plain(Cursor ahead, int thread) {
 #pragma unroll 1
     for (ring filling; !ahead.done(); ahead.advance()) {
-        ahead.copy(filling.claim(), thread);
+        ahead.copy(filling.claim(), filling.full(), thread);
         phase_await_copies(filling.full());
         filling.hand_over();
     }
@@ -100,7 +102,7 @@ template <class Cursor> DEVICE void fill_edited(Cursor ahead, int thread) {
 #pragma unroll 1
     for (int lead = LAG; !behind.done();) {
         if (!ahead.done()) {
-            ahead.copy(filling.claim(), thread);
+            ahead.copy(filling.claim(), filling.full(), thread);
             ahead.advance();
             filling.advance();
         }
@@ -116,8 +118,9 @@ template <class Cursor> DEVICE void fill_edited(Cursor ahead, int thread) {
     }
 }
 
-/* A producer's whole work. A Cursor walks the block's stages with done() and advance(); copy(memory, thread)
- * starts a stage's copies, and if it is EDITED, edit(memory, thread) follows once they have landed. */
+/* A producer's whole work. A Cursor walks the block's stages with done() and advance(); copy(memory, its
+ * barrier, thread) starts a stage's copies, and if it is EDITED, edit(memory, thread) follows once the
+ * thread's own have landed. */
 template <class Cursor> DEVICE void ring_fill(Cursor first) {
     if constexpr (Cursor::EDITED)
         fill_edited(first, threadIdx.x - CONSUMER_THREADS);
