@@ -40,11 +40,14 @@ DEVICE void prefetch(const void *) {}
 
 DEVICE void barrier_sync(int id, int threads) { emulator_barrier(id, threads); }
 
-template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
-    if ((uint64_t)to % sizeof words != 0)
+template <int BYTES> DEVICE void store_global_if(bool wanted, void *to, const uint32_t *words) {
+    if (wanted && (uint64_t)to % BYTES != 0)
         emulator_fail("a misaligned vector store");
-    __builtin_memcpy(to, words, sizeof words);
+    if (wanted)
+        __builtin_memcpy(to, words, BYTES);
 }
+
+template <class T> DEVICE T *settled(T *pointer) { return pointer; }
 
 DEVICE float float16_to_float(uint16_t bits) {
     const uint32_t sign = (uint32_t)(bits & 0x8000) << 16, magnitude = (uint32_t)(bits & 0x7fff) << 13;

@@ -33,17 +33,26 @@ static void try_grids(const search *s, cg_image_tiling t, cg_image_tiling *best)
     }
 }
 
-/* Ranks the best tiling for each number of consumers, so that the ranks differ in more than details. */
+static void try_producers(const search *s, cg_image_tiling t, int rows, int segments, cg_image_tiling *best) {
+    t.warp_rows = rows;
+    t.warp_segments = segments;
+    for (t.ring.producers = 1; t.ring.producers <= CG_MOST_PRODUCERS; t.ring.producers++)
+        if (cg_image_tiling_hold(&t, &s->layer))
+            try_grids(s, t, best);
+}
+
+/* Ranks the best tiling for each number of consumers, so that the ranks differ in more than details.
+ * A warp's segments share loads if they lie above each other, and sectors of odd rows if side by side. */
 static void try_warps(search *s, cg_image_tiling t) {
     const bool one_row = s->layer.rows.positions == 1;
+    const bool odd_rows = !s->layer.out_channels_last && cg_tile_vector(s->layer.out, CG_W) == 1;
     for (t.ring.consumers = 2; t.ring.consumers <= CG_MOST_CONSUMERS; t.ring.consumers++) {
         cg_image_tiling best = {.seconds = INFINITY};
         for (int tiles = 1; tiles <= MOST_WARP_TILES; tiles++) {
-            t.warp_rows = one_row ? 1 : tiles;
-            t.warp_segments = one_row ? tiles : 1;
-            for (t.ring.producers = 1; t.ring.producers <= CG_MOST_PRODUCERS; t.ring.producers++)
-                if (cg_image_tiling_hold(&t, &s->layer))
-                    try_grids(s, t, &best);
+            if (!one_row)
+                try_producers(s, t, tiles, 1, &best);
+            if (one_row || (odd_rows && tiles > 1))
+                try_producers(s, t, 1, tiles, &best);
         }
         const int slot = isfinite(best.seconds) ? cg_ranking_enter(&s->ranking, best.seconds) : -1;
         if (slot >= 0)

@@ -50,14 +50,27 @@ DEVICE void barrier_sync(int id, int threads) {
 /* Into the L2 cache, which is coherent: it may come before join_stream. */
 DEVICE void prefetch(const void *place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
-/* One store of two or four words to global memory. The compiler tends to split one written in C. */
-template <int COUNT> DEVICE void store_global_words(void *to, const uint32_t (&words)[COUNT]) {
-    static_assert(COUNT == 2 || COUNT == 4, "8 or 16 bytes");
-    if constexpr (COUNT == 2)
-        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+/* One store of 2, 4, 8 or 16 bytes to global memory. The compiler tends to split one written in C, and to
+ * branch around it. */
+template <int BYTES> DEVICE void store_global_if(bool wanted, void *to, const uint32_t *words) {
+#define STORE_IF(kind, values, ...)                                                                          \
+    asm volatile("{.reg .pred on; setp.ne.u32 on, %0, 0; @on st.global" kind " [%1], " values                \
+                 ";}" ::"r"((uint32_t)wanted),                                                               \
+                 "l"(to), __VA_ARGS__)
+    if constexpr (BYTES == 2)
+        STORE_IF(".b16", "%2", "h"((uint16_t)words[0]));
+    else if constexpr (BYTES == 4)
+        STORE_IF(".b32", "%2", "r"(words[0]));
+    else if constexpr (BYTES == 8)
+        STORE_IF(".v2.b32", "{%2, %3}", "r"(words[0]), "r"(words[1]));
     else
-        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
-                     "r"(words[2]), "r"(words[3]));
+        STORE_IF(".v4.b32", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+/* The same pointer, which the compiler can no longer work out anew from its parts. */
+template <class T> DEVICE T *settled(T *pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
 }
 
 DEVICE float float16_to_float(uint16_t bits) {
