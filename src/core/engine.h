@@ -20,6 +20,10 @@ typedef struct cg_estimate {
 
     /* Whether it would load that operand slowly and several times over, so that a plain copy may pay. */
     bool labours_on_x, labours_on_y;
+
+    /* Whether it would itself copy the tensors to channels-last and back, and more slowly than staging does.
+     */
+    bool turns_slowly;
 } cg_estimate;
 
 /* Lazy operands promise not to be copied, so where they are after all, it is done in this little memory,

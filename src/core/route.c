@@ -207,6 +207,13 @@ static void add_eased(const cg_request *request, cg_route whole, const cg_estima
         insert(routes, &eased);
 }
 
+static void add_turned(const cg_request *request, cg_route whole, cg_routes *routes) {
+    whole.staging = CG_STAGE_X | CG_STAGE_Y | CG_STAGE_CHANNELS_LAST;
+    const cg_route turned = best_staged(request, &whole, CG_STAGE_W);
+    if (turned.family)
+        insert(routes, &turned);
+}
+
 static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
                        cg_routes *routes) {
     cg_problem problem = request->problem;
@@ -226,6 +233,8 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
             estimate.seconds * (starved ? STARVED_SLOWDOWN : 1) + (wanted ? 0 : LAST_RESORT_SECONDS);
         insert(routes, &route);
         if (wanted && !starved) {
+            if (estimate.turns_slowly)
+                add_turned(request, whole, routes);
             if (estimate.labours_on_x || estimate.labours_on_y)
                 add_eased(request, whole, &estimate, routes);
             return;

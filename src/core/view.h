@@ -53,6 +53,15 @@ static inline int64_t cg_view_bytes(const cg_view *view) {
     return cg_view_count(view) * cg_dtype_bytes(view->dtype);
 }
 
+/* Whether the view is of the kind whose layout a GPU changes at the speed of its memory, however rows are
+ * aligned: few pixels, each of whole 16-byte packets. */
+static inline bool cg_view_has_small_planes(const cg_view *view) {
+    enum { MOST_PIXELS = 512 };
+    const int64_t pixels = cg_view_pixels(view);
+    return pixels > 1 && pixels <= MOST_PIXELS &&
+           view->shape[CG_C] * cg_dtype_bytes(view->dtype) % CG_MAX_ALIGNMENT == 0;
+}
+
 /* Elements from `data` to the one at `index`. */
 static inline int64_t cg_view_offset(const cg_view *view, const int64_t index[CG_AXES]) {
     int64_t offset = 0;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "cuda/kernels/copy_args.h"
 #include "cuda/reader.h"
+#include "cuda/turn.h"
 
 /* Along a shorter axis most of a tile would be idle, and the cache serves strided accesses well enough. */
 enum { SHORTEST_TILED_AXIS = 8 };
@@ -82,6 +83,8 @@ static void count_work(const cg_gpu *gpu, copier *self) {
 }
 
 cg_status cg_cuda_copy(const cg_queue *queue, const cg_copy *copy) {
+    if (cg_cuda_turn_serves(copy))
+        return cg_cuda_turn(queue, copy);
     const cg_gpu *gpu = cg_gpu_get(queue->device.index);
     copier self = {.args = {.target = copy->target.data, .accumulate = copy->accumulate},
                    .launch = {.threads = CG_COPY_THREADS}};

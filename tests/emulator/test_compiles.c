@@ -31,6 +31,8 @@ static const struct {
     {NULL, "pass=forward type=f32 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
     {NULL, "pass=weight type=bf16 n=8 c=256 k=256 size=14x14 taps=3 pad=1 dy.channels=quarter layout=last"},
 
+    {NULL, "pass=forward type=f32 tf32=1 n=64 c=3 k=32 size=299x299 taps=3 stride=2"}, /* odd rows */
+
     {NULL, "pass=forward n=2 c=16 k=16 size=16x16 x.channels=nothing bias=1"}, /* a mere copy */
 
     {"direct", "pass=forward type=f64 c=8 k=8 size=9x9 taps=3 bias=1 x.scale=full x.window=stepped"},
@@ -80,11 +82,21 @@ static void compile_together(void) {
     call_destroy(c);
 }
 
+/* No plan of this engine holds the copy between layouts. It is compiled, and the emulator refuses its launch.
+ */
+static void compile_turn(void) {
+    call *c = call_from("pass=materialize type=bf16 n=2 c=64 size=7x7 x_layout=first y_layout=last");
+    CHECK(cg_materialize(&c->conv.input, NULL, true, &c->conv.result, NULL) != CG_OK);
+    CHECK(strstr(cg_last_error(), "kernel turn: ") && strstr(cg_last_error(), "launching"));
+    call_destroy(c);
+}
+
 int main(void) {
     device_use_cuda();
     CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
     compile_norm();
     compile_together();
+    compile_turn();
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
         test_case t = default_case;
         case_read(&t, spread[i].call);

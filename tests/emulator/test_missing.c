@@ -14,11 +14,13 @@
 
 typedef struct layer {
     cg_dtype dtype;
-    int64_t batch, depth, side, taps, groups;
+    int64_t batch, channels, depth, side, taps, groups;
 } layer;
 
-static const layer dense = {CG_FLOAT64, 32, 1, 56, 3, 1}, tiny = {CG_FLOAT64, 1, 1, 8, 3, 1},
-                   volume = {CG_FLOAT16, 2, 32, 56, 3, 1}, depthwise = {CG_FLOAT32, 256, 1, 56, 7, 64};
+static const layer dense = {CG_FLOAT64, 32, 64, 1, 56, 3, 1}, tiny = {CG_FLOAT64, 1, 64, 1, 8, 3, 1},
+                   volume = {CG_FLOAT16, 2, 64, 32, 56, 3, 1},
+                   depthwise = {CG_FLOAT32, 256, 64, 1, 56, 7, 64},
+                   small_planes = {CG_BFLOAT16, 128, 512, 1, 7, 3, 1};
 
 typedef struct machine {
     char *settings[2];
@@ -42,6 +44,8 @@ static const machine machines[] = {
      CG_ENGINE_CUDA,
      .words = "cannot compile for compute capability 7.0"},
     {{NO_NVRTC}, &dense, .kernel = CUDNN},
+    {{NULL}, &small_planes, .kernel = CUDNN ", staged"}, /* in channels-last */
+    {{NO_NVRTC}, &small_planes, .kernel = CUDNN},
     {{NO_NVRTC}, &depthwise, CG_ENGINE_ANY, CUDNN, CG_FALLBACK_NO_NVRTC, "NVRTC that cannot be loaded"},
     {{NO_NVRTC}, &depthwise, CG_ENGINE_CUDNN, CUDNN},
     {{NO_CUDNN}, &dense, CG_ENGINE_CUDNN, .words = "cuDNN 9 that cannot be loaded"},
@@ -61,8 +65,9 @@ static const machine machines[] = {
 };
 
 static cg_conv conv_of(const layer *l) {
-    const int64_t image[] = {l->batch, 64, l->depth, l->side, l->side};
-    const int64_t filter[] = {64, 64 / l->groups, l->depth > 1 ? l->taps : 1, l->taps, l->taps};
+    const int64_t image[] = {l->batch, l->channels, l->depth, l->side, l->side};
+    const int64_t filter[] = {l->channels, l->channels / l->groups, l->depth > 1 ? l->taps : 1, l->taps,
+                              l->taps};
     cg_conv conv = CG_CONV_INIT;
     conv.pass = CG_GRAD_WEIGHT;
     conv.same_padding = true;

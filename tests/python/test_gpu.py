@@ -172,6 +172,23 @@ def test_allow_tf32_and_its_global_flag(target, rng):
 
 
 @on(CUDNN)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_small_planes_reach_cudnn_in_channels_last(target, rng, name, dtype):
+    layer = Layer((128, 264, 7, 9), (328, 264, 3, 3), padding=1)
+    p = Problem(rng, target, name, layer, dtype, layouts=["first"] * 3)
+    expected = p.expected()
+    if name == "conv":  # a bias would be staged in any case
+        expected, p.b = expected + -p.b.view(-1, 1, 1), None
+    assert "staged" in p.explain().kernel
+    for limit in (2**28, 2**23):
+        assert p.explain(workspace_limit=limit).workspace <= limit
+        result = p.run(workspace_limit=limit)
+        assert result.is_contiguous()
+        p.check(result, expected)
+
+
+@on(CUDNN)
 def test_benchmark_times_once_and_remembers(target, rng):
     p = problem_of(rng, target, layer=Layer((3, 32, 17, 19), (32, 32, 3, 3), padding=1))
     p.run()
