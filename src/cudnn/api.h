@@ -35,6 +35,8 @@
     X(NUMERICAL_NOTE_WINOGRAD_TILE_4x4, 6)                                                                   \
     X(NUMERICAL_NOTE_WINOGRAD_TILE_6x6, 7)                                                                   \
     X(NUMERICAL_NOTE_WINOGRAD_TILE_13x13, 8)                                                                 \
+    X(KNOB_TYPE_TILE_CGA_M, 27)                                                                              \
+    X(KNOB_TYPE_TILE_CGA_N, 28)                                                                              \
     X(TYPE_HANDLE, 0)                                                                                        \
     X(TYPE_DATA_TYPE, 1)                                                                                     \
     X(TYPE_INT64, 3)                                                                                         \
@@ -43,6 +45,7 @@
     X(TYPE_VOID_PTR, 6)                                                                                      \
     X(TYPE_CONVOLUTION_MODE, 7)                                                                              \
     X(TYPE_HEUR_MODE, 8)                                                                                     \
+    X(TYPE_KNOB_TYPE, 9)                                                                                     \
     X(TYPE_NUMERICAL_NOTE, 11)                                                                               \
     X(TYPE_BACKEND_DESCRIPTOR, 15)                                                                           \
     X(BACKEND_CONVOLUTION_DESCRIPTOR, 1)                                                                     \
@@ -50,6 +53,7 @@
     X(BACKEND_ENGINECFG_DESCRIPTOR, 3)                                                                       \
     X(BACKEND_ENGINEHEUR_DESCRIPTOR, 4)                                                                      \
     X(BACKEND_EXECUTION_PLAN_DESCRIPTOR, 5)                                                                  \
+    X(BACKEND_KNOB_CHOICE_DESCRIPTOR, 7)                                                                     \
     X(BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, 10)                                                  \
     X(BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, 11)                                          \
     X(BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, 12)                                            \
@@ -67,7 +71,10 @@
     X(ATTR_ENGINEHEUR_OPERATION_GRAPH, 201)                                                                  \
     X(ATTR_ENGINEHEUR_RESULTS, 202)                                                                          \
     X(ATTR_ENGINECFG_ENGINE, 300)                                                                            \
+    X(ATTR_ENGINECFG_KNOB_CHOICES, 302)                                                                      \
     X(ATTR_ENGINECFG_WORKSPACE_SIZE, 303)                                                                    \
+    X(ATTR_KNOB_CHOICE_KNOB_TYPE, 600)                                                                       \
+    X(ATTR_KNOB_CHOICE_KNOB_VALUE, 601)                                                                      \
     X(ATTR_EXECUTION_PLAN_HANDLE, 400)                                                                       \
     X(ATTR_EXECUTION_PLAN_ENGINE_CONFIG, 401)                                                                \
     X(ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 402)                                                               \

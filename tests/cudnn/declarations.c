@@ -16,6 +16,7 @@ SAME_SIZE(cudnnDataType_t);
 SAME_SIZE(cudnnConvolutionMode_t);
 SAME_SIZE(cudnnBackendHeurMode_t);
 SAME_SIZE(cudnnBackendNumericalNote_t);
+SAME_SIZE(cudnnBackendKnobType_t);
 
 int main(void) {
     if (cg_cudnn_open() != CG_OK) {
