@@ -11,22 +11,26 @@ typedef struct factors {
     double operations, bytes;
 } factors;
 
-static const double START_SECONDS = 8e-6, WEIGHT_START_SECONDS = 12e-6, COPY_SECONDS = 6e-6;
-static const double UNHIDDEN_SHARE = 0.45;
-static const factors TENSOR_CORES = {1.07, 0.95}, PLAIN_CORES = {1.6, 1.0};
+static const double START_SECONDS = 6.7e-6, WEIGHT_START_SECONDS = 15e-6, COPY_SECONDS = 6.5e-6;
+/* Of the lesser of the two times. Its plain matrix products overlap them best. */
+static const double UNHIDDEN_SHARE = 0.57, PRODUCT_UNHIDDEN_SHARE = 0.18;
+
+static const factors TENSOR_CORES = {1.1, 1.0}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {5.3, 1.85}, DEPTHWISE_GENERIC = {35.0, 12.0};
 
 /* What a byte weighs that is transposed through the workspace: one of float32, one of a 16-bit type, and on
  * top of that one of a 16-bit filter that is read. */
-static const double COPY_BYTES = 2.8, HALF_COPY_BYTES = 3.4, FILTER_COPY_BYTES = 14;
+static const double COPY_BYTES = 2.65, HALF_COPY_BYTES = 2.5, FILTER_COPY_BYTES = 9;
 
 /* A near-tie goes to a kernel that needs no copies, as it spares memory and launches. */
-static const double COPYING_RELUCTANCE = 1.08;
+static const double COPYING_RELUCTANCE = 1.12;
 
-static const double TF32_TRANSPOSED_PENALTY = 2.0; /* TF32 matrix instructions cannot transpose operands */
-static const double NARROW_PENALTY = 1.5; /* a lone or ragged tile of channels starves the tensor cores */
-static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.35;
-static const double NARROW_PRODUCT_PENALTY = 1.2;
+/* TF32 comes nearer to its rate than 16 bits do, but its matrix instructions cannot transpose operands. */
+static const double TF32_SHARE = 0.83, TF32_WEIGHT_PENALTY = 1.85, TF32_BY_SAMPLE_PENALTY = 2.35;
+
+static const double NARROW_PENALTY = 1.25; /* a lone or ragged tile of channels starves the tensor cores */
+static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.28;
+static const double NARROW_PRODUCT_PENALTY = 1.37;
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
@@ -130,9 +134,9 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     if (problem->op == CG_OP_DATA && is_strided(layer))
         result.operations *= STRIDED_DATA_PENALTY;
     const bool by_sample = multiplies_by_sample(problem, layer);
-    if (layer->dtype == CG_FLOAT32 &&
-        (problem->op == CG_OP_WEIGHT || (by_sample && problem->op == CG_OP_DATA)))
-        result.operations *= TF32_TRANSPOSED_PENALTY;
+    if (layer->dtype == CG_FLOAT32)
+        result.operations *= problem->op == CG_OP_WEIGHT ? TF32_WEIGHT_PENALTY
+                                                         : (by_sample ? TF32_BY_SAMPLE_PENALTY : TF32_SHARE);
     if (by_sample && cg_min(inputs, outputs) <= NARROW_TILE)
         result.bytes *= NARROW_PRODUCT_PENALTY;
     return result;
@@ -169,9 +173,10 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
     const double traffic = cg_problem_bytes(problem) / gpu->bytes_per_second;
     const double math = factor.operations * cg_problem_flops(problem) / rate,
                  memory = factor.bytes * read_share(problem) * traffic;
+    const double unhidden = is_matrix_product(problem, layer) ? PRODUCT_UNHIDDEN_SHARE : UNHIDDEN_SHARE;
     const double copying = copying_seconds(problem, layer, gpu);
     const double total = (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
-                         fmax(math, memory) + UNHIDDEN_SHARE * fmin(math, memory);
+                         fmax(math, memory) + unhidden * fmin(math, memory);
     return total * (copies(problem, layer, gpu) ? COPYING_RELUCTANCE : 1);
 }
 
@@ -181,6 +186,10 @@ static int64_t copy_bytes(const cg_view *view, bool copied) {
     if (!copied && pixel_bytes % VECTOR_BYTES == 0)
         return 0;
     return view->shape[CG_N] * cg_view_pixels(view) * cg_round_up(pixel_bytes, VECTOR_BYTES);
+}
+
+static bool has_small_planes(const cg_problem *problem) {
+    return cg_view_has_small_planes(&problem->x.view) && cg_view_has_small_planes(&problem->y.view);
 }
 
 cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu,
@@ -198,6 +207,8 @@ cg_estimate cg_cudnn_cost(const cg_problem *problem, const cg_cudnn_layer *layer
         for_images = DEPTHWISE_PADDING * (cg_view_bytes(&problem->x.view) + cg_view_bytes(&problem->y.view));
     }
     cg_estimate estimate = {seconds(problem, layer, gpu), (size_t)(for_filter + for_images)};
+    estimate.turns_slowly = copied && layer->layout == CG_CHANNELS_FIRST &&
+                            uses_tensor_cores(problem, layer, gpu) && has_small_planes(problem);
 
     /* Slicing shrinks only the images' share. Where that cannot help, a slow kernel needs no workspace. */
     if (estimate.workspace > limit && (size_t)(for_filter + SMALLEST_SLICE_BYTES) > limit)

@@ -50,6 +50,15 @@ endforeach()
 add_emulated_test(dense_samples 90 kernel=dense-weight pass=weight per_sample=1 plain=1 count=12 scale=4 seed=8)
 add_emulated_test(dense_thin 90 kernel=dense-image layer=thin plain=1 type=bf16 count=15 scale=4 seed=7)
 add_emulated_test(dense_parts 90 kernel=dense-image type=bf16 n=2 c=20 k=12 pass=input size=300 taps=48 pad=5)
+foreach(stride 1 2 3)
+    add_emulated_test(dense_odd_rows_${stride} 90 kernel=dense-image type=bf16 n=2 c=13 k=9 pass=input size=7x37 taps=3
+                      stride=${stride} accumulate=1)
+    add_emulated_test(dense_odd_length_${stride} 90 kernel=dense-image type=f32 tf32=1 n=2 c=13 k=9 pass=input size=1001
+                      taps=3 stride=${stride})
+endforeach()
+add_emulated_test(dense_delivered 90 kernel=dense-weight type=f32 tf32=1 n=1 c=3 k=3 pass=weight size=24x24 taps=3 pad=1
+                  verbose=1)
+set_tests_properties(emulated.dense_delivered PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*delivered")
 add_emulated_test(dense_packed 90 kernel=dense-weight type=bf16 n=2 c=192 k=128 pass=weight size=14x14 taps=3 pad=1
                   layout=last dy.channels=quarter dy.scale=channel verbose=1)
 add_emulated_test(dense_eased 90 kernel=dense-weight type=bf16 n=2 c=256 k=256 pass=weight size=999 taps=3 stride=2
@@ -70,6 +79,13 @@ add_emulated_test(depthwise_sparse 80 kernel=depthwise type=f32 n=2 c=4 k=4 grou
 add_emulated_test(depthwise_band 90 kernel=depthwise-band layer=depthwise count=15 scale=5 seed=1)
 add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
 add_emulated_test(copy 90 pass=materialize count=100 seed=5)
+foreach(from_to "first;last" "last;first")
+    list(GET from_to 0 from)
+    list(GET from_to 1 to)
+    set(turn pass=materialize x_layout=${from} y_layout=${to})
+    add_emulated_test(turn_planes_${to} 90 ${turn} type=bf16 n=3 c=200 size=14x14)
+    add_emulated_test(turn_taps_${to} 80 ${turn} type=f32 n=2 c=1100 size=3x3)
+endforeach()
 
 add_test(NAME emulated.plans COMMAND test_plans cuda)
 emulate(emulated.plans)

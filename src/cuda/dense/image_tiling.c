@@ -130,7 +130,8 @@ static double gather_cycles(const cg_image_tiling *t, const cg_image_layer *laye
 /* For one tile of pixels. */
 static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, double stages,
                           cg_stage_work *work) {
-    static const double STORE_CYCLES = 6, SUM_CYCLES = 1, TILE_CYCLES = 530, WEIGHT_COPY_INSTRUCTIONS = 3;
+    static const double STORE_CYCLES = 8, SUM_CYCLES = 1, TILE_CYCLES = 620, WEIGHT_COPY_INSTRUCTIONS = 3;
+    static const double BULK_SHARE = 0.3; /* what a byte weighs that the copy engine brings */
     const double tiles = t->warp_rows * t->warp_segments, consumers = t->ring.consumers;
     const int64_t reached_rows =
         ((int64_t)(t->warp_rows - 1) * layer->rows.down * t->row_step + layer->rows.span) / t->x.row_step + 1;
@@ -145,9 +146,10 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
                             .edited = cg_operand_has_terms(layer->in),
                             .load = cg_box_share_out(&t->x.box, layer->in, t->ring.producers * CG_WARPGROUP)};
     if (!t->resident) {
-        work->load.bytes += t->weight_bytes;
-        work->load.instructions +=
-            WEIGHT_COPY_INSTRUCTIONS * t->weight_bytes / (CG_WIDEST_COPY * CG_WARPGROUP * t->ring.producers);
+        const bool bulk = cg_has_wgmma(layer->gpu);
+        const double copies = (double)t->weight_bytes / (CG_WIDEST_COPY * CG_WARPGROUP * t->ring.producers);
+        work->load.bytes += t->weight_bytes * (bulk ? BULK_SHARE : 1);
+        work->load.instructions += bulk ? 0 : WEIGHT_COPY_INSTRUCTIONS * copies;
     }
     const cg_stage_cycles stage = cg_ring_cycles(&t->ring, layer->gpu, work);
     const double sums = tiles * (double)(layer->rows.up * layer->columns.up) * t->tile_k / 2;
@@ -161,18 +163,29 @@ static int64_t stages_of_tile(const cg_image_tiling *t, const cg_image_layer *la
     return (t->thin ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->tap_parts;
 }
 
-/* A line of the cache that is read in several chunks costs more than one read at once, and so does a sector
- * that is written element by element. */
+/* Where results are stored element by element, memory fetches the sectors that a warp writes in part. Where a
+ * row of them is cut between two blocks, the parts may not even meet in the cache. */
+static double single_store_bytes(const cg_image_tiling *t, const cg_image_layer *layer) {
+    static const double SINGLE_STORES = 2.0, CUT_BYTES = 64;
+    const cg_view *out = layer->out;
+    if (layer->out_channels_last)
+        return SINGLE_STORES * (double)cg_view_bytes(out);
+    const double cuts = (double)(t->column_tiles - 1) * (double)cg_view_count(out) / (double)out->shape[CG_W];
+    return SINGLE_STORES * (double)cg_view_bytes(out) / t->warp_segments + CUT_BYTES * cuts;
+}
+
+/* A line of the cache that is read in several chunks costs more than one read at once. */
 static double memory_bytes(const cg_image_tiling *t, const cg_image_layer *layer) {
     enum { LINE_BYTES = 128 };
-    static const double WHOLE_LINES = 1.09, SPLIT_LINES = 1.23, SINGLE_STORES = 3.5;
+    static const double WHOLE_LINES = 0.96, SPLIT_LINES = 1.21;
     const bool split = t->x.channels_last && t->chunks > 1 &&
                        t->chunk_channels * cg_dtype_bytes(layer->in->view.dtype) < LINE_BYTES;
     return (split ? SPLIT_LINES : WHOLE_LINES) * cg_problem_bytes(layer->problem) +
-           (t->out_vector == 1 ? SINGLE_STORES * (double)cg_view_bytes(layer->out) : 0);
+           (t->out_vector == 1 ? single_store_bytes(t, layer) : 0);
 }
 
 static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
+    static const double PACKED_BYTES = 5; /* the traffic that a byte of packed weights is worth */
     const cg_problem *problem = layer->problem;
     t->row_tiles = cg_ceil_div(layer->rows.positions, (int64_t)t->tile_h * t->row_step) * t->row_step;
     t->column_tiles = cg_ceil_div(layer->columns.positions, t->tile_w);
@@ -199,7 +212,7 @@ static bool share(cg_image_tiling *t, const cg_image_layer *layer) {
             cg_ring_seconds(layer->gpu, ceil(splits * weight_tiles / cards),
                             ceil(pixel_tiles / splits) * tile, work.load.bytes + t->ring.resident_bytes,
                             memory_bytes(t, layer)) +
-            8 * packed / layer->gpu->bytes_per_second;
+            PACKED_BYTES * packed / layer->gpu->bytes_per_second;
         if (seconds < 0.9 * t->seconds) {
             t->seconds = seconds;
             t->splits = (int64_t)splits;

@@ -62,16 +62,16 @@ cg_launch cg_ring_launch(const cg_ring *ring, int64_t blocks) {
 }
 
 static const double CYCLE_SECONDS = 1 / 1.7e9, LAUNCHES_SECONDS = 6e-6;
-static const double SHARED_BYTES_PER_CYCLE = 128, L2_BYTES_PER_CYCLE = 21, MEMORY_LATENCY = 1200;
+static const double SHARED_BYTES_PER_CYCLE = 128, L2_BYTES_PER_CYCLE = 23, MEMORY_LATENCY = 1200;
 static const double NARROWEST_PRODUCT = 32; /* a narrower one takes as long */
-static const double BATCH_CYCLES = 105, STAGE_CYCLES = 140;
-static const double STAGE_INSTRUCTIONS = 120, PRODUCER_CYCLES_PER_INSTRUCTION = 5;
-static const double LONE_CONSUMER_SHARE = 0.5; /* what a consumer waits, with no others to fill the gaps */
-static const double ISSUE_SHARE = 0.3; /* of the producers' instructions, which hold up the consumers */
-static const double PLAIN_LEAD = 0.5;  /* stages more that are under way where none needs editing */
-static const double WAIT_SHARE = 1.3, START_CYCLES = 3700;
-static const double UNHIDDEN_SHARE = 0.15;
-static const double BUSY_SHARE = 0.8; /* the parts of a stage's forecast overlap more than they count on */
+static const double BATCH_CYCLES = 100, STAGE_CYCLES = 125;
+static const double STAGE_INSTRUCTIONS = 130, PRODUCER_CYCLES_PER_INSTRUCTION = 6.7;
+static const double LONE_CONSUMER_SHARE = 0.4; /* what a consumer waits, with no others to fill the gaps */
+static const double ISSUE_SHARE = 0.75; /* of the producers' instructions, which hold up the consumers */
+static const double PLAIN_LEAD = 0.6;   /* stages more that are under way where none needs editing */
+static const double WAIT_SHARE = 1.4, START_CYCLES = 3250;
+static const double UNHIDDEN_SHARE = 0.27;
+static const double BUSY_SHARE = 0.61; /* the parts of a stage's forecast overlap more than they count on */
 
 double cg_overlapped(double a, double b) { return fmax(a, b) + UNHIDDEN_SHARE * fmin(a, b); }
 

@@ -224,14 +224,26 @@ static double pack(cg_weight_tiling *t, const cg_problem *problem) {
 
 /* The traffic with the card's memory: for a byte of the operands or of the partials, and for a weight's sum.
  */
-static const double ALL_BYTES = 0.95, GATHERED_BYTES = 0.9, PARTIAL_BYTES = 1.6, RESULT_BYTES = 10;
+static const double ALL_BYTES = 0.95, GATHERED_BYTES = 0.9, PARTIAL_BYTES = 1.05, RESULT_BYTES = 10;
 
-/* What is not chosen gets its zeros from the sum of the partials, so choices rule this out. */
+/* What the launch of the sum costs the card or the host, whichever a small call waits for. */
+static const double SUM_LAUNCH_SECONDS = 3e-6;
+
+/* What a byte of a block's sums weighs that it delivers, beside one that it leaves as a partial. */
+static const double DELIVERED_BYTES = 1.5;
+
+/* What is not chosen gets its zeros from the sum of the partials, and so does the bias its gradient. A whole
+ * batch is not delivered where that would double a sequence's compiles, or lure depthwise layers here. */
+static bool may_deliver(const cg_problem *problem) {
+    return !cg_operand_has_picks(&problem->x) && !cg_operand_has_picks(&problem->y) &&
+           !cg_problem_also_bias(problem) &&
+           (problem->per_sample || (!cg_is_sequence(problem) && problem->groups == 1));
+}
+
 static bool try_delivering(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu,
                            double pixel_tiles) {
     const int64_t weights = (int64_t)t->block_taps[0] * t->block_taps[1] * t->block_taps[2] * t->tile_c;
-    return problem->per_sample && !cg_operand_has_picks(&problem->x) && !cg_operand_has_picks(&problem->y) &&
-           pixel_tiles * tile_steps(t, problem) <= DENSE_WEIGHT_ROUND_STEPS &&
+    return may_deliver(problem) && pixel_tiles * tile_steps(t, problem) <= DENSE_WEIGHT_ROUND_STEPS &&
            cg_ring_reserve(&t->ring, gpu,
                            t->tile_k * DENSE_WEIGHT_FILTER_PITCH(weights) * (int64_t)sizeof(float));
 }
@@ -277,8 +289,9 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
             t->partial_bytes = (size_t)(blocks * partial);
         }
     }
-    const double alone =
-        cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile, t->load.bytes + partial, bytes);
+    const double alone = cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile,
+                                         t->load.bytes + DELIVERED_BYTES * partial, bytes) -
+                         SUM_LAUNCH_SECONDS;
     t->delivers =
         (alone < t->seconds || t->partial_bytes > limit) && try_delivering(t, problem, gpu, pixel_tiles);
     if (t->delivers) {

@@ -1,5 +1,5 @@
-/* A block of dense_weight.cu that has summed all of a sample's pixels DELIVERS its tile itself, with no
- * partial.
+/* A block of dense_weight.cu that has summed all of its result's pixels DELIVERS its tile itself, with
+ * no partial.
  *
  * The sums go through shared memory, where the stages were, as [y channel][weight]. A filter's weights lie
  * there as they do in the result: TAPS_FASTEST, or else channels fastest. */
