@@ -105,16 +105,14 @@ def _compile_side_by_side(work: Workload, model: nn.Module, x: Tensor) -> None:
     futures.wait(planned)
 
 
-def _times(work: Workload, model: nn.Module, x: Tensor, repeats: int) -> dict[str, float]:
-    """Medians. Each step starts on an idle device; `host` is the time until its last call has returned."""
-    walls, hosts = [], []
-    for _ in range(1 + repeats):
+def _time_step(work: Workload, model: nn.Module, x: Tensor, autotune: bool) -> tuple[float, float]:
+    """The wall time from an idle device on, and the host's: until the step's last call has returned."""
+    with flags(work, autotune):
         work.wait()
         start = time.perf_counter()
-        hosts.append(wall_seconds(lambda: work.step(model, x)))
+        host = wall_seconds(lambda: work.step(model, x))
         work.wait()
-        walls.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(walls[1:]), "host_seconds": statistics.median(hosts[1:])}
+        return time.perf_counter() - start, host
 
 
 def _kernels(work: Workload, model: nn.Module, x: Tensor) -> dict[str, float]:
@@ -146,12 +144,13 @@ def measure(work: Workload, repeats: int, benchmark: bool, profile: bool) -> dic
             raise WrongResultError(f"the {name} is off by {error:.1e}, and PyTorch's by {peer_error:.1e}")
 
     row: dict[str, Any] = {"model": work.model, "mode": work.mode, "input": work.shape}
-    for side, model, autotune, off in [
-        ("pytorch", peer, True, peer_errors),
-        ("convgrad", ours, benchmark, errors),
-    ]:
-        with flags(work, autotune):
-            row[side] = _times(work, model, x, repeats) | {"output_error": off[0], "gradient_error": off[1]}
-            if profile:
+    sides = [("pytorch", peer, True, peer_errors), ("convgrad", ours, benchmark, errors)]
+    # They take turns, as the host's speed drifts. The first round warms up.
+    rounds = [[_time_step(work, model, x, tune) for _, model, tune, _ in sides] for _ in range(1 + repeats)]
+    for (side, model, autotune, off), times in zip(sides, zip(*rounds[1:], strict=True), strict=True):
+        wall, host = map(statistics.median, zip(*times, strict=True))
+        row[side] = {"seconds": wall, "host_seconds": host, "output_error": off[0], "gradient_error": off[1]}
+        if profile:
+            with flags(work, autotune):
                 row[side]["kernels"] = _kernels(work, model, x)
     return row | {"speedup": row["pytorch"]["seconds"] / row["convgrad"]["seconds"]}
