@@ -21,8 +21,7 @@ typedef struct cg_estimate {
     /* Whether it would load that operand slowly and several times over, so that a plain copy may pay. */
     bool labours_on_x, labours_on_y;
 
-    /* Whether it would itself copy the tensors to channels-last and back, and more slowly than staging does.
-     */
+    /* Whether it would copy the tensors to channels-last and back, more slowly than staging does. */
     bool turns_slowly;
 } cg_estimate;
 

@@ -78,6 +78,7 @@ static verdict judge_slice(const cg_request *request, cg_route *route, int64_t i
     if (!route->family->estimate(&staged.inner, route->unstinted ? (size_t)route->limit : room, &estimate))
         return DECLINED;
     *seconds += estimate.seconds;
+    route->turns_slowly = estimate.turns_slowly;
     route->crowded |= staged.bytes > (int64_t)room && estimate.workspace > room / 2;
     return estimate.workspace <= room ? FITS : TOO_LARGE;
 }
@@ -207,9 +208,10 @@ static void add_eased(const cg_request *request, cg_route whole, const cg_estima
         insert(routes, &eased);
 }
 
-static void add_turned(const cg_request *request, cg_route whole, cg_routes *routes) {
-    whole.staging = CG_STAGE_X | CG_STAGE_Y | CG_STAGE_CHANNELS_LAST;
-    const cg_route turned = best_staged(request, &whole, CG_STAGE_W);
+/* For a family that turns the layout slowly on a route with this staging: the same, in channels-last. */
+static void add_turned(const cg_request *request, cg_route whole, unsigned staging, cg_routes *routes) {
+    whole.staging = staging | CG_STAGE_X | CG_STAGE_Y | CG_STAGE_CHANNELS_LAST;
+    const cg_route turned = frugal_staged(request, whole, CG_STAGE_W);
     if (turned.family)
         insert(routes, &turned);
 }
@@ -234,7 +236,7 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
         insert(routes, &route);
         if (wanted && !starved) {
             if (estimate.turns_slowly)
-                add_turned(request, whole, routes);
+                add_turned(request, whole, 0, routes);
             if (estimate.labours_on_x || estimate.labours_on_y)
                 add_eased(request, whole, &estimate, routes);
             return;
@@ -246,6 +248,8 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
         insert(routes, &staged);
     else if (problem.op == CG_OP_NORMS)
         add_banded(request, whole, routes);
+    if (staged.turns_slowly)
+        add_turned(request, whole, staged.staging, routes);
 }
 
 static cg_status explain_no_route(const cg_request *request) {

@@ -25,8 +25,9 @@ typedef struct cg_route {
     unsigned staging;
     int64_t limit; /* at most the request's; the bands' norms come on top */
     double seconds;
-    bool unstinted; /* its copies must leave the family all the workspace that it would like */
-    bool crowded;   /* its copies take most of the limit, and its family most of the rest */
+    bool unstinted;    /* its copies must leave the family all the workspace that it would like */
+    bool crowded;      /* its copies take most of the limit, and its family most of the rest */
+    bool turns_slowly; /* as in cg_estimate */
 } cg_route;
 
 enum { CG_MAX_ROUTES = 32 };

@@ -5,7 +5,7 @@
 #include "convgrad.h"
 
 enum { CG_N, CG_C, CG_D, CG_H, CG_W, CG_AXES };
-enum { CG_MAX_ALIGNMENT = 16 };
+enum { CG_MAX_ALIGNMENT = 16, CG_SMALL_PLANE_PIXELS = 512 };
 
 /* Missing spatial axes are the leading ones, with extent 1. An axis of extent 1 has stride 0. */
 typedef struct cg_view {
@@ -56,9 +56,8 @@ static inline int64_t cg_view_bytes(const cg_view *view) {
 /* Whether the view is of the kind whose layout a GPU changes at the speed of its memory, however rows are
  * aligned: few pixels, each of whole 16-byte packets. */
 static inline bool cg_view_has_small_planes(const cg_view *view) {
-    enum { MOST_PIXELS = 512 };
     const int64_t pixels = cg_view_pixels(view);
-    return pixels > 1 && pixels <= MOST_PIXELS &&
+    return pixels > 1 && pixels <= CG_SMALL_PLANE_PIXELS &&
            view->shape[CG_C] * cg_dtype_bytes(view->dtype) % CG_MAX_ALIGNMENT == 0;
 }
 

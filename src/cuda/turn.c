@@ -6,6 +6,7 @@
 #include "cuda/kernels/turn_args.h"
 
 enum { BLOCK_PACKETS = CG_TURN_THREADS * CG_TURN_PACKETS };
+_Static_assert((int)CG_SMALL_PLANE_PIXELS <= (int)BLOCK_PACKETS, "a block holds at least one group");
 
 /* Fewer would leave a block next to no work. */
 enum { LEAST_SAMPLE_PACKETS = CG_TURN_THREADS / 4 };

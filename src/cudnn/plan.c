@@ -64,21 +64,21 @@ static cg_status read_engine(cg_cudnn_descriptor config, int64_t *number, uint32
     return status;
 }
 
-static cg_cudnn_enum count_cluster(cg_cudnn_descriptor knob, int64_t *blocks) {
+/* A cluster's blocks along one axis, if that is what the knob sets; else 1. */
+static int64_t cluster_factor(cg_cudnn_descriptor knob) {
     cg_cudnn_enum type = 0;
     int64_t count = 0, value = 1;
-    cg_cudnn_enum code = cg_cudnn.BackendGetAttribute(knob, CG_CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE,
-                                                      CG_CUDNN_TYPE_KNOB_TYPE, 1, &count, &type);
+    (void)cg_cudnn.BackendGetAttribute(knob, CG_CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CG_CUDNN_TYPE_KNOB_TYPE, 1,
+                                       &count, &type);
     if (type == CG_CUDNN_KNOB_TYPE_TILE_CGA_M || type == CG_CUDNN_KNOB_TYPE_TILE_CGA_N)
-        code = get_integer(knob, CG_CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, &value);
-    *blocks *= cg_max(value, 1);
-    return code;
+        (void)get_integer(knob, CG_CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, &value);
+    return cg_max(value, 1);
 }
 
-/* Reads how many blocks a configuration's clusters have. */
-static cg_status read_cluster(cg_cudnn_descriptor config, int64_t *blocks) {
+/* It only steers a preference, so knobs that cannot be read count as no clusters. */
+static int64_t cluster_blocks(cg_cudnn_descriptor config) {
     cg_cudnn_descriptor knobs[MAX_KNOBS] = {0};
-    int64_t count = 0;
+    int64_t count = 0, blocks = 1;
     cg_cudnn_enum code = CG_CUDNN_STATUS_SUCCESS;
     for (int i = 0; i < MAX_KNOBS && code == CG_CUDNN_STATUS_SUCCESS; i++)
         code = cg_cudnn.BackendCreateDescriptor(CG_CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, &knobs[i]);
@@ -86,13 +86,12 @@ static cg_status read_cluster(cg_cudnn_descriptor config, int64_t *blocks) {
         code =
             cg_cudnn.BackendGetAttribute(config, CG_CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
                                          CG_CUDNN_TYPE_BACKEND_DESCRIPTOR, MAX_KNOBS, &count, (void *)knobs);
-    *blocks = 1;
-    for (int i = 0; i < cg_min(count, MAX_KNOBS) && code == CG_CUDNN_STATUS_SUCCESS; i++)
-        code = count_cluster(knobs[i], blocks);
-    const cg_status status = cg_cudnn_check(code, "describe one of its configurations");
-    for (int i = 0; i < MAX_KNOBS; i++)
+    for (int i = 0; i < MAX_KNOBS; i++) {
+        if (i < count && code == CG_CUDNN_STATUS_SUCCESS)
+            blocks *= cluster_factor(knobs[i]);
         cg_cudnn_destroy(&knobs[i]);
-    return status;
+    }
+    return blocks;
 }
 
 /* Saves building a plan, which may compile a kernel. Early releases of cuDNN 9 cannot tell, and count as 0.
@@ -110,10 +109,7 @@ static cg_status try_config(cg_cudnn_plan *plan, search *wanted, cg_cudnn_descri
     CG_TRY(read_engine(config, &plan->engine, &notes));
     if ((notes & wanted->barred_notes) || !may_fit(config, wanted))
         return CG_OK;
-    int64_t cluster = 1;
-    if (wanted->least)
-        CG_TRY(read_cluster(config, &cluster));
-    if (FILLING_CLUSTER % cluster != 0)
+    if (wanted->least && FILLING_CLUSTER % cluster_blocks(config) != 0)
         return CG_OK;
     if (wanted->skip > 0) {
         wanted->skip--;

@@ -51,11 +51,13 @@ add_emulated_test(dense_samples 90 kernel=dense-weight pass=weight per_sample=1 
 add_emulated_test(dense_thin 90 kernel=dense-image layer=thin plain=1 type=bf16 count=15 scale=4 seed=7)
 add_emulated_test(dense_parts 90 kernel=dense-image type=bf16 n=2 c=20 k=12 pass=input size=300 taps=48 pad=5)
 foreach(stride 1 2 3)
-    add_emulated_test(dense_odd_rows_${stride} 90 kernel=dense-image type=bf16 n=2 c=13 k=9 pass=input size=7x37 taps=3
-                      stride=${stride} accumulate=1)
-    add_emulated_test(dense_odd_length_${stride} 90 kernel=dense-image type=f32 tf32=1 n=2 c=13 k=9 pass=input size=1001
+    add_emulated_test(dense_odd_rows_${stride} 90 kernel=dense-image type=f32 tf32=1 n=2 c=7 k=9 pass=input size=23x251
+                      taps=3 stride=${stride} accumulate=1 verbose=1)
+    add_emulated_test(dense_odd_length_${stride} 90 kernel=dense-image type=bf16 n=2 c=13 k=9 pass=input size=1001
                       taps=3 stride=${stride})
 endforeach()
+set_tests_properties(emulated.dense_odd_rows_1 emulated.dense_odd_rows_2
+                     PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]* m[234] ")
 add_emulated_test(dense_delivered 90 kernel=dense-weight type=f32 tf32=1 n=1 c=3 k=3 pass=weight size=24x24 taps=3 pad=1
                   verbose=1)
 set_tests_properties(emulated.dense_delivered PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*delivered")
@@ -85,6 +87,8 @@ foreach(from_to "first;last" "last;first")
     set(turn pass=materialize x_layout=${from} y_layout=${to})
     add_emulated_test(turn_planes_${to} 90 ${turn} type=bf16 n=3 c=200 size=14x14)
     add_emulated_test(turn_taps_${to} 80 ${turn} type=f32 n=2 c=1100 size=3x3)
+    add_emulated_test(turn_most_groups_${to} 90 ${turn} type=bf16 n=2 c=2056 size=2x4)
+    add_emulated_test(turn_most_pixels_${to} 90 ${turn} type=f64 n=2 c=10 size=16x32)
 endforeach()
 
 add_test(NAME emulated.plans COMMAND test_plans cuda)

@@ -66,25 +66,62 @@ DEVICE phase_barrier &barrier_at(uint32_t address) {
     return *(phase_barrier *)shared_pointer(address, sizeof(phase_barrier));
 }
 
+/* A block's bulk copies, each of which lands when its barrier completes a phase. */
+struct bulk_queue {
+    static constexpr int CAPACITY = 8;
+    struct {
+        pending_copy copy;
+        uint32_t barrier;
+    } entries[CAPACITY];
+    int count;
+};
+
+DEVICE bulk_queue &bulk_copies() {
+    static thread_local bulk_queue queue;
+    return queue;
+}
+
+DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier) {
+    bulk_queue &queue = bulk_copies();
+    if ((to | (uint64_t)from | bytes) % 16 != 0)
+        emulator_fail("a misaligned bulk copy");
+    if (queue.count == bulk_queue::CAPACITY)
+        emulator_fail("more bulk copies under way than are emulated");
+    char *place = shared_pointer(to, bytes);
+    __builtin_memset(place, 0xff, bytes);
+    queue.entries[queue.count++] = {{place, from, bytes}, barrier};
+}
+
+DEVICE void land_bulk_copies(uint32_t barrier) {
+    bulk_queue &queue = bulk_copies();
+    for (int i = queue.count - 1; i >= 0; i--) {
+        if (queue.entries[i].barrier != barrier)
+            continue;
+        const pending_copy &copy = queue.entries[i].copy;
+        __builtin_memcpy(copy.to, copy.from, copy.bytes);
+        queue.entries[i] = queue.entries[--queue.count];
+    }
+}
+
 DEVICE void phase_init(uint32_t barrier, int arrivals) {
+    if (bulk_copies().count > 0) {
+        bulk_copies().count = 0;
+        emulator_fail("a bulk copy has outlived its block");
+    }
     barrier_at(barrier) = {(uint16_t)arrivals, (uint16_t)arrivals, 0};
 }
 
 DEVICE void phase_arrive(uint32_t barrier) {
     phase_barrier &state = barrier_at(barrier);
-    if (--state.missing == 0)
-        state = {state.arrivals, state.arrivals, state.phase + 1};
+    if (--state.missing > 0)
+        return;
+    land_bulk_copies(barrier);
+    state = {state.arrivals, state.arrivals, state.phase + 1};
 }
 
 DEVICE void phase_await_copies(uint32_t) {
     copies_commit();
     copies_wait<0>();
-}
-
-DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t) {
-    if ((to | (uint64_t)from | bytes) % 16 != 0)
-        emulator_fail("a misaligned bulk copy");
-    __builtin_memcpy(shared_pointer(to, bytes), from, bytes);
 }
 
 DEVICE void expose_phases_to_bulk_copies() {}

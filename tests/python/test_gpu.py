@@ -178,14 +178,16 @@ def test_small_planes_reach_cudnn_in_channels_last(target, rng, name, dtype):
     layer = Layer((128, 264, 7, 9), (328, 264, 3, 3), padding=1)
     p = Problem(rng, target, name, layer, dtype, layouts=["first"] * 3)
     expected = p.expected()
-    if name == "conv":  # a bias would be staged in any case
-        expected, p.b = expected + -p.b.view(-1, 1, 1), None
+    images = p.x.nbytes + p.dy.nbytes
     assert "staged" in p.explain().kernel
-    for limit in (2**28, 2**23):
-        assert p.explain(workspace_limit=limit).workspace <= limit
-        result = p.run(workspace_limit=limit)
-        assert result.is_contiguous()
-        p.check(result, expected)
+    assert p.explain().workspace > images
+    result = p.run()
+    assert result.is_contiguous()
+    p.check(result, expected)
+    if name != "conv_weight":  # whose slices are not worth staging
+        assert "staged, in" in p.explain(workspace_limit=images).kernel
+    p.check(p.run(workspace_limit=images), expected)
+    p.check(p.run(out=torch.ones_like(result), accumulate=True), expected + torch.ones(()))
 
 
 @on(CUDNN)

@@ -233,7 +233,8 @@ static const double SUM_LAUNCH_SECONDS = 3e-6;
 static const double DELIVERED_BYTES = 1.5;
 
 /* What is not chosen gets its zeros from the sum of the partials, and so does the bias its gradient. A whole
- * batch is not delivered where that would double a sequence's compiles, or lure depthwise layers here. */
+ * batch's gradient is not delivered for a sequence, whose short lengths would each need a second compile. Nor
+ * is it for groups, as the launch that it saves would win small layers over from the depthwise family. */
 static bool may_deliver(const cg_problem *problem) {
     return !cg_operand_has_picks(&problem->x) && !cg_operand_has_picks(&problem->y) &&
            !cg_problem_also_bias(problem) &&

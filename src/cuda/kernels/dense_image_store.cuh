@@ -107,6 +107,7 @@ DEVICE void trade_vectors(float (&run)[RUN]) {
 DEVICE void store_along_row(float (&runs)[WARP_SEGMENTS][RUN], int v, bool wanted, out_element *to,
                             const dense_image_args &args, int column) {
     const int64_t step = SEGMENT_COLUMNS * (OUT_VECTOR > 1 ? 1 : args.out.column_stride);
+    /* The bytes from the element to the end of its segment. It lags if no sector starts among them. */
     const uint32_t rest = (SEGMENT_COLUMNS - (uint32_t)column % SEGMENT_COLUMNS) * sizeof(out_element);
     const bool lags = LAGS && ((uint32_t)(uint64_t)to + rest) % SECTOR_BYTES >= rest;
     const int room = args.out_columns - column + (lags ? SEGMENT_COLUMNS : 0);
@@ -144,7 +145,7 @@ DEVICE void store_row(const sums_of_segment *sums, int first_sum, out_element *t
             store_along_row(runs, v, i / 2 * 8 + i % 2 + other < channels - first_channel,
                             to + other * next + further * stride, args, column + further);
         }
-        to = settled(to + (i % 2 ? 7 * next : next));
+        to = settled(to + (i % 2 ? 8 - 1 : 1) * next); /* its channels are two of every eight */
     }
 }
 

@@ -65,6 +65,7 @@ template <int BYTES> DEVICE void store_global_if(bool wanted, void *to, const ui
         STORE_IF(".v2.b32", "{%2, %3}", "r"(words[0]), "r"(words[1]));
     else
         STORE_IF(".v4.b32", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef STORE_IF
 }
 
 /* The same pointer, which the compiler can no longer work out anew from its parts. */
