@@ -31,6 +31,7 @@ static const double TF32_SHARE = 0.83, TF32_WEIGHT_PENALTY = 1.85, TF32_BY_SAMPL
 static const double NARROW_PENALTY = 1.25; /* a lone or ragged tile of channels starves the tensor cores */
 static const double DILATED_PENALTY = 1.6, DILATED_WEIGHT_PENALTY = 2.0, STRIDED_DATA_PENALTY = 1.28;
 static const double NARROW_PRODUCT_PENALTY = 1.37;
+static const double LONG_FILTER_PENALTY = 2.4;
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
 enum {
@@ -40,6 +41,8 @@ enum {
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
     TUNED_DEPTHWISE_TAPS = 7,
+    SHORT_FILTER_TAPS = 32, /* along an axis */
+    LONG_FILTER_TAPS = 1024,
     DEPTHWISE_PADDING = 4, /* other depthwise weight gradients pad each group to this many channels */
     VECTOR_BYTES = 16,     /* tensor-core kernels need each pixel's channels padded to this */
     PARTIAL_SUMS = 32,     /* copies of a weight gradient, for a sum that is split among blocks */
@@ -63,6 +66,14 @@ static bool is_dilated(const cg_cudnn_layer *layer) {
 
 static bool is_strided(const cg_cudnn_layer *layer) {
     return layer->stride[0] > 1 || layer->stride[1] > 1 || layer->stride[2] > 1;
+}
+
+/* Short and long filters were timed. The line between them is a guess. */
+static double length_penalty(const cg_problem *problem) {
+    const int64_t *shape = problem->w.shape;
+    const int64_t longest = cg_max(shape[CG_D], cg_max(shape[CG_H], shape[CG_W]));
+    const int64_t beyond = cg_clamp(longest, SHORT_FILTER_TAPS, LONG_FILTER_TAPS) - SHORT_FILTER_TAPS;
+    return 1 + (LONG_FILTER_PENALTY - 1) * (double)beyond / (LONG_FILTER_TAPS - SHORT_FILTER_TAPS);
 }
 
 /* Only its newest TF32 kernels round as they load, and they serve ordinary layers only. */
@@ -133,6 +144,8 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
         result.operations *= problem->op == CG_OP_WEIGHT ? DILATED_WEIGHT_PENALTY : DILATED_PENALTY;
     if (problem->op == CG_OP_DATA && is_strided(layer))
         result.operations *= STRIDED_DATA_PENALTY;
+    if (problem->op != CG_OP_WEIGHT)
+        result.operations *= length_penalty(problem);
     const bool by_sample = multiplies_by_sample(problem, layer);
     if (layer->dtype == CG_FLOAT32)
         result.operations *= problem->op == CG_OP_WEIGHT ? TF32_WEIGHT_PENALTY
