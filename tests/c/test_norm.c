@@ -41,6 +41,7 @@ static const form forms[] = {
     {CG_BFLOAT16, 4, {330, 8, 7, 7}, {0}, .plain_passes = true},
     {CG_FLOAT32, 4, {20, 8, 7, 7}, {0}, .backward = true, .plain_passes = true},
     {CG_FLOAT16, 2, {4400, 63}, {0}, .backward = true, .plain_passes = true},
+    {CG_BFLOAT16, 2, {5400, 248}, {0}, .backward = true, .plain_passes = true},
     {CG_FLOAT64, 5, {3, 5, 4, 6, 7}, {LAYOUT_LAST | LAYOUT_SLICED, 0, LAYOUT_FLIPPED}, .plain_passes = true},
     {CG_FLOAT32, 4, {4, 8, 5, 8}, {LAYOUT_LAST, LAYOUT_LAST, LAYOUT_LAST}, true, true, true},
 };

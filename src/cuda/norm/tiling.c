@@ -11,12 +11,12 @@ enum {
     /* A wide tile reads long runs of memory. A narrow one has few partial sums, which saves a launch. */
     WIDE_LANES = 32,
     NARROW_LANES = 8,
-    LARGE_TENSOR_BYTES = 32 << 20,
+    LARGE_TENSOR_BYTES = 64 << 20,
 
     LEAST_SPLIT_BATCHES = 2,
     SHORT_TILE_BATCHES = 8,        /* one block is through with these before a second launch would be */
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
-    MOST_PARTIALS = 4096,          /* that each block of the map adds for itself */
+    MOST_PARTIALS = 20000,         /* that each block of the map adds for itself */
 };
 
 /* Of the blocks that the card holds at once, in all waves together. */
