@@ -224,7 +224,23 @@ static double pack(cg_weight_tiling *t, const cg_problem *problem) {
 
 /* The traffic with the card's memory: for a byte of the operands or of the partials, and for a weight's sum.
  */
-static const double ALL_BYTES = 0.95, GATHERED_BYTES = 0.9, PARTIAL_BYTES = 1.05, RESULT_BYTES = 10;
+static const double ALL_BYTES = 0.926, GATHERED_BYTES = 0.878, PARTIAL_BYTES = 1.05, RESULT_BYTES = 10;
+
+/* Memory is slower where a box takes short runs of it. Each costs as much as so many bytes more. */
+static const double RUN_BYTES = 6;
+
+static double run_overhead(const cg_box *box, const cg_view *view) {
+    const int64_t run = box->along_channels ? box->channels : box->columns;
+    const bool whole =
+        box->along_channels ? box->gathers || run >= view->shape[CG_C] : run >= view->shape[CG_W];
+    return whole ? 0 : RUN_BYTES * (double)cg_view_count(view) / (double)run;
+}
+
+static double operand_traffic(const cg_weight_tiling *t, const cg_problem *problem) {
+    const cg_operand loaded_y = cg_weight_tiling_y(t, problem, NULL);
+    const double runs = run_overhead(&t->x.box, &problem->x.view) + run_overhead(&t->y, &loaded_y.view);
+    return (cg_problem_bytes(problem) + runs) * (t->gathers ? GATHERED_BYTES : ALL_BYTES);
+}
 
 /* What the launch of the sum costs the card or the host, whichever a small call waits for. */
 static const double SUM_LAUNCH_SECONDS = 3e-6;
@@ -269,8 +285,7 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     if (partial * (weight_tiles / (double)(problem->per_sample ? samples : 1)) > INT32_MAX * 4.0)
         return false; /* places within one result's partials are 32-bit */
     const double tile = tile_cycles(t, problem, gpu), cards = gpu->multiprocessors;
-    const double bytes = cg_problem_bytes(problem) * (double)samples / (double)y->shape[CG_N] *
-                         (t->gathers ? GATHERED_BYTES : ALL_BYTES);
+    const double bytes = operand_traffic(t, problem) * (double)samples / (double)y->shape[CG_N];
     const double results = (double)cg_view_count(w) * (problem->per_sample ? (double)samples : 1);
     const double packing = pack(t, problem), room = (double)limit - (double)t->packed_bytes;
     const double most_splits = fmin(pixel_tiles, floor(room / (weight_tiles * partial)));
