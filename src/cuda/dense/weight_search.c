@@ -14,12 +14,18 @@ typedef struct search {
     const cg_problem *problem;
     const cg_gpu *gpu;
     size_t limit;
+    bool sequence;
     cg_ranking ranking;
     cg_weight_tiling kept[CG_RANKS];
 } search;
 
+/* A sequence's length is made up, so its partials must not tip a packed copy over what counts as frugal. */
 static double merit(const search *s, const cg_weight_tiling *t) {
-    return cg_weight_tiling_merit(t, s->limit);
+    if (!s->sequence || cg_weight_tiling_bytes(t) > s->limit)
+        return cg_weight_tiling_merit(t, s->limit);
+    cg_weight_tiling without_partials = *t;
+    without_partials.partial_bytes = 0;
+    return cg_weight_tiling_merit(&without_partials, s->limit);
 }
 
 /* Ranks the best tile of pixels for each depth of the ring, so that the ranks differ in more than details. */
@@ -122,8 +128,9 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
                              cg_weight_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
-    search s = {.problem = &nominal, .gpu = cg_gpu_get(problem->device.index), .limit = limit};
+    const bool sequence = cg_is_sequence(problem);
+    const cg_problem nominal = cg_nominal_problem(&merged, sequence);
+    search s = {&nominal, cg_gpu_get(problem->device.index), limit, sequence};
     try_channels(&s, gathers, false);
     if (gathers && cg_weight_can_pack(problem))
         try_channels(&s, true, true);
