@@ -18,6 +18,9 @@ static const double UNHIDDEN_SHARE = 0.57, PRODUCT_UNHIDDEN_SHARE = 0.18;
 static const factors TENSOR_CORES = {1.1, 1.0}, PLAIN_CORES = {1.6, 1.0};
 static const factors DEPTHWISE_TUNED = {5.3, 1.85}, DEPTHWISE_GENERIC = {35.0, 12.0};
 
+/* One depthwise weight gradient is slow to start, but then runs at the speed of memory. */
+static const double STREAMED_START_SECONDS = 31e-6, STREAMED_BYTES = 1.03;
+
 /* What a byte weighs that is transposed through the workspace: one of float32, one of a 16-bit type, and on
  * top of that one of a 16-bit filter that is read. */
 static const double COPY_BYTES = 2.65, HALF_COPY_BYTES = 2.5, FILTER_COPY_BYTES = 9;
@@ -41,6 +44,7 @@ enum {
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
     TUNED_DEPTHWISE_TAPS = 7,
+    STREAMED_DEPTHWISE_TAPS = 3,
     SHORT_FILTER_TAPS = 32, /* along an axis */
     LONG_FILTER_TAPS = 1024,
     DEPTHWISE_PADDING = 4, /* other depthwise weight gradients pad each group to this many channels */
@@ -119,8 +123,21 @@ static bool is_tuned_depthwise(const cg_problem *problem, const cg_cudnn_layer *
            filter[CG_W] <= TUNED_DEPTHWISE_TAPS && layer->dilation[1] == 1 && layer->dilation[2] == 1;
 }
 
+static bool is_streamed_depthwise(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    return is_depthwise(problem) && is_tuned_depthwise(problem, layer) && layer->dtype == CG_FLOAT16 &&
+           problem->op == CG_OP_WEIGHT && problem->w.shape[CG_W] == STREAMED_DEPTHWISE_TAPS &&
+           problem->groups * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0;
+}
+
 static double tile_waste(int64_t channels, int64_t tile) {
     return (double)cg_round_up(channels, tile) / (double)channels;
+}
+
+/* Only the result's channels are the sides of a tile; those that are summed over come one after another. */
+static int64_t narrowest_side(cg_op op, int64_t inputs, int64_t outputs) {
+    if (op == CG_OP_WEIGHT)
+        return cg_min(inputs, outputs);
+    return op == CG_OP_FORWARD ? outputs : inputs;
 }
 
 static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
@@ -138,7 +155,7 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     const bool narrow_outputs = problem->op == CG_OP_DATA && outputs <= NARROW_TILE;
     result.operations *= tile_waste(inputs, narrow_inputs ? NARROW_TILE : tile) *
                          tile_waste(outputs, narrow_outputs ? NARROW_TILE : tile);
-    if (cg_min(inputs, outputs) <= WIDE_TILE || (inputs | outputs) % WIDE_TILE != 0)
+    if (narrowest_side(problem->op, inputs, outputs) <= WIDE_TILE || (inputs | outputs) % WIDE_TILE != 0)
         result.operations *= NARROW_PENALTY;
     if (is_dilated(layer))
         result.operations *= problem->op == CG_OP_WEIGHT ? DILATED_WEIGHT_PENALTY : DILATED_PENALTY;
@@ -177,13 +194,15 @@ static double copying_seconds(const cg_problem *problem, const cg_cudnn_layer *l
 }
 
 static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, const cg_gpu *gpu) {
+    const double traffic = cg_problem_bytes(problem) / gpu->bytes_per_second;
+    if (is_streamed_depthwise(problem, layer))
+        return STREAMED_START_SECONDS + STREAMED_BYTES * traffic;
     const bool tensor_cores = uses_tensor_cores(problem, layer, gpu);
     const factors factor = !is_depthwise(problem)               ? dense_factors(problem, layer, gpu)
                            : is_tuned_depthwise(problem, layer) ? DEPTHWISE_TUNED
                                                                 : DEPTHWISE_GENERIC;
     const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
     const double rate = (tensor_cores ? gpu->tensor_flops : gpu->float32_flops) / (half_rate ? 2 : 1);
-    const double traffic = cg_problem_bytes(problem) / gpu->bytes_per_second;
     const double math = factor.operations * cg_problem_flops(problem) / rate,
                  memory = factor.bytes * read_share(problem) * traffic;
     const double unhidden = is_matrix_product(problem, layer) ? PRODUCT_UNHIDDEN_SHARE : UNHIDDEN_SHARE;
