@@ -224,6 +224,13 @@ def test_activation_checkpointing(reentrant):
     assert_close(ours.weight.grad, theirs.weight.grad)
 
 
+def test_a_misspelt_keyword_is_named_before_anything_is_converted():
+    model = nn.Conv2d(2, 2, 3)
+    with pytest.raises(TypeError, match=r"^unexpected keyword argument 'weights_rule'.*weight_rule"):
+        convert(model, weights_rule=None)
+    assert type(model) is nn.Conv2d
+
+
 def test_convert_keeps_everything_but_the_class():
     shared = nn.Conv2d(2, 2, 1)
     model = nn.Sequential(shared, nn.ReLU(inplace=True), nn.Sequential(shared, nn.BatchNorm2d(2))).eval()

@@ -21,7 +21,13 @@ def checked_backward(
     weight_rule: Rule | None = None,
     bias_rule: Rule | None = None,
     queue: WeightGradientQueue | None = None,
+    **unknown: object,
 ) -> Backward:
+    if unknown:
+        raise TypeError(
+            f"unexpected keyword argument {next(iter(unknown))!r}; the backward pass takes input_rule, "
+            "weight_rule, bias_rule and queue"
+        )
     rules_of(input_rule, weight_rule, bias_rule)
     check_queue(queue)
     return {"input_rule": input_rule, "weight_rule": weight_rule, "bias_rule": bias_rule, "queue": queue}
