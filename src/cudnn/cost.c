@@ -126,7 +126,7 @@ static bool is_tuned_depthwise(const cg_problem *problem, const cg_cudnn_layer *
 static bool is_streamed_depthwise(const cg_problem *problem, const cg_cudnn_layer *layer) {
     return is_depthwise(problem) && is_tuned_depthwise(problem, layer) && layer->dtype == CG_FLOAT16 &&
            problem->op == CG_OP_WEIGHT && problem->w.shape[CG_W] == STREAMED_DEPTHWISE_TAPS &&
-           problem->groups * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0;
+           !is_strided(layer) && problem->groups * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0;
 }
 
 static double tile_waste(int64_t channels, int64_t tile) {

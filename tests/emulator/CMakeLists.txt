@@ -67,11 +67,6 @@ add_emulated_test(dense_eased 90 kernel=dense-weight type=bf16 n=2 c=256 k=256 p
                   verbose=1)
 set_tests_properties(emulated.dense_packed PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*packed")
 set_tests_properties(emulated.dense_eased PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*staged")
-add_emulated_test(dense_packed_sequence 90 kernel=dense-weight type=bf16 n=1 c=512 k=512 pass=weight size=3000 taps=3
-                  stride=2 layout=last dy.channels=quarter verbose=1)
-emulate(emulated.dense_packed_sequence CONVGRAD_EMULATED_MULTIPROCESSORS=132)
-set_tests_properties(emulated.dense_packed_sequence
-                     PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]* k128 c64 [^\n]*packed")
 add_emulated_test(dense_lanes 90 kernel=dense-weight type=bf16 n=16 c=333 k=400 pass=weight size=16x16 taps=1
                   result_type=f32)
 emulate(emulated.dense_lanes CONVGRAD_EMULATED_MULTIPROCESSORS=132)

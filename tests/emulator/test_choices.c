@@ -1,43 +1,67 @@
-/* The planner's default engine, on layers where both the own kernels and cuDNN could serve. */
+/* The planner's default choices on large layers: between the own kernels and cuDNN, and among tilings. */
 #include "../c/support/check.h"
 #include "../c/support/device.h"
 #include "../c/support/trial.h"
 
 #include <stdio.h>
 
-static const struct {
+#define BF16_LAST "type=bf16 layout=last "
+#define DEPTHWISE "layout=last c=144 k=144 groups=144 size=56x56 taps=3 pad=1 "
+#define PRUNED_SEQUENCE BF16_LAST "c=512 k=512 taps=3 dy.channels=quarter "
+
+typedef struct choice {
     const char *passes, *layer;
-    cg_engine faster;
-} choices[] = {
-    {"forward input weight", "type=f32 tf32=1 n=4 c=64 k=64 size=64000 taps=1024 pad=512", CG_ENGINE_CUDA},
-    {"forward input weight", "type=bf16 n=128 c=512 k=512 size=7x7 taps=3 pad=1", CG_ENGINE_CUDNN},
+    int batch;
+    const char *kernel; /* a part of its name */
+} choice;
+
+static const choice choices[] = {
+    {"forward input weight", "type=f32 tf32=1 c=64 k=64 size=64000 taps=1024 pad=512", 4, "dense"},
+    {"forward input weight", "type=bf16 c=512 k=512 size=7x7 taps=3 pad=1", 128, "cudnn"},
 
     /* Few channels slow cuDNN where they are written, but not where they are summed over. */
-    {"forward", "type=bf16 n=128 c=64 k=64 size=56x56 taps=3 pad=1 layout=last", CG_ENGINE_CUDA},
-    {"forward", "type=bf16 n=32 c=64 k=128 size=128x128 taps=4 pad=1 stride=2 layout=last", CG_ENGINE_CUDNN},
+    {"forward input", BF16_LAST "c=64 k=64 size=56x56 taps=3 pad=1", 128, "dense"},
+    {"forward", BF16_LAST "c=64 k=256 size=56x56 taps=3 pad=1", 64, "cudnn"},
+    {"input", BF16_LAST "c=256 k=64 size=56x56 taps=3 pad=1", 64, "cudnn"},
 
-    /* Its best depthwise kernel is for float16 alone. */
-    {"weight", "type=f16 n=128 c=144 k=144 groups=144 size=56x56 taps=3 pad=1 layout=last", CG_ENGINE_CUDNN},
-    {"weight", "type=bf16 n=128 c=144 k=144 groups=144 size=56x56 taps=3 pad=1 layout=last", CG_ENGINE_CUDA},
+    /* Its best depthwise kernel is for float16 without a stride. */
+    {"weight", DEPTHWISE "type=f16", 128, "cudnn"},
+    {"weight", DEPTHWISE "type=f16 stride=2", 512, "dense"},
+    {"weight", DEPTHWISE "type=bf16", 128, "dense"},
+
+    /* Narrower bundles would multiply fewer zeros, but read memory in short runs. */
+    {"weight", BF16_LAST "c=128 k=128 groups=32 size=56x56 taps=3 pad=1", 128, "k32 c32"},
+
+    /* The faster tiling, unless only the slower one's workspace is frugal. */
+    {"weight", PRUNED_SEQUENCE "size=16000 stride=2", 16, "k128 c64"},
+    {"weight", PRUNED_SEQUENCE "size=3000", 32, "k64 c64"},
 };
 
-static cg_engine engine_of(cg_conv conv, cg_engine asked) {
-    conv.engine = asked;
-    cg_plan *plan = NULL;
-    CHECK_OK(cg_plan_create(&conv, NULL, &plan));
-    const cg_engine engine = cg_plan_engine(plan);
-    cg_plan_destroy(plan);
-    return engine;
+/* The case has two samples, so that its data is small. Planning needs none. */
+static cg_conv with_batch(cg_conv conv, int batch) {
+    cg_tensor *const tensors[] = {&conv.input, &conv.grad_output, &conv.result, &conv.weight};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        tensors[i]->data = NULL;
+    conv.input.shape[0] = conv.grad_output.shape[0] = batch;
+    if (conv.pass != CG_GRAD_WEIGHT)
+        conv.result.shape[0] = batch;
+    return conv;
 }
 
-static void check_choice(const char *pass, const char *layer, cg_engine faster) {
-    char line[128];
-    (void)snprintf(line, sizeof line, "pass=%s %s", pass, layer);
+static void check_choice(const choice *expected, const char *pass) {
+    char line[160];
+    (void)snprintf(line, sizeof line, "pass=%s n=2 %s", pass, expected->layer);
     call *c = call_from(line);
-    const cg_engine slower = faster == CG_ENGINE_CUDA ? CG_ENGINE_CUDNN : CG_ENGINE_CUDA;
-    CHECK(engine_of(c->conv, slower) == slower);
-    if (engine_of(c->conv, CG_ENGINE_ANY) != faster)
-        DIE("%s: not planned for %s", line, cg_engine_name(faster));
+    cg_conv conv = with_batch(c->conv, expected->batch);
+    cg_plan *plan = NULL, *rival = NULL;
+    CHECK_OK(cg_plan_create(&conv, NULL, &plan));
+    if (!strstr(cg_plan_kernel(plan), expected->kernel))
+        DIE("%s: got \"%s\", not \"%s\"", line, cg_plan_kernel(plan), expected->kernel);
+
+    conv.engine = cg_plan_engine(plan) == CG_ENGINE_CUDA ? CG_ENGINE_CUDNN : CG_ENGINE_CUDA;
+    CHECK_OK(cg_plan_create(&conv, NULL, &rival)); /* so there was a choice */
+    cg_plan_destroy(rival);
+    cg_plan_destroy(plan);
     call_destroy(c);
 }
 
@@ -47,6 +71,6 @@ int main(void) {
     for (size_t i = 0; i < COUNT_OF(choices); i++)
         for (size_t k = 0; k < COUNT_OF(passes); k++)
             if (strstr(choices[i].passes, passes[k]))
-                check_choice(passes[k], choices[i].layer, choices[i].faster);
+                check_choice(&choices[i], passes[k]);
     return EXIT_SUCCESS;
 }

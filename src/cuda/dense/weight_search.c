@@ -124,6 +124,13 @@ static void try_bundles(search *s) {
     }
 }
 
+/* A ranked tiling for the real problem, whose rows may be poorly aligned and so need more shared memory. */
+static bool adapt(const search *s, int place, const cg_problem *merged, cg_weight_tiling *t) {
+    *t = s->kept[s->ranking.slots[place]];
+    return !(cg_problem_also_bias(merged) && cg_weight_tiling_bias_column(t, merged) < 0) &&
+           cg_weight_tiling_lay_out(t, merged, s->gpu) && cg_weight_tiling_share(t, merged, s->gpu, s->limit);
+}
+
 bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank,
                              cg_weight_tiling *found) {
     cg_problem merged = *problem;
@@ -136,14 +143,17 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
         try_channels(&s, true, true);
     try_bundles(&s);
 
-    /* Poorly aligned rows need more shared memory than the nominal ones did. */
-    for (int i = 0; i < s.ranking.count; i++) {
-        *found = s.kept[s.ranking.slots[i]];
-        if (cg_problem_also_bias(problem) && cg_weight_tiling_bias_column(found, &merged) < 0)
-            continue;
-        if (cg_weight_tiling_lay_out(found, &merged, s.gpu) &&
-            cg_weight_tiling_share(found, &merged, s.gpu, limit) && rank-- == 0)
-            return true;
-    }
-    return false;
+    int place = 0;
+    while (place < s.ranking.count && !(adapt(&s, place, &merged, found) && rank-- == 0))
+        place++;
+    if (place == s.ranking.count)
+        return false;
+
+    /* Only a sequence's real length tells whether a slower tiling would be frugal where this one is not. */
+    cg_weight_tiling other;
+    while (sequence && cg_weight_tiling_is_wasteful(found) && ++place < s.ranking.count)
+        if (adapt(&s, place, &merged, &other) && !cg_weight_tiling_is_wasteful(&other) &&
+            cg_weight_tiling_merit(&other, limit) < cg_weight_tiling_merit(found, limit))
+            *found = other;
+    return true;
 }

@@ -320,10 +320,13 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     return true;
 }
 
+bool cg_weight_tiling_is_wasteful(const cg_weight_tiling *t) {
+    return t->packs && cg_weight_tiling_bytes(t) > (size_t)CG_FRUGAL_BYTES;
+}
+
 double cg_weight_tiling_merit(const cg_weight_tiling *t, size_t limit) {
     static const double OVER_LIMIT_SECONDS = 1e6;
-    const size_t bytes = cg_weight_tiling_bytes(t);
-    if (bytes > limit)
+    if (cg_weight_tiling_bytes(t) > limit)
         return OVER_LIMIT_SECONDS + t->seconds;
-    return t->seconds * (t->packs && bytes > (size_t)CG_FRUGAL_BYTES ? CG_FRUGAL_SLOWDOWN : 1);
+    return t->seconds * (cg_weight_tiling_is_wasteful(t) ? CG_FRUGAL_SLOWDOWN : 1);
 }
