@@ -22,6 +22,9 @@ class GpuTimer:
         self._flush = torch.empty(2 * card.L2_cache_size, dtype=torch.uint8, device="cuda")
 
     def time(self, works: Sequence[Work], repeats: int) -> list[Timing]:
+        # A round to warm up: whatever is timed first after cuDNN's autotuning can be a fifth slower.
+        for work in works:
+            self._time(work, repeats)
         return [self._time(work, repeats) for work in works]
 
     def scratch(self, work: Work) -> int:
