@@ -59,7 +59,8 @@ static void check_choice(const choice *expected, const char *pass) {
         DIE("%s: got \"%s\", not \"%s\"", line, cg_plan_kernel(plan), expected->kernel);
 
     conv.engine = cg_plan_engine(plan) == CG_ENGINE_CUDA ? CG_ENGINE_CUDNN : CG_ENGINE_CUDA;
-    CHECK_OK(cg_plan_create(&conv, NULL, &rival)); /* so there was a choice */
+    CHECK_OK(cg_plan_create(&conv, NULL, &rival));
+    CHECK(cg_plan_engine(rival) == conv.engine); /* so there was a choice */
     cg_plan_destroy(rival);
     cg_plan_destroy(plan);
     call_destroy(c);
