@@ -53,7 +53,7 @@ def step(model, run, *inputs, autocast=False):
     inputs = [each.detach().clone().requires_grad_() for each in inputs]
     with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
         output = run(*inputs)
-    weights = torch.arange(output.numel(), device=output.device).reshape(output.shape).cos()
+    weights = torch.arange(output.numel()).reshape(output.shape).cos().to(output.device)
     (output * weights).sum().backward()
     gradients = [each.grad for each in (*inputs, *model.parameters())]
     return [output.detach(), *gradients, *[each.clone() for each in model.buffers()]]
