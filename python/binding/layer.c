@@ -2,16 +2,16 @@
 
 #include "torch.h"
 
-enum { ROUTINES, BUILD, SETTINGS };      /* a forward call's first arguments */
-enum { MOST_ROUTINES = 2048 };           /* of one kind; a large network has about 100 */
-enum { MODE_WORDS = 2, HEAD_WORDS = 2 }; /* of a key, and of each tensor in it */
+enum { ROUTINES, BUILD, SETTINGS }; /* a forward call's first arguments */
+enum { MOST_ROUTINES = 2048 };      /* of one kind; a large network has about 100 */
+enum { MODE_WORDS = 2 };            /* of a key */
 
 bool cg_py_check_count(Py_ssize_t count, Py_ssize_t expected) {
     return count == expected ||
            cg_py_fail(PyExc_TypeError, "the call takes %zd arguments, but %zd were given", expected, count);
 }
 
-static void forget_error(void) {
+void cg_py_forget_error(void) {
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
 }
@@ -29,7 +29,7 @@ bool cg_py_take_plain(cg_py_arrays *arrays, const cg_py_operand *operands, int c
         if (!cg_py_torch_is_plain(operands[i].array) && (i == 0 || operands[i].array != Py_None))
             return false;
     const bool ok = cg_py_torch_is_eager() && cg_py_take_all(arrays, operands, count);
-    forget_error(); /* such as for a meta tensor. If the call is wrong, the general way will say so */
+    cg_py_forget_error(); /* such as for a meta tensor. If the call is wrong, the general way will say so */
     return ok;
 }
 
@@ -50,24 +50,32 @@ static CG_PY_LAYER_FUNCTION(are_plain) {
 
 PyObject *cg_py_declined(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
 
+int64_t *cg_py_add_words(int64_t *end, const cg_tensor *tensor, bool needs_gradient) {
+    *end++ = ((tensor->rank * (INT64_C(1) << CHAR_BIT) + (int)tensor->dtype) * 2) + needs_gradient;
+    *end++ = tensor->device.kind == CG_DEVICE_CPU ? -1 : tensor->device.index;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        *end++ = tensor->shape[axis];
+        *end++ = tensor->strides[axis];
+    }
+    return end;
+}
+
+PyObject *cg_py_bytes_of(const int64_t *words, const int64_t *end) {
+    return PyBytes_FromStringAndSize((const char *)words, (end - words) * (Py_ssize_t)sizeof *end);
+}
+
 static PyObject *key_of(PyObject *settings, const cg_py_operand *operands, int count, const void *mode) {
     const bool recording = cg_py_torch_grad_enabled();
-    int64_t words[MODE_WORDS + CG_PY_MOST_OPERANDS * (HEAD_WORDS + 2 * CG_MAX_RANK)], *end = words;
+    int64_t words[MODE_WORDS + CG_PY_MOST_OPERANDS * CG_PY_TENSOR_WORDS], *end = words;
     *end++ = (intptr_t)mode;
     *end++ = recording;
     for (const cg_py_operand *each = operands; each < operands + count; each++) {
-        const cg_tensor *tensor = each->tensor;
         const bool needs = recording && each->array != Py_None && cg_py_torch_requires_grad(each->array);
         if (needs && PyErr_Occurred())
             return NULL;
-        *end++ = ((tensor->rank * (CG_BOOL + 1) + (int)tensor->dtype) * 2) + needs;
-        *end++ = tensor->device.kind == CG_DEVICE_CPU ? -1 : tensor->device.index;
-        for (int axis = 0; axis < tensor->rank; axis++) {
-            *end++ = tensor->shape[axis];
-            *end++ = tensor->strides[axis];
-        }
+        end = cg_py_add_words(end, each->tensor, needs);
     }
-    PyObject *bytes = PyBytes_FromStringAndSize((const char *)words, (end - words) * (Py_ssize_t)sizeof *end);
+    PyObject *bytes = cg_py_bytes_of(words, end);
     PyObject *key = bytes ? PyTuple_Pack(2, bytes, settings) : NULL;
     Py_XDECREF(bytes);
     return key;
@@ -93,7 +101,7 @@ PyObject *cg_py_find_routine(PyObject *const *call, Py_ssize_t arguments, const 
         return NULL;
     PyObject *routine = Py_XNewRef(PyDict_GetItemWithError(call[ROUTINES], key));
     if (!routine && PyErr_Occurred())
-        forget_error(); /* settings without a hash */
+        cg_py_forget_error(); /* settings without a hash */
     else if (!routine)
         routine = add_routine(call, arguments, key);
     Py_DECREF(key);
@@ -137,6 +145,8 @@ static PyMethodDef functions[] = {
     {"use_torch", cg_py_use_torch, METH_O,
      "use_torch(functions, /)\n--\n\nTakes what the extension calls of PyTorch, by name."},
     FUNCTION(are_plain, "*tensors", "Whether C may work on their memory, unseen by PyTorch's dispatcher."),
+    FUNCTION(call_key, "*arguments",
+             "All of them but the tensors' addresses; None unless all are plain, and no graph is recorded."),
     FUNCTION(parse_geometry, "spatial, stride, padding, dilation, groups, output_padding, /",
              "(stride, before, after, dilation, groups, output_padding), with an entry for each axis."),
     FUNCTION(output_size, "geometry, input_size, weight_size, bias_size, grad_output_size, /",

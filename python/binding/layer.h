@@ -28,6 +28,14 @@ bool cg_py_take_all(cg_py_arrays *arrays, const cg_py_operand *operands, int cou
 /* False declines the call. An exception is set only if one came that is no Exception. */
 bool cg_py_take_plain(cg_py_arrays *arrays, const cg_py_operand *operands, int count);
 
+/* Clears an Exception, but not such as KeyboardInterrupt. */
+void cg_py_forget_error(void);
+
+/* A key has at most so many words for a tensor. Adding them returns the new end. */
+enum { CG_PY_TENSOR_WORDS = 2 + 2 * CG_MAX_RANK };
+int64_t *cg_py_add_words(int64_t *end, const cg_tensor *tensor, bool needs_gradient);
+PyObject *cg_py_bytes_of(const int64_t *words, const int64_t *end);
+
 /* What a call returns when it has not got to its end: None, or NULL with an exception set. */
 PyObject *cg_py_declined(void);
 
@@ -59,6 +67,7 @@ void cg_py_set_pass(cg_conv *conv, cg_pass pass);
 /* The functions of _core, with these names. */
 #define CG_PY_LAYER_FUNCTION(name)                                                                           \
     PyObject *cg_py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
+CG_PY_LAYER_FUNCTION(call_key);
 CG_PY_LAYER_FUNCTION(parse_geometry);
 CG_PY_LAYER_FUNCTION(output_size);
 CG_PY_LAYER_FUNCTION(plan_conv);

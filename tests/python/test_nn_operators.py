@@ -175,3 +175,43 @@ def test_a_hook_on_several_gradients_fires_beside_a_queue():
     torch.autograd.graph.register_multi_grad_hook([layer.weight, layer.bias], seen.append)
     layer(torch.full((1, 1, 1), 3.0)).sum().backward()
     assert [[each.item() for each in gradients] for gradients in seen] == [[3, 1]]
+
+
+def test_a_repeated_call_of_an_operator_is_right_for_its_own_arguments():
+    """From the second round on, plain calls leave the dispatcher out."""
+    operator, weight = torch.ops.convgrad.conv.default, torch.randn(4, 3, 3, 3)
+    for _ in range(3):
+        for size, stride, layout, dtype in [
+            (6, 1, torch.contiguous_format, torch.float32),
+            (7, 1, torch.contiguous_format, torch.float32),
+            (6, 2, torch.contiguous_format, torch.float32),
+            (6, 1, torch.channels_last, torch.float32),
+            (6, 1, torch.contiguous_format, torch.float64),
+        ]:
+            x, w = torch.randn(2, 3, size, size).to(dtype, memory_format=layout), weight.to(dtype)
+            settings = ([stride] * 2, [0, 0], [0, 0], [1, 1], 1, 0, [0, 0], None, None, None, False)
+            bias = torch.randn(4, dtype=dtype)
+            expected = nn.functional.conv2d(x, w, bias, stride)
+            assert_close(operator(x, w, bias, *settings, bits=0), expected)
+            assert_close(operator(x, w, bias, *settings[:-1], channels_last=True), expected)
+            assert operator(x, w, bias.requires_grad_(), *settings, bits=0).grad_fn is not None
+
+
+def test_a_repeated_call_of_an_operator_is_still_seen_by_modes_and_the_profiler():
+    seen, x = [], torch.randn(4, 3)
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **keywords or {})
+
+    operator = torch.ops.convgrad.batch_norm_statistics.default
+    for keywords in [{"input": x}, {"input": -x}]:
+        assert_close(operator(**keywords)[0], keywords["input"].mean(0))
+    operator(x), operator(x)
+    with Noting():
+        operator(x)
+    with torch.profiler.profile() as trace:
+        operator(x)
+    assert seen == [operator]
+    assert "convgrad::batch_norm_statistics" in [each.name for each in trace.events()]

@@ -4,7 +4,7 @@ It ties three tensors together: input, weight and output. Each pass takes two an
 is named by the slot that it fills, and each of its derivatives is another pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -89,11 +89,12 @@ class Pass(Operation):
         self.geometry.output_size(input, weight, None, output)
         return [Outline(self.size, tensors[OUTPUT].dtype, self.channels_last)]
 
-    def run(self, *tensors: Any) -> Any:
-        input, weight, grad_output, _ = tensors
-        recipes: list[Any] = [None] * 3
-        recipes[self.slot] = recipe_of(Outline(self.size, grad_output.dtype, self.channels_last))
-        return _core.run_conv_backward(self.geometry, tuple(recipes), grad_output, input, weight)[self.slot]
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        recipe = recipe_of(Outline(self.size, tensors[OUTPUT].dtype, self.channels_last))
+        recipes = tuple(recipe if each == self.slot else None for each in range(3))
+        return lambda input, weight, grad_output, _: _core.run_conv_backward(
+            self.geometry, recipes, grad_output, input, weight
+        )[self.slot]
 
     def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
         """An operand is saved only if the other one's gradient is needed, or a layer's rule is shown it."""
@@ -196,11 +197,11 @@ class Forward(Pass):
         size = self.geometry.output_size(input.shape, weight.shape, None if bias is None else bias.shape)
         return [Outline(size, input.dtype, self.channels_last)]
 
-    def run(self, *tensors: Any) -> Any:
-        input, weight, _, bias = tensors
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        input, weight, _, _ = tensors
         size = _core.output_size(self.geometry, input.shape, weight.shape, None, None)
         recipe = recipe_of(Outline(size, input.dtype, self.channels_last))
-        return _core.run_conv(self.geometry, recipe, input, weight, bias)
+        return lambda input, weight, _, bias: _core.run_conv(self.geometry, recipe, input, weight, bias)
 
     def gradients(self, saved: Tensors, wanted: Outlines, *grads: Any) -> Tensors:
         operands = saved[INPUT], saved[WEIGHT]
@@ -299,10 +300,9 @@ class Backward(Operation):
             self.geometry.output_size(input, weight, None, tensors[0].shape)
         return self.wanted
 
-    def run(self, *tensors: Any) -> Any:
-        grad_output, input, weight, *changes = tensors
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
         recipes = tuple(map(recipe_of, self.wanted))
-        return _core.run_conv_backward(
+        return lambda grad_output, input, weight, *changes: _core.run_conv_backward(
             self.geometry, recipes, edits.join(grad_output, changes, self.steps), input, weight
         )
 

@@ -1,5 +1,6 @@
 """Lazy operands in terms of PyTorch's own operations, for when a compiler or autograd has to follow them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -122,7 +123,7 @@ def split(operand: Operand) -> tuple[Tensor, list[Tensor | None], Steps]:
     return tensor, changes, (*activations.parse(activation), grid)
 
 
-def join(tensor: Operand, changes: list[Any], steps: Steps) -> Operand:
+def join(tensor: Operand, changes: Sequence[Any], steps: Steps) -> Operand:
     """The reverse."""
     name, slope, grid = steps
     for each in (*changes, name, grid):

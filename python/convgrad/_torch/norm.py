@@ -2,7 +2,7 @@
 processes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -80,9 +80,9 @@ class Forward(Operation):
         sets = (input.shape[0], groups) if groups else input.shape[1:2]
         return _output_outline(self.kind, input), Outline((2, *sets), sum_dtype(input))
 
-    def run(self, *tensors: Any) -> Any:
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
         recipes = tuple(map(recipe_of, self.outlines(*tensors)))
-        return _core.run_norm(recipes, self.kind, *(*tensors, self.momentum, self.eps))
+        return lambda *tensors: _core.run_norm(recipes, self.kind, *(*tensors, self.momentum, self.eps))
 
     def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
         """The activation's input is not among them, as it is worked out again."""
@@ -203,9 +203,9 @@ class Backward(Operation):
             outline_of(residual) if self.mask[3] else None,
         )
 
-    def run(self, *tensors: Any) -> Any:
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
         recipes = tuple(map(recipe_of, self.outlines(*tensors)))
-        return _core.run_norm_backward(recipes, self.kind, *(*tensors[:5], tensors[5:]))
+        return lambda *tensors: _core.run_norm_backward(recipes, self.kind, *(*tensors[:5], tensors[5:]))
 
     def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
         return [True] * len(needs)

@@ -1,6 +1,6 @@
 """The description of an operation, from which its eager, compiled and transformed paths follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
-from convgrad._torch import private
+from convgrad._torch import private, shortcut
 from convgrad._torch.checks import REVERT_FIRST
 from convgrad._torch.graph import asked_for
 from convgrad._torch.modes import are_plain, have_tangents, in_transform, need_graph
@@ -53,8 +53,12 @@ class Operation:
         raise NotImplementedError
 
     def run(self, *tensors: Any) -> Any:
-        """Calls C."""
-        raise NotImplementedError
+        """Calls C. A subclass gives this or `prepared`."""
+        return self.prepared(*tensors)(*tensors)
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        """`run` for all tensors of these types, shapes and strides. It must not hold on to them."""
+        return self.run
 
     def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
         """Which tensors the gradients use, given which of them need one."""
@@ -117,6 +121,7 @@ class Operation:
         _KINDS[cls.name] = cls
         _LIBRARY.define(cls.name + cls.schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         cls.operator = getattr(torch.ops.convgrad, cls.name).default
+        shortcut.add(cls.operator)
         _LIBRARY.impl(cls.name, partial(_kernel, cls), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         _LIBRARY.impl(cls.name, partial(_autograd_kernel, cls), "Autograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(cls.operator, partial(_fake_kernel, cls), lib=_LIBRARY)
@@ -137,18 +142,24 @@ def _returned(kind: type[Operation], results: Any) -> Any:
 
 
 def _kernel(kind: type[Operation], *arguments: Any) -> Any:
-    return _returned(kind, kind.parse(*arguments).run(*_pick(kind, arguments)))
+    run = kind.parse(*arguments).prepared(*_pick(kind, arguments))
+
+    def routine(*arguments: Any) -> Any:
+        return _returned(kind, run(*_pick(kind, arguments)))
+
+    results = routine(*arguments)
+    shortcut.leave(routine)
+    return results
 
 
 def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
-    """A compiled program's calls end here, with no second trip through the dispatcher."""
     operation, tensors = kind.parse(*arguments), _pick(kind, arguments)
     if need_graph(*tensors):
         results = (
             operation.transformed(*tensors) if in_transform() else _Differentiable.apply(operation, *tensors)
         )
     elif are_plain(*tensors):
-        results = operation.run(*tensors)
+        return _kernel(kind, *arguments)
     elif have_tangents(*tensors):
         results = operation.transformed(*tensors)
     else:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
@@ -88,14 +88,18 @@ accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_pos
 record_event = _C._profiler._RecordFunctionFast  # the public record_function is an operator call of its own
 
 
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    frames: Any = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def shortened(function: type[torch.autograd.Function], backward: Callable[..., Any]) -> Callable[..., Tensor]:
     """Its `apply`, without the Python that PyTorch puts around that and around `backward`.
 
     The autograd engine then calls the `backward` given here, and compiled autograd the function's own.
     """
-    frames: Any = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP  # torch.compile would trace it when a compiled step calls backward()
-    frames.set_code_exec_strategy(backward.__code__, frames._FrameExecStrategy(skip, skip))
+    hide_from_compiler(backward)  # which would trace it when a compiled step calls backward()
     function._backward_cls.apply = backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
@@ -107,6 +111,12 @@ def constant(function: FunctionT) -> FunctionT:
     """torch.compiler.assume_constant_result, without its import of the compiler, which takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def wrap_calls(operator: Any, wrapper: Callable[..., Any]) -> None:
+    """A call of it from Python becomes `wrapper(dispatch, ...)`. This changes a new operator's hash."""
+    hide_from_compiler(wrapper)
+    operator._op = update_wrapper(partial(wrapper, operator._op), operator._op)
 
 
 def mark_static(tensor: Tensor) -> None:
