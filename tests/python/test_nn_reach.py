@@ -374,3 +374,51 @@ def test_timm(name):
     assert not [each for each in operators if "conv" in each or each.endswith(("_norm", "_norm_backward"))]
     assert_close(results, step(theirs, x), atol=1e-6, rtol=1e-6)
     assert type(convgrad.nn.revert(ours)) is type(theirs)
+
+
+GAIN, CALLS = 1.0, 0
+
+
+class Scaled(nn.Conv1d):
+    def forward(self, x, shift=1.0, *, power=1):
+        self.modes = torch._C._len_torch_function_stack()
+        return (F.conv1d(F.relu(x), self.weight, self.bias) * GAIN + shift) ** power
+
+
+class Counted(nn.Conv1d):
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        return F.conv1d(x, self.weight, self.bias)
+
+
+class Both(nn.Conv1d):
+    def forward(self, x):
+        return F.conv1d(x, self.weight, self.bias, padding=1) + same_padded(x, self.weight, self.bias)
+
+
+def _steps_of(output):
+    nodes = [output.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each]
+    return [each.name() for each in nodes if "Convolution" in each.name()]
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Scaled, 1), (Counted, 1), (Both, 2)])
+def test_a_method_is_served_and_keeps_its_globals(kind, count, monkeypatch):
+    (theirs, ours), x = twins(kind(4, 4, 3)), torch.randn(2, 4, 9)
+    ours(x)
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    before, output = CALLS, ours(x)
+    assert CALLS - before == (kind is Counted)
+    assert_close(output, theirs(x))
+    assert _steps_of(output) == ["_ConvolutionBackward"] * count
+
+
+def test_a_simple_method_needs_a_mode_only_for_its_settings():
+    layer, x = convert(Scaled(4, 4, 3)), torch.randn(2, 4, 9)
+    layer(x)
+    assert layer.modes == bool(convgrad.nn._settings.STEERED)
+    convert(layer, weight_rule=lambda grad: grad * 0)(x).sum().backward()
+    assert layer.modes == 1
+    assert not layer.weight.grad.any()

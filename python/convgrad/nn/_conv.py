@@ -24,7 +24,7 @@ from convgrad.nn import _settings
 from convgrad.nn._convolution import convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
-from convgrad.nn._settings import SAVE, STEERING, bound_rule, checked_backward, has_rules
+from convgrad.nn._settings import STEERING, bound_rule, checked_backward, has_rules
 from convgrad.nn.functional import Backward
 
 _METHODS = ("forward", CONV_FORWARD)
@@ -41,8 +41,8 @@ def _routine_of(
     spelt: tuple[Any, ...], rules: None, input: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> ConvRoutine | None:
     """Lets a module's attributes stand for its geometry, which then need not be read on each call."""
-    kind, *settings = spelt
-    if weight is None or weight.ndim != kind._spatial + 2:
+    spatial, *settings = spelt
+    if weight is None or weight.ndim != spatial + 2:
         return None
     return routine_of(geometry_of(weight.shape, *settings), rules, input, weight, bias)
 
@@ -144,30 +144,27 @@ class Conv(Convolution):
         note_settings(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        # A module's attributes are slow to read. Those of an exact class are what its dictionaries hold.
-        if not is_dynamo_compiling() and type(self) in _EXACT and not (is_profiling() or in_function_mode()):
+        # Module.__getattr__ is slow, and needed only where something may have taken over from a parameter.
+        if not is_dynamo_compiling() and type(self) in _EXACT:
             own = self.__dict__
             parameters = own[PARAMETERS]
-            if (
-                own["rule"]
-                is own["input_rule"]
-                is own["weight_rule"]
-                is own["bias_rule"]
-                is own["queue"]
-                is None
-                and own["padding_mode"] == "zeros"
-                and ("weight" in parameters and "bias" in parameters)
-                and not ("weight" in own or "bias" in own or CONV_FORWARD in own or SAVE in own)
-            ):
-                settings = (type(self), own["stride"], own["padding"], own["dilation"], own["groups"])
-                output: Tensor | None = _core.eager_conv(
-                    ROUTINES, _routine_of, settings, None, input, parameters["weight"], parameters["bias"]
-                )
-                if output is not None:
-                    return output
+            if "weight" in parameters and "bias" in parameters and not ("weight" in own or "bias" in own):
+                return self._conv_forward(input, parameters["weight"], parameters["bias"])
         return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (
+            not (is_dynamo_compiling() or is_profiling() or in_function_mode() or self._convgrad_save)
+            and self.input_rule is self.weight_rule is self.bias_rule is self.queue is None
+            and self.__dict__["rule"] is None
+            and self.padding_mode == "zeros"
+        ):
+            settings = (self._spatial, self.stride, self.padding, self.dilation, self.groups)
+            output: Tensor | None = _core.eager_conv(
+                ROUTINES, _routine_of, settings, None, input, weight, bias
+            )
+            if output is not None:
+                return output
         input, padding = padded(self, input)
         return self._convolve(input, weight, bias, padding, 0)
 

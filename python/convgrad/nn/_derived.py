@@ -14,13 +14,28 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.compiler import is_compiling
 
-from convgrad._torch.private import NORM_BASES, ConvTransposeBase
+from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_function_mode
 from convgrad.nn._batch_norm import SyncBatchNorm
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
+from convgrad.nn._rebound import rebound
 from convgrad.nn._route import Route
-from convgrad.nn._scan import calling_methods, is_foreign, own_methods, reads_weights
-from convgrad.nn._settings import RULES, STEERED, checked_backward, has_rules, settings_of, update
+from convgrad.nn._scan import (
+    calling_methods,
+    calls_only_through_functional,
+    is_foreign,
+    own_methods,
+    reads_weights,
+)
+from convgrad.nn._settings import (
+    RULES,
+    STEERED,
+    checked_backward,
+    has_rules,
+    has_settings,
+    settings_of,
+    update,
+)
 
 _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
 
@@ -54,8 +69,12 @@ def new_derived(original: type) -> Any:
     return kind.__new__(kind)
 
 
-def _routed(method: Callable[..., Any], always: bool) -> Callable[..., Any]:
+def _routed(method: FunctionType, always: bool, is_simple: bool) -> Callable[..., Any]:
+    unrouted = rebound(method) if is_simple else None
+
     def routed(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if is_simple and not (is_compiling() or STEERED or in_function_mode() or has_settings(self)):
+            return unrouted(self, *arguments, **keywords)  # type: ignore[misc]
         if not (always or has_rules(self) or (is_compiling() and STEERED)):
             return method(self, *arguments, **keywords)
         with Route(settings_of(self), self):
@@ -76,7 +95,7 @@ def derived_class(kind: Any) -> type[nn.Module] | None:
         if issubclass(kind, theirs) and not issubclass(kind, Converted)
     ][:1]
     always = set(calling_methods(kind))
-    if "__init__" in always:  # any method may call what it picked
+    if picks := "__init__" in always:  # any method may call what it picked
         always = (always | set(own_methods(kind))) - {"__init__"}
     if issubclass(kind, NORM_BASES) and not bases and not issubclass(kind, Converted):
         always.add("forward")
@@ -88,7 +107,7 @@ def derived_class(kind: Any) -> type[nn.Module] | None:
     names = always | ({"forward"} if is_foreign(kind.forward) else set())
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     namespace: dict[str, Any] = {
-        name: _routed(method, name in always)
+        name: _routed(method, name in always, not picks and calls_only_through_functional(method, kind))
         for name, method in methods.items()
         if isinstance(method, FunctionType)
     }

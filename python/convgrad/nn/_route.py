@@ -83,7 +83,6 @@ _NORMS: dict[Any, Callable[..., Tensor]] = {
     torch.group_norm: _group_norm,
     torch.instance_norm: _in_atens_order(ours.instance_norm),
 }
-FUNCTIONS = (*_CONVOLUTIONS, *_NORMS)
 
 
 def _is_served(input: Any) -> bool:
@@ -91,6 +90,17 @@ def _is_served(input: Any) -> bool:
         return True  # and refused clearly
     plain = input.layout == torch.strided and not input.is_nested
     return plain and input.is_floating_point() and input.device.type in ("cpu", "cuda", "meta")
+
+
+def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        return (served if _is_served(args[0] if args else kwargs.get("input")) else function)(*args, **kwargs)
+
+    return call
+
+
+# What a route with no settings makes of each function.
+SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
 
 
 class Route(OwnMode):

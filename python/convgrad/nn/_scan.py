@@ -6,15 +6,15 @@ It reads their bytecode, and that of the functions that they name. Naming too ma
 import dis
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from convgrad.nn._route import FUNCTIONS
+from convgrad.nn._route import SERVED
 
-_NAMES = frozenset(each.__name__ for each in FUNCTIONS)
+_NAMES = frozenset(each.__name__ for each in SERVED)
 _MOST_DEPTH = 5
 
 
@@ -24,15 +24,19 @@ def is_foreign(thing: Any) -> bool:
     return (module or "").partition(".")[0] not in ("torch", "convgrad", "builtins")
 
 
-def _words(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """The names and strings that it loads, and whether each is an attribute of self."""
-    of_self = False
+def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, bool]]:
+    """The names and strings that it loads, and whether each is an attribute of self. The attributes of the
+    `opaque` globals are left out."""
+    of_self = is_hidden = False
     for each in dis.get_instructions(code):
         if isinstance(each.argval, CodeType):
-            yield from _words(each.argval)
+            yield from _words(each.argval, opaque)
+        elif is_hidden and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            pass
         elif each.opcode in dis.hasname or (isinstance(each.argval, str) and "getattr" in code.co_names):
             yield each.argval, of_self
         of_self = each.opname.startswith("LOAD_FAST") and each.argrepr.split(", ")[-1] == "self"
+        is_hidden = each.opname == "LOAD_GLOBAL" and each.argval in opaque
 
 
 def _named(function: FunctionType, words: list[tuple[str, bool]], owner: type) -> Iterator[Any]:
@@ -54,14 +58,14 @@ def _named(function: FunctionType, words: list[tuple[str, bool]], owner: type) -
     yield from (each for each in attributes if not isinstance(each, FunctionType))
 
 
-def _calls_one(thing: Any, owner: type, seen: set[int], depth: int = 0) -> bool:
+def _calls_one(thing: Any, owner: type, seen: set[int], depth: int = 0, opaque: Container[str] = ()) -> bool:
     if isinstance(thing, staticmethod | classmethod):
         thing = thing.__func__
     elif isinstance(thing, functools.partial):
         thing = thing.func
     elif callable(thing) and is_foreign(type(thing)) and not isinstance(thing, nn.Module | type):
         thing = type(thing).__call__
-    if any(thing is each for each in FUNCTIONS):
+    if any(thing is each for each in SERVED):
         return True
     if (
         not isinstance(thing, FunctionType)
@@ -71,7 +75,7 @@ def _calls_one(thing: Any, owner: type, seen: set[int], depth: int = 0) -> bool:
     ):
         return False
     seen.add(id(thing))
-    words = list(_words(thing.__code__))
+    words = list(_words(thing.__code__, opaque))
     computes_name = ("conv", False) in words and "getattr" in thing.__code__.co_names
     if computes_name or any(word in _NAMES and not of_self for word, of_self in words):
         return True
@@ -96,6 +100,26 @@ def own_methods(kind: type) -> list[str]:
 def calling_methods(kind: type) -> frozenset[str]:
     """`__init__` is among them if it may pick such a function for later."""
     return frozenset(name for name, method in _methods(kind) if _calls_one(method, kind, set()))
+
+
+def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
+    """Whether it spells each such call as `F.name`, with a global for torch.nn.functional, and leaves no
+    work to `super()`."""
+    names = {name for name in method.__code__.co_names if method.__globals__.get(name) is nn.functional}
+    return (
+        _calls_one(method, kind, set())
+        and not _calls_one(method, kind, set(), opaque=names)
+        and not any(word in ("super", "globals", method.__name__) for word, _ in _words(method.__code__))
+        and not _writes_globals(method.__code__)
+    )
+
+
+def _writes_globals(code: CodeType) -> bool:
+    return any(
+        each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
+        or (isinstance(each.argval, CodeType) and _writes_globals(each.argval))
+        for each in dis.get_instructions(code)
+    )
 
 
 @functools.cache

@@ -77,8 +77,17 @@ def settings_of(module: nn.Module) -> Backward:
     )
 
 
+def _has_any(module: nn.Module, names: tuple[str, ...]) -> bool:
+    own = _own(module)
+    return bool(own) and any(own.get(name) is not None for name in names)
+
+
+def has_settings(module: nn.Module) -> bool:
+    return SAVE in vars(module) or _has_any(module, STEERING)
+
+
 def has_rules(module: nn.Module) -> bool:
-    return any(_own(module).get(name) is not None for name in RULES)
+    return _has_any(module, RULES)
 
 
 def own_copy(rule: Any, module: nn.Module) -> Any:
