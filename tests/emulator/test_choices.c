@@ -26,6 +26,10 @@ static const choice choices[] = {
 
     {"input weight", BF16_LAST "c=256 k=256 groups=4 size=28x28 taps=1", 128, "!cudnn"},
 
+    /* Causal video layers, where most depth taps meet no plane. Its 3D kernels are no matrix products. */
+    {"input", "type=bf16 c=192 k=192 size=3x98x98 taps=3", 1, "dense"},
+    {"weight", "type=bf16 c=32 k=3 size=64x64x64 taps=1", 16, "dense"},
+
     /* Its best depthwise kernel is for float16 without a stride. */
     {"weight", DEPTHWISE "type=f16", 128, "cudnn"},
     {"weight", DEPTHWISE "type=f16 stride=2", 512, "dense"},

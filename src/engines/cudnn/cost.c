@@ -103,12 +103,13 @@ static bool rounds_beforehand(const cg_problem *problem, const cg_cudnn_layer *l
 }
 
 /* A pointwise layer is a matrix product in either layout, if its rows are aligned. Channels first, it is one
- * for each sample. */
+ * for each sample, but never in 3D. */
 static bool is_matrix_product(const cg_problem *problem, const cg_cudnn_layer *layer) {
     const int64_t pixels = cg_view_pixels(&problem->x.view);
     return cg_view_pixels(&problem->w) == 1 && problem->groups == 1 &&
            pixels == cg_view_pixels(&problem->y.view) &&
-           (layer->layout == CG_CHANNELS_LAST || pixels * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0);
+           (layer->layout == CG_CHANNELS_LAST ||
+            (layer->first_spatial > 0 && pixels * cg_dtype_bytes(layer->dtype) % VECTOR_BYTES == 0));
 }
 
 static bool multiplies_by_sample(const cg_problem *problem, const cg_cudnn_layer *layer) {

@@ -74,9 +74,25 @@ static double memory_bytes(const cg_image_tiling *t, const cg_image_layer *layer
            (t->out_vector == 1 ? single_store_bytes(t, layer) : 0);
 }
 
+/* Of the pairs of a result's plane and a depth tap, those that meet a plane of the operand. */
+static double share_of_depth_taps(const cg_image_tiling *t, const cg_image_layer *layer) {
+    const cg_problem *problem = layer->problem;
+    const int64_t taps = problem->w.shape[CG_D], stride = problem->stride[0];
+    if (t->thin)
+        return 1;
+    int64_t pairs = 0;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        const int64_t first = tap * problem->dilation[0] - problem->pad[0]; /* in x, for y's first plane */
+        const int64_t begin = cg_max(cg_ceil_div(-first, stride), 0);
+        const int64_t end =
+            cg_min(cg_ceil_div(problem->x.view.shape[CG_D] - first, stride), problem->y.view.shape[CG_D]);
+        pairs += cg_max(end - begin, 0);
+    }
+    return (double)pairs / ((double)taps * (double)layer->out->shape[CG_D]);
+}
+
 bool cg_image_tiling_share(cg_image_tiling *t, const cg_image_layer *layer) {
     CG_FITTED(PACKED_BYTES, 5); /* the traffic that a byte of packed weights is worth */
-    const cg_problem *problem = layer->problem;
     t->row_tiles = cg_ceil_div(layer->rows.positions, (int64_t)t->tile_h * t->row_step) * t->row_step;
     t->column_tiles = cg_ceil_div(layer->columns.positions, t->tile_w);
     const double pixel_tiles = (double)(layer->out->shape[CG_N] * layer->out->shape[CG_D]) *
@@ -91,8 +107,8 @@ bool cg_image_tiling_share(cg_image_tiling *t, const cg_image_layer *layer) {
     cg_stage_work work;
     const int64_t channels =
         cg_expected_channels(&layer->in->selections[CG_C], t->bundle_groups * layer->group_in);
-    const double stages = tile_stages * (double)cg_ceil_div(channels, t->chunk_channels) / (double)t->chunks /
-                          (layer->backward ? (double)problem->stride[0] : 1);
+    const double stages = tile_stages * (double)cg_ceil_div(channels, t->chunk_channels) / (double)t->chunks *
+                          share_of_depth_taps(t, layer);
     const double tile = tile_cycles(t, layer, stages, &work), cards = layer->gpu->multiprocessors;
     t->seconds = INFINITY;
     /* More than one wave of blocks pays only where a single one would leave multiprocessors idle. */

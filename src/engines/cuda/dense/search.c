@@ -72,6 +72,8 @@ static void round_image(cg_problem *problem) {
     for (int axis = CG_D; axis < CG_AXES; axis++) {
         if (y[axis] <= MOST_EXACT)
             continue;
+        if (problem->op == CG_OP_DATA) /* its tiles cover x, which is the longer where there is no padding */
+            y[axis] = cg_ceil_div(x[axis], problem->stride[axis - CG_D]);
         if (y[axis] <= MOST_STEPPED)
             y[axis] = cg_round_up(y[axis], EXTENT_STEP);
         else
