@@ -35,7 +35,7 @@ static const int PATCHES[2][CG_MAX_SPATIAL][4][CG_MAX_SPATIAL] = {
 
 static const int PART_BUDGETS[] = {100, 64}; /* the most values of a part */
 static const int PIXEL_BYTES[] = {64, 96, 128, 32, 16};
-static const int ALLOWANCES[] = {64, 80, 96, 128, 168, 255}; /* each the most for some number of warps */
+static const int ALLOWANCES[] = {64, 72, 80, 96, 128, 168, 255}; /* each the most for some number of warps */
 
 /* ---- What is served ---- */
 
@@ -206,9 +206,9 @@ static bool allow_registers(const cg_problem *problem, cg_depthwise_config *conf
         return false;
     int patch = cg_config_patch_values(config);
     const int row = config->vector * (int)cg_min(cg_axis_window(w), w->patch * w->taps);
-    if (cg_problem_fuses_x(problem))
+    if (cg_problem_fuses_x(problem)) /* x's patch is held beside the result's if several rows meet it */
         return cg_config_parts(config) == 1 &&
-               allow(config, 2 * (cg_config_part_values(config) + patch) + row);
+               allow(config, 2 * cg_config_part_values(config) + (config->rank > 1 ? 2 : 1) * patch + row);
     if (problem->op == CG_OP_WEIGHT) /* a row of y is held only while the taps pass over it */
         patch = patch / h->patch *
                 (int)cg_min(h->patch, d->part > 1 ? h->patch : (h->part - 1) * h->dilation / h->down + 1);

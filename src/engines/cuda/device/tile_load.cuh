@@ -112,14 +112,22 @@ template <class Box, int THREADS> struct box_loader {
 
     METHOD void copy_vectors(char *box, int thread, int along) const {
         constexpr int UNROLL = ITEM_LINES < 8 ? 8 / ITEM_LINES : 1;
+        /* Short of registers elsewhere in the kernel, the compiler would work out each address from scratch.
+         */
+        constexpr bool EVENLY_SPACED = Box::PARTS == 1 && !Box::GATHERS;
+        const tile_array &array = source.array;
+        const int64_t spacing = GROUPS * (Box::ALONG_CHANNELS ? array.column_stride : array.channel_stride);
+        const element *next = (const element *)array.data + start_of(item_at(thread, along, 0), array);
 #pragma unroll UNROLL
         for (int nth = 0; nth < ITEMS; nth++) {
             const item it = item_at(thread, along, nth);
-            const element *from = (const element *)source.array.data + start_of(it, source.array);
+            const element *from =
+                EVENLY_SPACED ? settled(next) : (const element *)array.data + start_of(it, array);
+            next = from + spacing;
             if (it.wanted)
                 for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
-                    copy_async<COPY_BYTES>(shared_address(box) + offset,
-                                           from + step(source.array, planes, rows), inside);
+                    copy_async<COPY_BYTES>(shared_address(box) + offset, from + step(array, planes, rows),
+                                           inside);
                 });
         }
     }

@@ -68,7 +68,10 @@ DEVICE void add_terms(const cg_reduce_args &args, index_t job, int split, team s
         sums[k] = (sum)totals[k];
 }
 
-extern "C" __global__ void __launch_bounds__(CG_REDUCE_THREADS)
+/* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
+constexpr int RESIDENT_BLOCKS = !RECOMPUTES ? 0 : (ACROSS || EDIT || SELECTS ? 3 : 6);
+
+extern "C" __global__ void __launch_bounds__(CG_REDUCE_THREADS, RESIDENT_BLOCKS)
     reduce(const __grid_constant__ cg_reduce_args args) {
     const team self = team::of(args.teams, args.team, !ACROSS);
     const int blocks = gridDim.x / args.result.splits, split = blockIdx.x / blocks;

@@ -1,7 +1,7 @@
 #include "engines/cuda/reduce/split_k.cuh"
 
 /* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
-constexpr int RESIDENT_BLOCKS = 4;
+constexpr int RESIDENT_BLOCKS = 8;
 
 /* Deals the block's `count` totals out to its warps, as the first threads hold them all. */
 DEVICE double dealt_and_made_exact(const cg_adder_args &both, int64_t first, int count, double total) {
