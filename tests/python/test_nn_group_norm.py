@@ -271,3 +271,11 @@ def test_pytorchs_conversion_to_sync_batch_norm_keeps_the_activation():
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert all(isinstance(each, nn.SyncBatchNorm) for each in model)
     assert_close(model(x), expected)
+
+
+def test_a_checkpoint_moves_an_instance_norms_running_statistics_as_in_pytorch():
+    norms = twins(nn.InstanceNorm1d(4, affine=True, track_running_stats=True))
+    x = torch.randn(2, 4, 9, requires_grad=True)
+    for each in norms:
+        torch.utils.checkpoint.checkpoint(each, x, use_reentrant=False).sum().backward()
+    assert_close(norms[1].running_var, norms[0].running_var)

@@ -289,3 +289,14 @@ def test_convert_sync_batchnorm_converts_or_names_each():
     assert [isinstance(each, convgrad.nn.SyncBatchNorm) for each in model] == [True, True, False]
     assert model[0].process_group is model[1].process_group is group
     assert_close(model(x), expected)
+
+
+def test_running_statistics_that_want_a_gradient_get_it():
+    x, mean, variance = (
+        torch.rand(size, dtype=torch.float64).add_(1).requires_grad_() for size in ((4, 3), 3, 3)
+    )
+    assert torch.autograd.gradcheck(functional.batch_norm, (x, mean, variance), check_forward_ad=True)
+    assert_close(
+        torch.func.grad(lambda mean: functional.batch_norm(x, mean, variance).sum())(mean),
+        -4 * (variance + 1e-5).rsqrt(),
+    )

@@ -223,3 +223,17 @@ def test_the_queue_may_run_on_another_stream():
         torch.cuda.synchronize()
         assert (layer.weight.grad == 2**18).all()
         del reused
+
+
+def test_hooks_see_the_whole_gradient_of_a_weight_that_the_loss_also_uses():
+    queue, seen = WeightGradientQueue(), []
+    layer = convert(nn.Conv1d(1, 1, 1, bias=False), queue=queue)
+    layer.weight.register_hook(lambda grad: grad.clamp(max=1.5))
+    layer.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.item()))
+    for penalty in (1, 0, 1):
+        layer.zero_grad()
+        loss = layer(torch.ones(1, 1, 1)).sum()
+        (loss + layer.weight.sum() if penalty else loss).backward()
+        assert len(queue) == 1 - penalty
+        queue.run()
+    assert seen == [1.5, 1, 1.5]

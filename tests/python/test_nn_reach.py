@@ -415,10 +415,147 @@ def test_a_method_is_served_and_keeps_its_globals(kind, count, monkeypatch):
     assert _steps_of(output) == ["_ConvolutionBackward"] * count
 
 
-def test_a_simple_method_needs_a_mode_only_for_its_settings():
+def test_a_simple_method_needs_a_mode_only_for_its_settings(monkeypatch):
+    monkeypatch.setattr(convgrad.nn._derived, "STEERED", {})
     layer, x = convert(Scaled(4, 4, 3)), torch.randn(2, 4, 9)
     layer(x)
-    assert layer.modes == bool(convgrad.nn._settings.STEERED)
+    assert layer.modes == 0
     convert(layer, weight_rule=lambda grad: grad * 0)(x).sum().backward()
     assert layer.modes == 1
     assert not layer.weight.grad.any()
+
+
+def _zero(grad):
+    return grad * 0
+
+
+def _has_no_gradient(model, weight):
+    model.zero_grad()
+    model(torch.randn(2, 4, 9)).sum().backward()
+    return not weight.grad.any()
+
+
+class Functional(nn.Module):
+    def __init__(self, op=None):
+        super().__init__()
+        self.op, self.weight = op, nn.Parameter(torch.randn(4, 4, 3))
+
+
+class Compares(Functional):
+    def forward(self, x):
+        return self.op(x, self.weight.transpose(0, 1) if self.op is F.conv_transpose1d else self.weight)
+
+
+class Remembers(Functional):
+    def forward(self, x):
+        self.op = self.op or F.conv1d
+        return self.op(x, self.weight)
+
+
+class Holds(Functional):
+    def forward(self, x):
+        return getattr(self.op, "apply", self.op)(x, self.weight)
+
+
+class Helper:
+    def apply(self, x, weight):
+        return F.conv1d(x, weight)
+
+
+class NamesMethod(Functional):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.ConvTranspose1d(4, 4, 3)
+        self.weight = self.layer.weight
+
+    def forward(self, x):
+        return nn.ConvTranspose1d.forward(self.layer, x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(Compares, F.conv_transpose1d),
+        Remembers,
+        partial(Holds, F.conv1d),
+        partial(Holds, Helper()),
+        NamesMethod,
+    ],
+)
+def test_a_function_that_is_handled_as_a_value_is_served(make):
+    (theirs, ours), x = twins(make()), torch.randn(2, 4, 9)
+    assert_close(ours(x), theirs(x))
+    assert coverage(ours, x).conv_share == 1
+    copied = pickle.loads(pickle.dumps(convert(ours, weight_rule=_zero)))
+    assert _has_no_gradient(ours, ours.weight)
+    assert _has_no_gradient(copied, copied.weight)
+
+
+def test_a_rule_follows_the_weight_of_a_module_that_convolves_by_itself():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Remembers()
+
+        def forward(self, x):
+            return F.conv_transpose1d(self.encoder(x), self.encoder.weight)
+
+    model = convert(Tied(), weight_rule=_zero, where=lambda name, _: name == "encoder")
+    for each in (model, copy.deepcopy(model)):
+        assert _has_no_gradient(each, each.encoder.weight)
+
+
+def test_a_patched_class_runs_the_patch(monkeypatch):
+    (theirs, ours), x = twins(Scaled(4, 4, 3)), torch.randn(2, 4, 9)
+    monkeypatch.setattr(Scaled, "forward", lambda self, x: F.conv1d(x, 3 * self.weight))
+    assert_close(ours(x), theirs(x))
+    assert _has_no_gradient(convert(ours, weight_rule=_zero), ours.weight)
+
+    monkeypatch.setattr(nn.Conv1d, "_conv_forward", lambda _, x, weight, bias: F.conv1d(x, 3 * weight))
+    theirs, ours = twins(nn.Conv1d(4, 4, 3))
+    assert_close(ours(x), theirs(x))
+    with pytest.raises(ValueError, match="has been replaced"):
+        convert(ours, weight_rule=_zero)
+
+
+@pytest.mark.parametrize("kind", [Same, Standardized])
+def test_a_checkpointed_subclass_compiles_whole(kind, monkeypatch):
+    monkeypatch.setattr(convgrad.nn._derived, "STEERED", {})  # other tests' layers with rules may be alive
+    (theirs, ours), x = twins(kind(4, 4, 3)), torch.randn(2, 4, 9)
+    torch.compiler.reset()
+    run = torch.compile(
+        lambda x: checkpoint(ours, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    run(x).sum().backward()
+    theirs(x).sum().backward()
+    assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+def test_coverage_takes_an_inner_gradient_and_restores_rebound_buffers():
+    class Penalty(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(4, 4, 1)
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, x):
+            self.count = self.count + 1
+            torch.conv_tbc(x.detach(), torch.ones(1, 9, 2), torch.zeros(2))
+            return torch.autograd.grad(self.conv(x).square().sum(), x, create_graph=True)[0]
+
+    model = convert(Penalty())
+    assert list(coverage(model, torch.randn(2, 4, 9, requires_grad=True)).missed) == [""]
+    assert model.count == 0
+
+
+def test_a_reverted_model_exports_to_onnx():
+    pytest.importorskip("onnxscript")
+    from onnx.reference import ReferenceEvaluator
+
+    model, x = (
+        nn.Sequential(Same(4, 4, 3), nn.BatchNorm1d(4), nn.Conv1d(4, 2, 3)).eval(),
+        torch.randn(2, 4, 9),
+    )
+    expected = convert(model)(x).detach()
+    program = torch.onnx.export(revert(model), (x,), input_names=["x"], verbose=False).model_proto
+    assert_close(torch.from_numpy(ReferenceEvaluator(program).run(None, {"x": x.numpy()})[0]), expected)

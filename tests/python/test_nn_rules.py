@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.testing import assert_close
 
 import convgrad as cg
@@ -194,3 +196,29 @@ def test_a_wrapped_forward_keeps_its_rule_or_fails(kind):
 def test_a_batch_norm_takes_no_rule(name):
     with pytest.raises(AttributeError, match="only a convolution takes it"):
         setattr(convert(nn.BatchNorm1d(2)), name, twice)
+
+
+def _unit_with_rule():
+    layer = nn.Conv1d(1, 1, 1, bias=False)
+    return convert(layer, weight_rule=lambda grad: 2 * grad), torch.ones(1, 1, 1)
+
+
+def test_a_rule_is_refused_where_another_derivative_would_take_its_place():
+    layer, x = _unit_with_rule()
+    with pytest.raises(RuntimeError, match="lose its rule"):
+        call_for_per_sample_grads(layer)(x)
+    with pytest.raises(RuntimeError, match="lost its rule"):
+        make_fx(layer)(x)(x).sum().backward()
+    assert make_fx(lambda x: torch.autograd.grad(layer(x).sum(), layer.weight)[0])(x)(x).item() == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_rule_is_refused_for_a_scripted_function():
+    scripted = torch.jit.trace(nn.functional.conv1d, (torch.ones(1, 1, 1), torch.ones(1, 1, 1)))
+
+    class Scripted(nn.Conv1d):
+        def forward(self, x):
+            return scripted(x, self.weight)
+
+    with pytest.raises(ValueError, match="TorchScript function"):
+        convert(Scripted(1, 1, 1), weight_rule=lambda grad: grad)

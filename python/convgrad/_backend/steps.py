@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgrad._torch import conv, norm_calls, private
+from convgrad._torch import conv, norm_calls, norm_saving, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
 from convgrad._torch.norm_formulas import Vector, sum_dtype
@@ -77,7 +77,7 @@ def _shift_by(input_bias: Tensor, weight: Vector, running_var: Vector, training:
     """What a bias of the input adds to the output. Its own statistics cancel it, unless it is not finite."""
     if training or running_var is None:
         return input_bias * 0
-    shift = input_bias * (running_var.detach().to(input_bias.dtype) + eps).rsqrt()
+    shift = input_bias * (running_var.to(input_bias.dtype) + eps).rsqrt()
     return shift if weight is None else shift * weight
 
 
@@ -105,6 +105,8 @@ def norm(
         weight = None if weight is None else weight.to(input_bias.dtype)
         shift = _shift_by(input_bias, weight, running_var, training, eps)
         bias = shift if bias is None else bias + shift
+    if residual is not None and activation == "relu":
+        bits = bits or norm_saving.WHOLE
     statistics = (running_mean, running_var, weight, bias, training, momentum, eps)
     if kind == "group":
         wide = dtype != input.dtype

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from convgrad import _core
-from convgrad._torch import edits, packing
+from convgrad._torch import edits, packing, private
 from convgrad._torch.geometry import SCHEMA, Geometry, Size
 from convgrad._torch.modes import are_plain, in_transform, is_batched, need_graph
 from convgrad._torch.operation import Axes, Operation, Tensors, mapped_first, merge
-from convgrad._torch.outline import Outline, Outlines, is_channels_last, recipe_of
+from convgrad._torch.outline import Outline, Outlines, is_channels_last, outline_of, recipe_of
 from convgrad._torch.rules import LAYER, GradOutput, Rules
 
 INPUT, WEIGHT, OUTPUT, BIAS = range(4)
@@ -167,6 +167,21 @@ class WeightGradient(Pass):
         return SampleGradients(self.geometry, self.size).dispatch(input.flatten(0, 1), grad_output), 0
 
 
+class WithoutRule(Operation):
+    """A copy that marks a layer's output in a traced graph, whose own derivative would know of no rule."""
+
+    name, positions, schema = "without_rule", (0,), "(Tensor output) -> Tensor"
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        return [outline_of(tensors[0])]
+
+    def run(self, *tensors: Any) -> Any:
+        return outline_of(tensors[0]).empty(tensors[0]).copy_(tensors[0])
+
+    def gradients(self, saved: Tensors, wanted: Outlines, *grads: Any) -> Tensors:
+        raise RuntimeError("a convolution lost its rule when it was traced; trace its backward pass with it")
+
+
 class Forward(Pass):
     name, slot, positions = "conv", OUTPUT, (0, 1, None, 2)
     schema = (
@@ -180,6 +195,11 @@ class Forward(Pass):
 
     def arguments(self, *tensors: Any) -> Sequence[Any]:
         return tensors[INPUT], tensors[WEIGHT], tensors[BIAS], *self.geometry, self.channels_last, self.bits
+
+    def dispatch(self, *tensors: Any) -> Any:
+        output = super().dispatch(*tensors)
+        is_traced = self.rules is not None and not torch.compiler.is_compiling() and private.in_make_fx()
+        return WithoutRule().dispatch(output) if is_traced else output
 
     def shrink(self, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
         if not self.bits or saved[INPUT] is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from convgrad import _core
 from convgrad._torch import norm, private
 from convgrad._torch.eager import NO_GRADIENTS, Recorded, profiled, wanted_of
+from convgrad._torch.modes import need_graph
 from convgrad._torch.norm_formulas import Kind
 from convgrad._torch.outline import Outlines, Recipe, recipe_of
 
@@ -33,7 +34,7 @@ profiled_group_norm = profiled("convgrad::group_norm", _core.eager_norm)
 
 def routine_of(kind: Kind, *arguments: Any) -> NormRoutine | None:
     input, sources = arguments[0], arguments[:4]
-    if not 2 <= input.ndim <= norm.MOST_AXES:
+    if not 2 <= input.ndim <= norm.MOST_AXES or need_graph(*arguments[4:6]):
         return None
     forward, wanted = norm.forward_of(kind, *arguments[-2:]), wanted_of(sources)
     return NormRoutine(

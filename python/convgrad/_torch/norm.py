@@ -41,8 +41,8 @@ def fixed_statistics(
     like: Tensor, running_mean: Tensor, running_var: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     dtype = sum_dtype(like)
-    invstd = formulas.inverse_deviation(running_var.detach().to(dtype), eps, like)
-    return running_mean.detach().to(dtype, copy=True), invstd
+    invstd = formulas.inverse_deviation(running_var.to(dtype), eps, like)
+    return running_mean.to(dtype, copy=True), invstd
 
 
 def own_statistics(input: Tensor, eps: float, groups: int = 0) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,6 +107,8 @@ class Forward(Operation):
         return *wanted[:3], wanted[3] if self._recomputed().activation else None
 
     def gradients(self, saved: Tensors, wanted: Outlines, *grads: Any) -> Tensors:
+        if any(wanted[4:6]):
+            raise RuntimeError(f"convgrad::{self.name} has no derivative by the running statistics")
         kind = self._recomputed()
         grad = grads[0] if kind.activation == self.kind.activation else saved[-2]
         backward = Backward(kind, [each is not None for each in self.computed(wanted)])

@@ -14,7 +14,7 @@ from convgrad._torch import activations, keepers, norm, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.eager_norm import ROUTINES, profiled_batch_norm, profiled_group_norm, routine_of
-from convgrad._torch.modes import dispatches_itself
+from convgrad._torch.modes import dispatches_itself, in_transform, need_graph
 from convgrad._torch.norm_formulas import Kind, Vector, moved, output_dtype
 from convgrad._torch.packing import RECTIFIERS
 
@@ -148,6 +148,9 @@ def _normalize(
             _move_running(
                 running_mean, running_var, statistics[0], variance, input.numel() // input.shape[1], momentum
             )
+    elif not kind.training and (need_graph(running_mean, running_var) or in_transform()):
+        forward = norm.forward_of(kind, 0.0, eps)
+        return forward.transformed(input, weight, bias, residual, running_mean, running_var, batches)
     else:
         running = [
             each.detach() if each is not None and each.requires_grad else each
@@ -232,6 +235,8 @@ def instance_norm(
     kind, residual = _kind_of(True, max(operator.index(input.shape[1]), 1), activation, input, residual, bits)
     if running_mean is not None or running_var is not None:
         check_arguments(kind, input, weight, bias, running_mean, running_var, momentum, eps)
+    output: Tensor = _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]
+    # Last, as a checkpoint that repeats the call stops once it has what is saved.
     if running_mean is not None and running_var is not None and input.numel() > 0:
         if private.in_functorch():  # where only PyTorch's own operator may write to a buffer
             torch.instance_norm(
@@ -240,4 +245,4 @@ def instance_norm(
         else:
             mean, _, variance = norm.own_statistics(input, eps, kind.groups)
             _move_running(running_mean, running_var, mean.mean(0), variance.mean(0), pixels, momentum)
-    return _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]  # type: ignore[no-any-return]
+    return output

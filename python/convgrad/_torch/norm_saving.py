@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from convgrad._torch import activations, packing
 from convgrad._torch import norm_formulas as formulas
-from convgrad._torch import packing
 from convgrad._torch.norm_formulas import Kind
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outline, is_channels_last
@@ -15,6 +15,10 @@ from convgrad._torch.outline import Outline, is_channels_last
 # The input's gradient holds each element's rounding error squared, divided by the size of its set. That is a
 # bias, so smaller sets are kept whole.
 LEAST_SET = 128
+
+# In place of a count of bits, for a norm with a ReLU: it keeps its input and its output as they are. The
+# ReLU's derivative is then PyTorch's operation, which a compiler fuses with whatever adds up grad_output.
+WHOLE = -1
 
 
 class Note(NamedTuple):
@@ -43,6 +47,8 @@ def shrink(kind: Kind, saved: Tensors, output: Tensor, statistics: Tensor) -> tu
     mean, invstd = statistics[0], statistics[1]
     kept, outline, dtype = [input, weight, *[None] * (len(saved) - 2)], None, None
     of_derivative: Any = None
+    if kind.bits == WHOLE:
+        return [*kept, output], Note(None, None, None)
     if input is not None and input.numel() >= LEAST_SET * mean.numel() > 0:
         dtype = input.dtype if _blocks_span_sets(kind, input) else None
         values = input if dtype is None else _mapped(kind, input, invstd, -mean * invstd)
@@ -60,7 +66,9 @@ def shrink(kind: Kind, saved: Tensors, output: Tensor, statistics: Tensor) -> tu
 def restore(kind: Kind, kept: Tensors, note: Note, grad: Tensor) -> Tensors:
     """The derivative's place then holds grad_output as it has passed the activation."""
     saved = list(kept)
-    if kind.activation in packing.RECTIFIERS:
+    if kind.bits == WHOLE:
+        saved[-2] = activations.backward("relu", 0.0, kept[-2], grad)
+    elif kind.activation in packing.RECTIFIERS:
         slope = kind.slope if kind.activation == "leaky_relu" else 0.0
         saved[-2] = grad = packing.ApplyMask(note.derivative, slope)(grad, kept[-2])
     elif kind.activation:

@@ -38,6 +38,10 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
@@ -111,6 +115,14 @@ def constant(function: FunctionT) -> FunctionT:
     """torch.compiler.assume_constant_result, without its import of the compiler, which takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant
+def in_traced_subgraph() -> bool:
+    """Whether the compiler is within the likes of a checkpoint, where it can enter no torch function mode."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
 def wrap_calls(operator: Any, wrapper: Callable[..., Any]) -> None:

@@ -155,8 +155,8 @@ class Conv(Convolution):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if (
             not (is_dynamo_compiling() or is_profiling() or in_function_mode() or self._convgrad_save)
-            and self.input_rule is self.weight_rule is self.bias_rule is self.queue is None
-            and self.__dict__["rule"] is None
+            and self.input_rule is self.weight_rule is self.bias_rule is None
+            and self.__dict__["rule"] is self.queue is None
             and self.padding_mode == "zeros"
         ):
             settings = (self._spatial, self.stride, self.padding, self.dilation, self.groups)

@@ -1,6 +1,5 @@
 """Switches an existing model over, and back."""
 
-import re
 import warnings
 from collections.abc import Callable
 from typing import Unpack, cast
@@ -11,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from convgrad._torch.packing import restart_noise
-from convgrad._torch.private import NORM_BASES, ConvBase, InstanceNormBase
+from convgrad._torch.private import CONV_FORWARD, NORM_BASES, ConvBase, InstanceNormBase
 from convgrad.nn import _conv, _settings
 from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
 from convgrad.nn._classes import original_class, switch_class
@@ -20,24 +19,47 @@ from convgrad.nn._derived import Derived, derived_class
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
-from convgrad.nn._scan import calling_methods, forbids_subclass, holds_caller, reads_weights
+from convgrad.nn._scan import (
+    OPERATOR,
+    calling_methods,
+    calls_script,
+    forbids_subclass,
+    holds_caller,
+    is_foreign,
+    reads_weights,
+)
 from convgrad.nn.functional import Backward
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = _conv.CONVOLUTIONS | BATCH_NORMS | GROUP_NORMS
 _ORIGINALS = {ours: theirs for theirs, ours in (_REPLACEMENTS | KEEPERS).items()}
 _LAYERS = (ConvBase, *NORM_BASES)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_OPERATOR = re.compile(r"\b(aten|convgrad)(::|\.)_?conv(olution|_transpose\dd|\dd)?\b")
 
 Where = Callable[[str, nn.Module], object]
 
 
+def _holds_caller(module: nn.Module) -> bool:
+    return is_foreign(original_class(module)) and holds_caller(module)
+
+
+def _calls(module: nn.Module) -> bool:
+    """Whether its own code calls PyTorch's functions."""
+    kind: type = original_class(module)
+    return bool(calling_methods(kind) - {"__init__"}) or _holds_caller(module)
+
+
 def _has_calls(module: nn.Module) -> bool:
-    """Whether it is a layer, or its own code calls PyTorch's functions."""
-    if isinstance(module, tuple(_REPLACEMENTS)):
-        return True
-    methods = calling_methods(parametrize.type_before_parametrizations(module))
-    return holds_caller(module) if methods == {"__init__"} else bool(methods)
+    """Whether it is a layer, or does so."""
+    return isinstance(module, tuple(_REPLACEMENTS)) or _calls(module)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """Whether a method of PyTorch's that convgrad's class would override is no longer PyTorch's."""
+    bases = [each for each in type(module).__mro__ if not is_foreign(each) and each is not nn.Module]
+    methods = [vars(base)[name] for base in bases for name in ("forward", CONV_FORWARD) if name in vars(base)]
+    return any(
+        not getattr(each, "__globals__", {}).get("__name__", "").startswith("torch.") for each in methods
+    )
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -53,6 +75,10 @@ def obstacle(module: nn.Module) -> str | None:
     if not isinstance(module, Converted):
         if isinstance(module, ConvBase) and any(hasattr(module, name) for name in _settings.STEERING):
             return "it has an attribute with the name of one of convert's keywords"
+        if isinstance(module, _LAYERS) and _is_patched(module):
+            return "a method of PyTorch's class has been replaced"
+        if calls_script(cast("type", original_class(module))):
+            return "it convolves in a TorchScript function"
         if _has_calls(module) and forbids_subclass(cast("type", type(module))):
             return "it calls super(type(self), self), which no derived class could"
         if "forward" in vars(module) and _has_calls(module) and not isinstance(module, _LAYERS):
@@ -63,8 +89,7 @@ def obstacle(module: nn.Module) -> str | None:
 
 def _is_caller(module: nn.Module) -> bool:
     """Whether it is no layer, but its own code calls PyTorch's functions."""
-    kind: type = original_class(module)
-    return not isinstance(module, _LAYERS) and bool(calling_methods(kind))
+    return not isinstance(module, _LAYERS) and _calls(module)
 
 
 def _may_hand_on_weights(parent: nn.Module) -> bool:
@@ -82,11 +107,9 @@ def _replacement(module: nn.Module) -> type[nn.Module] | None:
     kind = parametrize.type_before_parametrizations(module)
     if isinstance(module, Derived) or obstacle(module):
         return None
-    if calling_methods(kind) and not _has_calls(module):
-        return None
     if not (isinstance(module, _LAYERS) or _is_caller(module) or _may_hand_on_weights(module)):
         return None
-    return _REPLACEMENTS.get(kind) or derived_class(kind)
+    return _REPLACEMENTS.get(kind) or derived_class(kind, not calling_methods(kind) and _holds_caller(module))
 
 
 def would_convert(module: nn.Module) -> bool:
@@ -98,9 +121,9 @@ def _convolves_unconverted(module: nn.Module) -> bool:
     if isinstance(module, ConvBase):
         return not isinstance(module, _conv.Convolution) and not would_convert(module)
     if isinstance(module, torch.jit.ScriptModule):
-        return bool(_OPERATOR.search(str(getattr(module, "inlined_graph", ""))))
+        return bool(OPERATOR.search(str(getattr(module, "inlined_graph", ""))))
     if isinstance(graph := getattr(module, "graph", None), torch.fx.Graph):  # such as an exported program's
-        return any(_OPERATOR.match(str(node.target)) for node in graph.nodes if node.op == "call_function")
+        return any(OPERATOR.match(str(node.target)) for node in graph.nodes if node.op == "call_function")
     is_caller = _has_calls(module) and not isinstance(module, (Converted, *NORM_BASES))
     return is_caller and obstacle(module) is not None
 
@@ -210,6 +233,8 @@ def convert(model: ModuleT, *, where: Where | None = None, **backward: Unpack[Ba
             vars(module)[_settings.NAME] = name
         if isinstance(module, _conv.Convolution):
             _conv.note_settings(module)
+        else:
+            _settings.note_steered(module)
     return model
 
 

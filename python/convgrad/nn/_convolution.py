@@ -75,6 +75,12 @@ def _show_to_overrides(
 ) -> Tensor:
     """An override may pass the call on in any spelling that PyTorch's function takes."""
 
+    served = []
+
+    def serve(*operands: Any) -> Tensor:
+        served.append(torch.is_grad_enabled())
+        return _compute(spatial, *operands, *steering)
+
     def plain(
         input: Tensor,
         weight: Tensor,
@@ -84,9 +90,7 @@ def _show_to_overrides(
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor:
-        return _compute(
-            spatial, input, weight, bias, (stride, padding, dilation, groups, False, 0), *steering
-        )
+        return serve(input, weight, bias, (stride, padding, dilation, groups, False, 0))
 
     def transposed(
         input: Tensor,
@@ -98,16 +102,21 @@ def _show_to_overrides(
         groups: int = 1,
         dilation: Any = 1,
     ) -> Tensor:
-        settings = (stride, padding, dilation, groups, True, output_padding)
-        return _compute(spatial, input, weight, bias, settings, *steering)
+        return serve(input, weight, bias, (stride, padding, dilation, groups, True, output_padding))
 
     check_traceable(input)
     _, padding, _, _, is_transposed, _ = settings
     compute: Any = transposed if is_transposed else plain
     arguments = (input, weight, bias, *_pytorchs_arguments(settings))
     if _pytorch_takes(padding, is_transposed):
-        return overrides.call_as(_PYTORCHS[is_transposed][spatial - 1], compute, arguments)
-    return overrides.call_as_itself(compute, arguments)
+        output = overrides.call_as(_PYTORCHS[is_transposed][spatial - 1], compute, arguments)
+    else:
+        output = overrides.call_as_itself(compute, arguments)
+    if not any(served) and steering[0] is not None and getattr(output, "requires_grad", False):
+        raise RuntimeError(
+            "a convolution would lose its rule, as a tensor subclass or a mode has replaced the call"
+        )
+    return output
 
 
 def _compute(

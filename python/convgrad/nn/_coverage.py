@@ -13,6 +13,7 @@ from convgrad._torch import private
 from convgrad.nn._convert import obstacle, would_convert
 
 _CONVOLUTIONS = {"convgrad::conv", "aten::convolution", "aten::_convolution"}
+_OTHER_CONVOLUTIONS = ("aten::conv_tbc", "aten::mkldnn_convolution", "quantized::conv")
 _NORMS = (
     "batch_norm",
     "batch_norm_apply",
@@ -94,7 +95,9 @@ class Coverage:
 def _reason(module: nn.Module) -> str:
     if would_convert(module):
         return "it has not been converted"
-    return obstacle(module) or "convert cannot see or serve this call; try it within convgrad.nn.route()"
+    return (
+        obstacle(module) or "convert cannot see or serve this call; enter convgrad.nn.route() right around it"
+    )
 
 
 class _Counter(private.DispatchMode):  # type: ignore[no-untyped-call]
@@ -106,12 +109,11 @@ class _Counter(private.DispatchMode):  # type: ignore[no-untyped-call]
         own = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
         self.seen = weakref.WeakSet(each.untyped_storage() for each in own if each.layout == torch.strided)
 
-    def keep(self, tensor: Tensor) -> Tensor | None:
-        """Holds only codes, which a later layer may share, so that this takes little memory."""
+    def keep(self, tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in self.seen:
             self.seen.add(storage)
             self.kept[self.running[-1][0]] += storage.nbytes()
-        return tensor if tensor.dtype == torch.uint8 else None
+        return tensor.detach()
 
     def _count(self, kind: str, ours: bool, work: int) -> None:
         name, module = self.running[-1]
@@ -128,6 +130,10 @@ class _Counter(private.DispatchMode):  # type: ignore[no-untyped-call]
                 args[0] if args[8 if ours else 6] else result
             )  # the one that a transposed filter slides over
             self._count("conv", ours, 2 * image.numel() * math.prod(args[1].shape[1:]))
+        elif name.startswith(_OTHER_CONVOLUTIONS) and isinstance(
+            result, Tensor
+        ):  # whose filters may be opaque
+            self._count("conv", False, 2 * result.numel())
         elif name.endswith(_NORMS):
             self._count("norm", ours, args[0].numel())
         return result
@@ -144,6 +150,9 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Coverage:
             )
             hooks.append(entry[1].register_forward_hook(lambda *_: counter.running.__delitem__(-1)))
     buffers = [(each, each.clone()) for each in model.buffers() if not nn.parameter.is_lazy(each)]
+    tables = [
+        (table, dict(table.items())) for table in (vars(each)[private.BUFFERS] for each in model.modules())
+    ]
     gpus = {each.get_device() for each in model.parameters() if each.is_cuda}
     try:
         with (
@@ -165,5 +174,8 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Coverage:
         for hook in hooks:
             hook.remove()
         for buffer, before in buffers:
-            buffer.data.copy_(before)
+            buffer.data = buffer.data.copy_(before) if buffer.shape == before.shape else before
+        for table, entries in tables:
+            for name, buffer in entries.items():
+                table[name] = buffer
     return Coverage(list(counter.rows.values()), dict(counter.kept))

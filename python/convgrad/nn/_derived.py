@@ -12,9 +12,9 @@ from types import FunctionType
 from typing import Any, ClassVar
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_function_mode
+from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
@@ -33,6 +33,7 @@ from convgrad.nn._settings import (
     checked_backward,
     has_rules,
     has_settings,
+    note_steered,
     settings_of,
     update,
 )
@@ -42,6 +43,7 @@ _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
 
 class Derived(Converted):
     _derived_from: ClassVar[type]
+    _holds_caller: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
         """The model's own may want keywords, or register each class."""
@@ -51,31 +53,42 @@ class Derived(Converted):
         if is_rule and not isinstance(self, Convolution) and not hasattr(self, name):
             checked_backward(**{name: value})
             update(self, False, {name: value})  # type: ignore[misc]
+            note_steered(self)
         else:
             super().__setattr__(name, value)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        note_steered(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A derived class has no name that pickle could look up."""
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         make, arguments, *rest = reduced
-        if make is copyreg.__newobj__ and arguments == (derived_class(self._derived_from),):  # type: ignore[attr-defined]
-            make, arguments = new_derived, (self._derived_from,)
+        origin = (self._derived_from, self._holds_caller)
+        if make is copyreg.__newobj__ and arguments == (derived_class(*origin),):  # type: ignore[attr-defined]
+            make, arguments = new_derived, origin
         return make, arguments, *rest
 
 
-def new_derived(original: type) -> Any:
+def new_derived(original: type, holds_caller: bool) -> Any:
     """Pickles name this function."""
-    kind: Any = derived_class(original) or original
+    kind: Any = derived_class(original, holds_caller) or original
     return kind.__new__(kind)
 
 
-def _routed(method: FunctionType, always: bool, is_simple: bool) -> Callable[..., Any]:
-    unrouted = rebound(method) if is_simple else None
+def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..., Any]:
+    method = getattr(kind, name)
+    unrouted = rebound(method) if is_simple else method
 
-    def routed(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if is_simple and not (is_compiling() or STEERED or in_function_mode() or has_settings(self)):
-            return unrouted(self, *arguments, **keywords)  # type: ignore[misc]
-        if not (always or has_rules(self) or (is_compiling() and STEERED)):
+    def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
+        if getattr(kind, name) is not method:  # the class has been patched since
+            with Route(settings_of(self), self):
+                return getattr(super(Derived, self), name)(*arguments, **keywords)
+        if is_simple and not (is_compiling() or STEERED or has_settings(self)):
+            return unrouted(self, *arguments, **keywords)
+        is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
+        if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
             return method(self, *arguments, **keywords)
         with Route(settings_of(self), self):
             return method(self, *arguments, **keywords)
@@ -85,8 +98,9 @@ def _routed(method: FunctionType, always: bool, is_simple: bool) -> Callable[...
 
 
 @functools.cache
-def derived_class(kind: Any) -> type[nn.Module] | None:
-    """None if it makes no call that convgrad does not serve already, and reads no layer's weight."""
+def derived_class(kind: Any, holds_caller: bool) -> type[nn.Module] | None:
+    """None if it makes no call that convgrad does not serve already, and reads no layer's weight.
+    `holds_caller` tells that its instances were given one of PyTorch's functions."""
     if not is_foreign(kind) and not issubclass(kind, tuple(_BASES)):
         return None
     bases = [
@@ -95,7 +109,7 @@ def derived_class(kind: Any) -> type[nn.Module] | None:
         if issubclass(kind, theirs) and not issubclass(kind, Converted)
     ][:1]
     always = set(calling_methods(kind))
-    if picks := "__init__" in always:  # any method may call what it picked
+    if picks := holds_caller or "__init__" in always:  # any method may call what it picked
         always = (always | set(own_methods(kind))) - {"__init__"}
     if issubclass(kind, NORM_BASES) and not bases and not issubclass(kind, Converted):
         always.add("forward")
@@ -107,7 +121,7 @@ def derived_class(kind: Any) -> type[nn.Module] | None:
     names = always | ({"forward"} if is_foreign(kind.forward) else set())
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     namespace: dict[str, Any] = {
-        name: _routed(method, name in always, not picks and calls_only_through_functional(method, kind))
+        name: _routed(kind, name, name in always, not picks and calls_only_through_functional(method, kind))
         for name, method in methods.items()
         if isinstance(method, FunctionType)
     }
@@ -116,6 +130,7 @@ def derived_class(kind: Any) -> type[nn.Module] | None:
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
         "_derived_from": kind,
+        "_holds_caller": holds_caller,
     }
     metaclass: Any = type(kind)
     return metaclass(kind.__name__, (Derived, kind, *bases), namespace)  # type: ignore[no-any-return]

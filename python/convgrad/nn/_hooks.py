@@ -61,6 +61,21 @@ def ignore_none(leaf: Tensor, accumulator: Node) -> None:
         _Gate(hooks, accumulator)
 
 
+def before_hooks(leaf: Tensor, complete: Callable[[Tensor], Tensor]) -> None:
+    """If it has hooks, and the next gradient that reaches it is not None, they get `complete(gradient)`."""
+    if not (gradient_hooks(leaf) or accumulation_hooks(leaf)):
+        return
+
+    def hook(gradient: Tensor | None) -> Tensor | None:
+        handle.remove()
+        return None if gradient is None else complete(gradient)
+
+    handle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+    table = gradient_hooks(leaf) or {}
+    for key in [key for key in table if key != handle.id]:
+        table[key] = table.pop(key)
+
+
 @contextmanager
 def suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
     """For an inner backward pass whose gradients go on to the leaves in the outer one."""

@@ -37,11 +37,15 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _weights_of(layer: nn.Module) -> Iterator[Tensor]:
+    """Of a module that convolves by itself, its own parameters that could be filters."""
+    if not isinstance(layer, ConvBase):
+        yield from (each for each in layer.parameters(recurse=False) if each.ndim > 2)
+        return
     yield from (
         each for name, each in layer.named_parameters() if "bias" not in name and not name.startswith("rule.")
     )
     if not is_compiling() and private.caches_parametrizations() and parametrize.is_parametrized(layer):
-        yield cast("Tensor", layer.weight)
+        yield layer.weight
     elif "weight" in vars(layer):  # pruned
         yield vars(layer)["weight"]
 
@@ -89,8 +93,13 @@ class Owners:
         ]
         if is_compiling() and not isinstance(module, private.NORM_BASES):
             layers += _steered()
-        if not all(are_alike(settings, settings_of(each)) for each in layers + callers):
-            self.followed = [(weight, settings_of(each)) for each in layers for weight in _weights_of(each)]
+        others = [each for each in layers + callers if self._is_other(each)]
+        if not all(are_alike(settings, settings_of(each)) for each in others):
+            self.followed = [(weight, settings_of(each)) for each in others for weight in _weights_of(each)]
+
+    def _is_other(self, layer: nn.Module) -> bool:
+        """What an adapter adds of its own to a layer's weight goes by the layer's rules."""
+        return layer is not self.module or isinstance(layer, ConvBase)
 
     def _following(self, values: Any) -> list[Backward]:
         return [own for tensor in _tensors_in(values) for weight, own in self.followed if weight is tensor]
@@ -107,7 +116,7 @@ class Owners:
         sources = {id(each) for each in sources_of(weight)}
         if self.module is not None and not self.followed:
             sources -= {id(each) for each in self.module.parameters()}
-        layers: Iterable[nn.Module] = _steered() if sources else ()
+        layers: Iterable[nn.Module] = filter(self._is_other, _steered()) if sources else ()
         return [settings_of(each) for each in layers if any(id(one) in sources for one in _weights_of(each))]
 
     def _check_unowned(self, weight: Tensor) -> None:

@@ -5,7 +5,9 @@ them is wanted, and tells which. The edges pass over a parametrization's own nod
 backward pass would free before the queue could use them.
 """
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +72,21 @@ def _spread(site: _Site, wanted: Sequence[int], gradient: Tensor) -> list[Tensor
     return [by_position.get(i) for i in range(len(site.targets))]
 
 
+def _with_share(site: _Site, waiting: weakref.ref[Job], gradient: Tensor) -> Tensor:
+    """The backward pass has also reached the weight by another way, and its hooks must see the whole."""
+    job = waiting()
+    if job is None or job not in site.queue._jobs:
+        return gradient
+    if site.between:
+        raise RuntimeError(
+            f"the gradient of a parametrized weight of shape {tuple(site.weight.shape)} cannot be put "
+            "off, as the backward pass also reaches one of its parameters that has hooks; set queue=None on "
+            "that layer"
+        )
+    site.queue._jobs.remove(job)
+    return gradient + job.gradient()
+
+
 class _QueuedConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden_from_autograd: tuple[_Site, Tensor], *tensors: Any) -> Tensor:
@@ -113,9 +130,10 @@ class _QueuedConvolution(torch.autograd.Function):
             leaves = [each for each in site.targets if each.requires_grad]
         if leaves:
             whole = len(leaves) == len(site.targets)
-            site.queue._jobs.append(
-                Job(site.weight, leaves, whole, site.geometry, input.detach(), grad_output)
-            )
+            job = Job(site.weight, leaves, whole, site.geometry, input.detach(), grad_output)
+            site.queue._jobs.append(job)
+            for i in () if site.hidden else wanted:
+                _hooks.before_hooks(site.targets[i], partial(_with_share, site, weakref.ref(job)))
         return None, *shares, dx, db
 
 

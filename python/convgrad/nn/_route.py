@@ -153,6 +153,6 @@ class Route(OwnMode):
 def route(**backward: Unpack[Backward]) -> Route:
     """Within it, the convolutions and norms of `torch.nn.functional` are computed by convgrad.
 
-    It takes the keywords of `convert`. A converted layer keeps its own.
+    It takes the rules, `queue` and `save` of `convert`. A converted layer keeps its own.
     """
     return Route(checked_backward(**backward))

@@ -6,16 +6,23 @@ It reads their bytecode, and that of the functions that they name. Naming too ma
 import dis
 import functools
 import inspect
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
+from torch.jit import ScriptFunction
 
+from convgrad._torch.private import CONV_FORWARD
 from convgrad.nn._route import SERVED
 
 _NAMES = frozenset(each.__name__ for each in SERVED)
+_CLASS = re.compile(r"_?Conv(Transpose)?[123N]d")
 _MOST_DEPTH = 5
+OPERATOR = re.compile(r"\b(aten|convgrad)(::|\.)_?conv(olution|_transpose\dd|\dd)?\b")
+
+Words = list[tuple[str, bool]]
 
 
 def is_foreign(thing: Any) -> bool:
@@ -39,7 +46,7 @@ def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, b
         is_hidden = each.opname == "LOAD_GLOBAL" and each.argval in opaque
 
 
-def _named(function: FunctionType, words: list[tuple[str, bool]], owner: type) -> Iterator[Any]:
+def _named(function: FunctionType, words: Words, owner: type) -> Iterator[Any]:
     """What the words may stand for, but for the owner's plain methods, which are read by themselves."""
     names = {word for word, of_self in words if not of_self}
     found = [function.__globals__[name] for name in names if name in function.__globals__]
@@ -58,28 +65,46 @@ def _named(function: FunctionType, words: list[tuple[str, bool]], owner: type) -
     yield from (each for each in attributes if not isinstance(each, FunctionType))
 
 
-def _calls_one(thing: Any, owner: type, seen: set[int], depth: int = 0, opaque: Container[str] = ()) -> bool:
+def _is_function(thing: Any, words: Words) -> bool:
+    """Whether it is one of PyTorch's functions, or code with these words names one, or a layer's method."""
+    foreign = {word for word, of_self in words if not of_self}
+    names_method = not foreign.isdisjoint(("forward", CONV_FORWARD)) and any(map(_CLASS.fullmatch, foreign))
+    computes_name = {"conv", "getattr"} <= foreign
+    is_named = names_method or computes_name or not foreign.isdisjoint(_NAMES)
+    return is_named or any(thing is each for each in SERVED) or _is_script(thing, words)
+
+
+def _is_script(thing: Any, words: Words) -> bool:
+    return isinstance(thing, ScriptFunction) and bool(OPERATOR.search(str(thing.inlined_graph)))
+
+
+def _calls_one(
+    thing: Any,
+    owner: type,
+    is_one: Callable[[Any, Words], bool] = _is_function,
+    opaque: Container[str] = (),
+    path: tuple[set[int], int] | None = None,
+) -> bool:
+    """`path` has the functions that have been read, and the depth."""
+    seen, depth = path or (set(), 0)
     if isinstance(thing, staticmethod | classmethod):
         thing = thing.__func__
     elif isinstance(thing, functools.partial):
         thing = thing.func
     elif callable(thing) and is_foreign(type(thing)) and not isinstance(thing, nn.Module | type):
         thing = type(thing).__call__
-    if any(thing is each for each in SERVED):
-        return True
     if (
         not isinstance(thing, FunctionType)
         or not is_foreign(thing)
         or id(thing) in seen
         or depth > _MOST_DEPTH
     ):
-        return False
+        return is_one(thing, [])
     seen.add(id(thing))
     words = list(_words(thing.__code__, opaque))
-    computes_name = ("conv", False) in words and "getattr" in thing.__code__.co_names
-    if computes_name or any(word in _NAMES and not of_self for word, of_self in words):
-        return True
-    return any(_calls_one(each, owner, seen, depth + 1) for each in _named(thing, words, owner))
+    return is_one(thing, words) or any(
+        _calls_one(each, owner, is_one, (), (seen, depth + 1)) for each in _named(thing, words, owner)
+    )
 
 
 def _methods(kind: type) -> list[tuple[str, FunctionType]]:
@@ -99,26 +124,42 @@ def own_methods(kind: type) -> list[str]:
 @functools.cache
 def calling_methods(kind: type) -> frozenset[str]:
     """`__init__` is among them if it may pick such a function for later."""
-    return frozenset(name for name, method in _methods(kind) if _calls_one(method, kind, set()))
+    return frozenset(name for name, method in _methods(kind) if _calls_one(method, kind))
+
+
+@functools.cache
+def calls_script(kind: type) -> bool:
+    """Whether a method calls a TorchScript function that convolves, where no mode can see it."""
+    return any(_calls_one(method, kind, _is_script) for _, method in _methods(kind))
 
 
 def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
-    """Whether it spells each such call as `F.name`, with a global for torch.nn.functional, and leaves no
-    work to `super()`."""
+    """Whether it spells each such call as `F.name(...)`, with a global for torch.nn.functional that it uses
+    for nothing but calls, and leaves no work to `super()`."""
     names = {name for name in method.__code__.co_names if method.__globals__.get(name) is nn.functional}
     return (
-        _calls_one(method, kind, set())
-        and not _calls_one(method, kind, set(), opaque=names)
+        _calls_one(method, kind)
+        and not _calls_one(method, kind, opaque=names)
         and not any(word in ("super", "globals", method.__name__) for word, _ in _words(method.__code__))
-        and not _writes_globals(method.__code__)
+        and _only_calls(method.__code__, names)
     )
 
 
-def _writes_globals(code: CodeType) -> bool:
-    return any(
+def _only_calls(code: CodeType, names: Container[str]) -> bool:
+    """Whether each of these globals starts a call wherever it stands, and the code assigns no global."""
+
+    def start(instruction: dis.Instruction) -> tuple[int | None, ...]:
+        return (instruction.positions or (None,) * 4)[::2]
+
+    instructions = list(dis.get_instructions(code))
+    calls = {
+        start(each) for each in instructions if each.opname.startswith("CALL") and None not in start(each)
+    }
+    return not any(
         each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
-        or (isinstance(each.argval, CodeType) and _writes_globals(each.argval))
-        for each in dis.get_instructions(code)
+        or (each.opname == "LOAD_GLOBAL" and each.argval in names and start(each) not in calls)
+        or (isinstance(each.argval, CodeType) and not _only_calls(each.argval, names))
+        for each in instructions
     )
 
 
@@ -148,9 +189,14 @@ def forbids_subclass(kind: type) -> bool:
 
 
 def holds_caller(module: nn.Module) -> bool:
-    """Whether an attribute is such a function, or a list or dict of them."""
+    """Whether an attribute is or lists such a function, or an object whose methods call one."""
     held = [
         each.values() if isinstance(each, dict) else each if isinstance(each, list | tuple) else [each]
         for each in vars(module).values()
     ]
-    return any(_calls_one(each, type(module), set()) for values in held for each in values)
+    return any(
+        _calls_one(each, type(module))
+        or (not isinstance(each, nn.Module) and calling_methods(cast("type", type(each))))
+        for values in held
+        for each in values
+    )

@@ -79,7 +79,7 @@ def settings_of(module: nn.Module) -> Backward:
 
 def _has_any(module: nn.Module, names: tuple[str, ...]) -> bool:
     own = _own(module)
-    return bool(own) and any(own.get(name) is not None for name in names)
+    return any(own.get(name) is not None for name in names)
 
 
 def has_settings(module: nn.Module) -> bool:
@@ -118,7 +118,7 @@ def update(module: nn.Module, is_convolution: bool, settings: Backward) -> None:
 
 
 def note_steered(module: nn.Module) -> None:
-    if (key := id(module)) not in STEERED and any(vars(module).get(name) is not None for name in STEERING):
+    if (key := id(module)) not in STEERED and _has_any(module, STEERING):
         STEERED[key] = weakref.ref(module, partial(STEERED.pop, key))
 
 

@@ -14,7 +14,7 @@ enum { SIDE = 4, FILTER_SIDE = 3, DENSE_SIDE = 2 };
 
 /* Over the filters of a dense channel, the sum of the largest taps to that of the smallest. Random weights
  * have about 15. */
-enum { MOST_TAP_RATIO = 1024 };
+enum { MOST_TAP_RATIO = 64 };
 
 typedef enum transform { FROM_SOURCE, FROM_DENSE, TO_DENSE, FROM_FILTER, TO_FILTER } transform;
 
