@@ -113,6 +113,11 @@ static inline bool cg_problem_is_compact(const cg_problem *problem) {
     return problem->compact_rows || problem->compact_columns;
 }
 
+static inline bool cg_problem_is_sequence(const cg_problem *problem) {
+    return cg_view_pixels(&problem->x.view) == problem->x.view.shape[CG_W] &&
+           cg_view_pixels(&problem->y.view) == problem->y.view.shape[CG_W];
+}
+
 /* Positions of x that one position of y reaches across, along spatial axis 0, 1 or 2. */
 static inline int64_t cg_problem_reach(const cg_problem *problem, int spatial) {
     return (problem->w.shape[CG_D + spatial] - 1) * problem->dilation[spatial] + 1;

@@ -63,7 +63,6 @@ typedef struct cg_family {
     bool fuses_gradients;
 
     bool last_resort; /* it serves every problem, slowly */
-    bool on_request;  /* its forecasts have not been fitted, so it serves only where it is forced */
 
     /* It does not recompute sums that are not finite (conv/problem.h). Where staging puts zeros in the place
      * of what is not chosen, that is done after it, and so it is not asked to add to the caller's result. */

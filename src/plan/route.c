@@ -223,6 +223,14 @@ static void add_transposed(const cg_request *request, cg_route whole, unsigned s
         insert(routes, &transposed);
 }
 
+/* Sequences come in every length, and turning them would compile more copies for each alignment. */
+static bool stays_channels_first(const cg_request *request) {
+    const cg_problem *problem = &request->problem;
+    return request->overrides.kernel[0] == '\0' && cg_problem_is_sequence(problem) &&
+           cg_view_layout(&problem->x.view, CG_CHANNELS_LAST) == CG_CHANNELS_FIRST &&
+           cg_view_layout(&problem->y.view, CG_CHANNELS_LAST) == CG_CHANNELS_FIRST;
+}
+
 static void add_family(const cg_request *request, cg_engine engine, const cg_family *family,
                        cg_routes *routes) {
     cg_problem problem = request->problem;
@@ -251,7 +259,8 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
         }
     }
 
-    const cg_route staged = best_in_little_memory(request, whole, CG_STAGING_ANY);
+    const cg_route staged = best_in_little_memory(
+        request, whole, CG_STAGING_ANY & ~(stays_channels_first(request) ? CG_STAGING_CHANNELS_LAST : 0));
     if (staged.family)
         insert(routes, &staged);
     else if (problem.op == CG_OP_WEIGHT_NORMS)
@@ -276,7 +285,7 @@ static cg_status explain_no_route(const cg_request *request) {
 void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
     const char *forced = request->overrides.kernel;
     for (const cg_family *const *family = engine->families; *family; family++)
-        if (forced[0] == '\0' ? !(*family)->on_request : strcmp(forced, (*family)->name) == 0)
+        if (forced[0] == '\0' || strcmp(forced, (*family)->name) == 0)
             add_family(request, engine->id, *family, routes);
 }
 

@@ -12,6 +12,7 @@ for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     for pass in forward input weight; do
         check ./test_random engine=cuda kernel=gemm layer=aligned pass=$pass count=4
         check ./test_random engine=cuda kernel=depthwise layer=depthwise pass=$pass count=4 scale=5
+        check ./test_random engine=cuda kernel=depthwise-sliding layer=depthwise layout=last pass=$pass count=4 scale=5
     done
     check ./test_random engine=cuda kernel=depthwise-band layer=depthwise count=4 scale=5
     for kernel in dense-image dense-weight direct bias; do

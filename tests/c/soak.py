@@ -45,6 +45,7 @@ FAMILIES = {
         Family("dense-image", 450),
         Family("depthwise-band", 200, "layer=depthwise"),
         Family("depthwise", 300, "layer=depthwise"),
+        Family("depthwise-sliding", 200, "layer=depthwise layout=last"),
         Family("bias", 150, "pass=bias"),
         Family("gram", 100, "pass=norms"),
         Family("direct", 200),

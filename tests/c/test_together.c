@@ -138,6 +138,22 @@ static void test_pointwise_layers(void) {
     }
 }
 
+/* All three come from one kernel, whose threads slide from sample to sample. */
+static void test_sliding_layers(void) {
+    static const char *const lines[] = {
+        "type=bf16 c=50 k=50 groups=50 size=9x15 taps=3 pad=1 plant=nan+inf",
+        "type=f16 c=64 k=64 groups=64 size=13x18 taps=5 pad=2 stride=2 result_type=f32",
+        "type=f32 c=7 k=7 groups=7 size=12x11 taps=3 pad=1 stride=2 real=1"};
+    CHECK_OK(cg_override("kernel", "depthwise-sliding"));
+    for (size_t i = 0; i < COUNT_OF(lines); i++) {
+        test_case t = case_from("n=40 layout=last");
+        case_read(&t, lines[i]);
+        if (compare_with_oracle(&t, PASSES) != (1U << INPUT | 1U << BIAS))
+            DIE("%s: the gradients are not fused", lines[i]);
+    }
+    CHECK_OK(cg_override("kernel", NULL));
+}
+
 static void test_random_layers(int64_t layer, const char *pinned, int count) {
     const draw_options options = {.layer = layer, .plain = true, .scale = 4, .pinned = pinned};
     rng r = {(uint64_t)layer};
@@ -238,6 +254,8 @@ int main(int argc, char **argv) {
         test_pointwise_layers();
         CHECK_OK(cg_override("kernel", NULL));
     }
+    if (on_gpu())
+        test_sliding_layers();
     test_benchmark();
     test_transposed_layer_planned_without_data();
     test_refusals();

@@ -17,14 +17,14 @@ typedef struct choice {
 
 static const choice choices[] = {
     {"forward input weight", "type=f32 tf32=1 c=64 k=64 size=64000 taps=1024 pad=512", 4, "dense"},
-    {"forward input weight", "type=bf16 c=512 k=512 size=7x7 taps=3 pad=1", 128, "cudnn"},
+    {"forward input weight", "type=bf16 c=512 k=512 size=7x7 taps=3 pad=1", 128, "!dense"},
 
     /* Few channels slow cuDNN where they are written, but not where they are summed over. */
-    {"forward input", BF16_LAST "c=64 k=64 size=56x56 taps=3 pad=1", 128, "dense"},
-    {"forward", BF16_LAST "c=64 k=256 size=56x56 taps=3 pad=1", 64, "cudnn"},
-    {"input", BF16_LAST "c=256 k=64 size=56x56 taps=3 pad=1", 64, "cudnn"},
+    {"forward input", BF16_LAST "c=64 k=64 size=56x56 taps=3 pad=1", 128, "!cudnn"},
+    {"forward", BF16_LAST "c=64 k=256 size=56x56 taps=3 pad=1", 64, "!dense"},
+    {"input", BF16_LAST "c=256 k=64 size=56x56 taps=3 pad=1", 64, "!dense"},
 
-    {"input weight", BF16_LAST "c=256 k=256 groups=4 size=28x28 taps=1", 128, "!cudnn"},
+    {"forward input weight", BF16_LAST "c=256 k=256 groups=4 size=28x28 taps=1", 128, "!cudnn"},
 
     /* Causal video layers, where most depth taps meet no plane. Its 3D kernels are no matrix products. */
     {"input", "type=bf16 c=192 k=192 size=3x98x98 taps=3", 1, "dense"},

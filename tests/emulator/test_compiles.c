@@ -39,6 +39,11 @@ static const struct {
     {"gemm", "pass=input type=bf16 n=32 c=256 k=256 size=14x14 taps=3 pad=1 layout=last"},
     {"gemm", "pass=weight type=bf16 n=32 c=256 k=512 size=14x14 taps=1 layout=last"},
 
+    {"depthwise-sliding",
+     "pass=forward type=bf16 n=64 c=246 k=246 groups=246 size=28x28 taps=3 pad=1 layout=last"},
+    {"depthwise-sliding",
+     "pass=weight type=f16 n=64 c=96 k=96 groups=96 size=28x28 taps=3 pad=1 stride=2 layout=last"},
+
     {"direct", "pass=forward type=f64 c=8 k=8 size=9x9 taps=3 bias=1 x.scale=full x.window=stepped"},
     {"direct", "pass=input type=f16 c=8 k=8 groups=8 size=9x9 taps=3 stride=2"},
     {"direct", "pass=weight type=bf16 n=4 c=8 k=8 size=99x99 taps=3 dy.channels=int64 compact=1"},

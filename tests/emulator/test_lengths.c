@@ -13,8 +13,8 @@ typedef struct layer {
 
 /* The last is wide enough that its odd rows are copied, and then sliced. */
 static const layer LAYERS[] = {
-    {4, 256, 1, 7, 1, false},  {4, 256, 1, 7, 1, true},   {4, 256, 256, 7, 1, false},
-    {4, 256, 256, 7, 1, true}, {32, 512, 1, 3, 2, false},
+    {4, 256, 1, 7, 1, false},  {4, 256, 1, 7, 1, true},  {4, 256, 256, 7, 1, false},
+    {4, 256, 256, 7, 1, true}, {4, 512, 1, 1, 1, false}, {32, 512, 1, 3, 2, false},
 };
 
 static const cg_device GPU = {CG_DEVICE_CUDA, 0};

@@ -44,7 +44,7 @@ static const machine machines[] = {
      CG_ENGINE_CUDA,
      .words = "cannot compile for compute capability 7.0"},
     {{NO_NVRTC}, &dense, .kernel = CUDNN},
-    {{NULL}, &small_planes, .kernel = CUDNN ", staged"}, /* in channels-last */
+    {{"CONVGRAD_EMULATED_ARCH=80"}, &small_planes, .kernel = CUDNN ", staged"}, /* in channels-last */
     {{NO_NVRTC}, &small_planes, .kernel = CUDNN},
     {{NO_NVRTC}, &depthwise, CG_ENGINE_ANY, CUDNN, CG_FALLBACK_NO_NVRTC, "NVRTC that cannot be loaded"},
     {{NO_NVRTC}, &depthwise, CG_ENGINE_CUDNN, CUDNN},

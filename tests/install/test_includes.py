@@ -25,7 +25,7 @@ BELOW = {
     "engines/cuda/device": {"base", "tensor", "conv", "nvidia", "engines/cuda/jit"},
     **{  # no family includes another
         f"engines/cuda/{name}": {*PLANNING, "nvidia", *CUDA_SHARED, "engines/cuda/families.h"}
-        for name in ("selection", "reduce", "copy", "dense", "depthwise", "direct", "gemm", "norm")
+        for name in ("selection", "reduce", "copy", "dense", "depthwise", "direct", "gemm", "norm", "sliding")
     },
     "engines/cpu/threads": {"base"},
     "engines/cpu/kernels": {"base", "tensor"},

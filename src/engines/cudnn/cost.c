@@ -49,7 +49,8 @@ CG_FITTED(DILATED_PENALTY, 1.6);
 CG_FITTED(DILATED_WEIGHT_PENALTY, 2.0);
 CG_FITTED(STRIDED_DATA_PENALTY, 1.28);
 CG_FITTED(NARROW_PRODUCT_PENALTY, 1.37);
-CG_FITTED(GROUPED_PRODUCT_PENALTY, 4); /* its first suggestion for such a layer's gradients is poor */
+CG_FITTED(GROUPED_PRODUCT_PENALTY, 4); /* its first suggestion for such a layer is poor */
+CG_FITTED(WIDE_PRODUCT_SHARE, 0.75);   /* of a 16-bit weight gradient whose tiles fill the card */
 CG_FITTED(LONG_FILTER_PENALTY, 2.4);
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
@@ -59,6 +60,7 @@ enum {
     WIDE_TILE = 64,   /* channels that a tile computes, used or not */
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
+    WIDE_PRODUCT_WEIGHTS = 1 << 19,
     TUNED_DEPTHWISE_TAPS = 7,
     STREAMED_DEPTHWISE_TAPS = 3,
     SHORT_FILTER_TAPS = 32, /* along an axis */
@@ -186,7 +188,7 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
                                                          : (by_sample ? TF32_BY_SAMPLE_PENALTY : TF32_SHARE);
     if (by_sample && cg_min(inputs, outputs) <= NARROW_TILE)
         result.bytes *= NARROW_PRODUCT_PENALTY;
-    if (problem->groups > 1 && cg_view_pixels(&problem->w) == 1 && problem->op != CG_OP_FORWARD)
+    if (problem->groups > 1 && cg_view_pixels(&problem->w) == 1)
         result.bytes *= GROUPED_PRODUCT_PENALTY;
     return result;
 }
@@ -230,7 +232,11 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
     const double copying = copying_seconds(problem, layer, gpu);
     const double total = (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
                          fmax(math, memory) + unhidden * fmin(math, memory);
-    return total * (copies(problem, layer, gpu) ? COPYING_RELUCTANCE : 1);
+    const bool wide_product = problem->op == CG_OP_WEIGHT && cg_dtype_bytes(layer->dtype) == 2 &&
+                              layer->layout == CG_CHANNELS_LAST && cg_view_pixels(&problem->w) == 1 &&
+                              problem->groups == 1 && cg_view_count(&problem->w) >= WIDE_PRODUCT_WEIGHTS;
+    return total * (copies(problem, layer, gpu) ? COPYING_RELUCTANCE : 1) *
+           (wide_product ? WIDE_PRODUCT_SHARE : 1);
 }
 
 /* The copy that its fast kernels make of a tensor that they cannot read in place. */

@@ -113,7 +113,7 @@ static void try_channels(search *s) {
 bool cg_image_tiling_search(const cg_problem *problem, int rank, cg_image_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    const cg_problem nominal = cg_nominal_problem(&merged, cg_is_sequence(problem));
+    const cg_problem nominal = cg_nominal_problem(&merged, cg_problem_is_sequence(problem));
     search s = {.layer = cg_image_layer_of(&nominal)};
     try_channels(&s);
 

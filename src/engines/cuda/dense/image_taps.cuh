@@ -1,8 +1,7 @@
 /* The forward pass and the input's gradient as one product, and the order of its packed weights.
  *
- * Along the height and the width, tap t adds input position q * DOWN + reach(t) to output position
- * q * UP + phase(t). Going forward, DOWN is the stride. Going BACKWARD, UP is: each phase of the output has
- * sums of its own and gets only its own taps, so no zeros are multiplied.
+ * Along the height and the width, taps meet positions q as device/tap_axis.h says. Going BACKWARD, each phase
+ * of the output has sums of its own.
  *
  * A product's rows are 64 values of q, its columns TILE_K out channels, and it sums STEP_CHANNELS in
  * channels. Two variants keep products from being nearly empty:
@@ -18,25 +17,18 @@
 #pragma once
 
 #include "engines/cuda/dense/image_args.h"
+#include "engines/cuda/device/tap_axis.cuh"
 #include "engines/cuda/device/tf32x3.cuh"
 
 constexpr int STEP_CHANNELS = 32 / sizeof(stored_t<TYPE>), WORD_ELEMENTS = STEP_CHANNELS / 8;
 
-template <int TAPS, int STRIDE, int DILATION, int PAD_PHASE> struct tap_axis {
-    static constexpr int UP = BACKWARD ? STRIDE : 1, DOWN = BACKWARD ? 1 : STRIDE;
-
-    /* t * DILATION - pad, plus a multiple of STRIDE that makes it positive. */
-    static METHOD constexpr int shifted(int t) { return t * DILATION + STRIDE - PAD_PHASE; }
-    static METHOD constexpr int reach(int t) {
-        return BACKWARD ? shifted(TAPS - 1) / STRIDE - shifted(t) / STRIDE : t * DILATION;
-    }
-    static METHOD constexpr int phase(int t) { return shifted(t) % UP; }
+template <int TAPS, int STRIDE, int DILATION, int PAD_PHASE>
+struct product_axis : tap_axis<BACKWARD, TAPS, STRIDE, DILATION, PAD_PHASE> {
+    typedef tap_axis<BACKWARD, TAPS, STRIDE, DILATION, PAD_PHASE> base;
+    using base::phase, base::reach, base::SPAN, base::UP;
 
     /* The products along this axis: how many, how far each reaches, and whose sums it adds to. */
     static constexpr bool FOLDS = FOLDED && UP > 1;
-    static constexpr int SPAN =
-        BACKWARD ? ((TAPS - 1) * DILATION + STRIDE - PAD_PHASE) / STRIDE - (STRIDE - PAD_PHASE) / STRIDE
-                 : (TAPS - 1) * DILATION;
     static constexpr int PRODUCTS = THIN ? 1 : (FOLDS ? SPAN + 1 : TAPS);
     static METHOD constexpr int product_reach(int j) { return FOLDS ? j : reach(j); }
     static METHOD constexpr int product_phase(int j) { return FOLDS ? 0 : phase(j); }
@@ -51,8 +43,8 @@ template <int TAPS, int STRIDE, int DILATION, int PAD_PHASE> struct tap_axis {
 };
 
 constexpr int PART_TAPS = TAPS_W / TAP_PARTS;
-typedef tap_axis<TAPS_H, STRIDE_H, DILATION_H, PAD_PHASE_H> rows_axis;
-typedef tap_axis<PART_TAPS, STRIDE_W, DILATION_W, PAD_PHASE_W> columns_axis;
+typedef product_axis<TAPS_H, STRIDE_H, DILATION_H, PAD_PHASE_H> rows_axis;
+typedef product_axis<PART_TAPS, STRIDE_W, DILATION_W, PAD_PHASE_W> columns_axis;
 
 static_assert(TAP_PARTS == 1 || (columns_axis::UP == 1 && !THIN), "parts differ in their start alone");
 

@@ -10,21 +10,6 @@ enum { MOST_PRODUCTS = 160 };
 /* What a consumer needs beside its sums, its two batches of A and THIN's offsets. */
 enum { CONSUMER_REGISTERS = 40 };
 
-static cg_image_axis axis_of(const cg_problem *problem, int spatial, const cg_view *out) {
-    const int64_t stride = problem->stride[spatial], pad = problem->pad[spatial];
-    const int64_t last_tap = cg_problem_reach(problem, spatial) - 1, extent = out->shape[CG_D + spatial];
-    if (problem->op == CG_OP_FORWARD)
-        return (cg_image_axis){
-            .up = 1, .down = stride, .span = last_tap, .origin = -pad, .positions = extent};
-    const int64_t origin = cg_ceil_div(pad - last_tap, stride);
-    return (cg_image_axis){.up = stride,
-                           .down = 1,
-                           .span = cg_ceil_div(pad, stride) - origin,
-                           .origin = origin,
-                           .pad_phase = pad - cg_floor_div(pad, stride) * stride,
-                           .positions = cg_ceil_div(extent, stride)};
-}
-
 cg_image_layer cg_image_layer_of(const cg_problem *problem) {
     const bool backward = problem->op == CG_OP_DATA;
     const cg_operand *in = backward ? &problem->y : &problem->x;
@@ -33,8 +18,8 @@ cg_image_layer cg_image_layer_of(const cg_problem *problem) {
                             .gpu = cg_gpu_get(problem->device.index),
                             .in = in,
                             .out = out,
-                            .rows = axis_of(problem, 1, out),
-                            .columns = axis_of(problem, 2, out),
+                            .rows = cg_tap_axis_of(problem, 1, backward),
+                            .columns = cg_tap_axis_of(problem, 2, backward),
                             .group_in = in->view.shape[CG_C] / problem->groups,
                             .group_out = out->shape[CG_C] / problem->groups,
                             .backward = backward,
@@ -42,7 +27,7 @@ cg_image_layer cg_image_layer_of(const cg_problem *problem) {
                             .out_channels_last = cg_view_layout(out, CG_CHANNELS_FIRST) == CG_CHANNELS_LAST};
 }
 
-static int64_t products_along(const cg_image_tiling *t, const cg_image_axis *axis, int64_t taps) {
+static int64_t products_along(const cg_image_tiling *t, const cg_tap_axis *axis, int64_t taps) {
     if (t->thin)
         return 1;
     return t->folded && axis->up > 1 ? axis->span + 1 : taps;
@@ -91,7 +76,7 @@ static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
     const int64_t span = layer->columns.span - (t->tap_parts - 1) * part_reach;
     box->vector = cg_box_vector(box, in, t->x.channels_last,
                                 t->x.channels_last ? t->bundle_groups * layer->group_in : part_reach);
-    if (cg_is_sequence(problem) && !box->along_channels)
+    if (cg_problem_is_sequence(problem) && !box->along_channels)
         box->vector = cg_sequence_vector(box->vector, in->dtype);
     cg_box_try_realigning(box, layer->in);
     t->x.row_step = (int)cg_gcd(row_stride, spread ? tap_stride : 0);

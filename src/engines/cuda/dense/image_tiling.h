@@ -3,16 +3,9 @@
 #define CG_CUDA_DENSE_IMAGE_TILING_H
 
 #include "engines/cuda/dense/ring_cost.h"
+#include "engines/cuda/device/tap_axis.h"
 
 enum { CG_SEGMENT = 16 };
-
-/* One spatial axis, as tap_axis sees it. */
-typedef struct cg_image_axis {
-    int64_t up, down, span;
-    int64_t origin; /* the position of `in` at q = 0 and reach 0 */
-    int64_t pad_phase;
-    int64_t positions; /* of q */
-} cg_image_axis;
 
 /* A forward pass or an input's gradient, from `in` to `out`. It points into its problem. */
 typedef struct cg_image_layer {
@@ -20,7 +13,7 @@ typedef struct cg_image_layer {
     const cg_gpu *gpu;
     const cg_operand *in;
     const cg_view *out;
-    cg_image_axis rows, columns;
+    cg_tap_axis rows, columns;
     int64_t group_in, group_out; /* channels */
     bool backward, gathers, out_channels_last;
 } cg_image_layer;

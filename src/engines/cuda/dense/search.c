@@ -1,6 +1,7 @@
 #include "engines/cuda/dense/search.h"
 
 #include "base/integer.h"
+#include "engines/cuda/device/index.h"
 #include "engines/cuda/device/tile_load.h"
 
 int cg_ranking_enter(cg_ranking *ranking, double seconds) {
@@ -32,11 +33,6 @@ int cg_tile_sizes(int64_t channels, int unit, int sizes[CG_MOST_TILE_SIZES]) {
     return count;
 }
 
-bool cg_is_sequence(const cg_problem *problem) {
-    return cg_view_pixels(&problem->x.view) == problem->x.view.shape[CG_W] &&
-           cg_view_pixels(&problem->y.view) == problem->y.view.shape[CG_W];
-}
-
 int cg_sequence_vector(int vector, cg_dtype dtype) {
     const int element = (int)cg_dtype_bytes(dtype);
     return vector * element == CG_WIDEST_COPY ? vector : (int)cg_min(vector, 4 / element);
@@ -57,18 +53,11 @@ static void make_sequence(cg_view *view, int64_t length) {
     *view = cg_view_dense(NULL, view->dtype, shape, cg_view_layout(view, CG_CHANNELS_FIRST));
 }
 
-static int64_t power_of_two_from(int64_t least) {
-    int64_t power = 1;
-    while (power < least)
-        power *= 2;
-    return power;
-}
-
 /* The strides stay, as they tell how rows are aligned. */
 static void round_image(cg_problem *problem) {
     int64_t *x = problem->x.view.shape, *y = problem->y.view.shape;
-    const bool one_row = cg_is_sequence(problem); /* a pointwise layer's pixels */
-    x[CG_N] = y[CG_N] = power_of_two_from(y[CG_N]);
+    const bool one_row = cg_problem_is_sequence(problem); /* a pointwise layer's pixels */
+    x[CG_N] = y[CG_N] = cg_power_of_two_above(y[CG_N]);
     for (int axis = CG_D; axis < CG_AXES; axis++) {
         if (y[axis] <= MOST_EXACT)
             continue;
@@ -77,7 +66,7 @@ static void round_image(cg_problem *problem) {
         if (y[axis] <= MOST_STEPPED)
             y[axis] = cg_round_up(y[axis], EXTENT_STEP);
         else
-            y[axis] = one_row ? power_of_two_from(y[axis]) / 4 * 3 : NOMINAL_EXTENT;
+            y[axis] = one_row ? cg_power_of_two_above(y[axis]) / 4 * 3 : NOMINAL_EXTENT;
         x[axis] = y[axis] * problem->stride[axis - CG_D];
     }
 }

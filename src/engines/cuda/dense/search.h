@@ -19,8 +19,6 @@ int cg_ranking_enter(cg_ranking *ranking, double seconds);
 /* Sizes that cut `channels` into equal tiles, each a multiple of `unit`. Returns how many. */
 int cg_tile_sizes(int64_t channels, int unit, int sizes[CG_MOST_TILE_SIZES]);
 
-bool cg_is_sequence(const cg_problem *problem);
-
 /* What a tiling is chosen for, in the place of a problem whose pixels are merged, so that calls which are
  * alike share a kernel. A quarter of the channels stands for any selection of them, and large images and
  * batches are rounded. Sequences come in every length, so one length and batch stand for all. */

@@ -135,7 +135,7 @@ bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathe
                              cg_weight_tiling *found) {
     cg_problem merged = *problem;
     cg_tile_merge_pixels(&merged);
-    const bool sequence = cg_is_sequence(problem);
+    const bool sequence = cg_problem_is_sequence(problem);
     const cg_problem nominal = cg_nominal_problem(&merged, sequence);
     search s = {&nominal, cg_gpu_get(problem->device.index), limit, sequence};
     try_channels(&s, gathers, false);

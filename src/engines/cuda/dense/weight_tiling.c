@@ -101,7 +101,7 @@ static void choose_vectors(cg_weight_tiling *t, const cg_problem *problem, const
         t->block_taps[2] < problem->w.shape[CG_W] ? t->block_taps[2] * problem->dilation[2] : 0;
     x_box->vector = cg_box_vector(x_box, x, t->x.channels_last, t->x.channels_last ? x_bundle : tap_group);
     t->y.vector = cg_box_vector(&t->y, y, t->y_channels_last, t->y_channels_last ? y_bundle : 0);
-    if (cg_is_sequence(problem) && !x_box->along_channels && !t->y.along_channels) {
+    if (cg_problem_is_sequence(problem) && !x_box->along_channels && !t->y.along_channels) {
         const int64_t narrower = cg_sequence_vector((int)cg_min(x_box->vector, t->y.vector), x->dtype);
         const int64_t widest = CG_WIDEST_COPY / cg_dtype_bytes(x->dtype);
         x_box->vector = (int)(x_box->vector == widest ? widest : narrower);
@@ -260,7 +260,7 @@ CG_FITTED(DELIVERED_BYTES, 1.5);
 static bool may_deliver(const cg_problem *problem) {
     return !cg_operand_has_selections(&problem->x) && !cg_operand_has_selections(&problem->y) &&
            !cg_problem_fuses_bias(problem) &&
-           (problem->per_sample || (!cg_is_sequence(problem) && problem->groups == 1));
+           (problem->per_sample || (!cg_problem_is_sequence(problem) && problem->groups == 1));
 }
 
 static bool try_delivering(cg_weight_tiling *t, const cg_problem *problem, const cg_gpu *gpu,

@@ -17,18 +17,10 @@ typedef struct plan {
     cg_depthwise_tiling tiling;
 } plan;
 
-static cg_problem bias_problem(const cg_problem *problem) {
-    return (cg_problem){
-        .op = CG_OP_BIAS, .device = problem->device, .y = problem->y, .w = problem->fused.bias};
-}
-
 /* The weight's partials, then the bias's. */
 static size_t workspace_of(const cg_problem *problem, const cg_depthwise_tiling *tiling) {
     const size_t bytes = problem->op == CG_OP_WEIGHT ? cg_gradient_workspace(problem, tiling->splits) : 0;
-    if (!cg_problem_fuses_bias(problem))
-        return bytes;
-    const cg_problem bias = bias_problem(problem);
-    return bytes + cg_gradient_workspace(&bias, tiling->splits);
+    return bytes + (cg_problem_fuses_bias(problem) ? bytes / (size_t)cg_view_pixels(&problem->w) : 0);
 }
 
 static bool estimate(const cg_problem *problem, size_t limit, bool banded, cg_estimate *forecast) {
@@ -157,18 +149,9 @@ static cg_status run(const void *state, const cg_problem *problem, void *workspa
         args.weight_strides[axis] = filters->strides[axis];
     }
     if (problem->op == CG_OP_WEIGHT)
-        args.result = cg_gradient_of(problem, tiling->splits, workspace);
-    if (cg_problem_fuses_bias(problem)) {
-        const cg_problem bias = bias_problem(problem);
-        char *partials =
-            workspace ? (char *)workspace + cg_gradient_workspace(problem, tiling->splits) : NULL;
-        args.bias_result = cg_gradient_of(&bias, tiling->splits, partials);
-    }
+        cg_gradients_of(problem, tiling->splits, workspace, &args.result, &args.bias_result);
     CG_TRY(cg_kernel_launch(self->kernel, launch_of(tiling), &args, stream));
-    CG_TRY(cg_gradient_finish(self->adder, problem, &args.result, stream));
-    return cg_problem_fuses_bias(problem)
-               ? cg_gradient_finish(self->adder, problem, &args.bias_result, stream)
-               : CG_OK;
+    return cg_gradients_finish(self->adder, problem, &args.result, &args.bias_result, stream);
 }
 
 static bool estimate_plain(const cg_problem *problem, size_t limit, cg_estimate *forecast) {

@@ -29,4 +29,6 @@ static inline int64_t cg_power_of_two_below(int64_t value) {
     return value < 2 ? 1 : INT64_C(1) << (63 - __builtin_clzll((uint64_t)value));
 }
 
+static inline int64_t cg_power_of_two_above(int64_t value) { return cg_power_of_two_below(2 * value - 1); }
+
 #endif

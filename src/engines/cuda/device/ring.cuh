@@ -34,6 +34,11 @@ struct ring {
         }
     }
 
+    METHOD void skip(int stages) {
+        parity ^= (uint32_t)(stage + stages) / STAGES % 2;
+        stage = (int)((uint32_t)(stage + stages) % STAGES);
+    }
+
     /* For a consumer: waits for the stage; is done with it. */
     METHOD const char *acquire() const {
         while (!phase_completed(full(), parity)) {

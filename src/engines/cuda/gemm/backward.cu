@@ -38,8 +38,9 @@ DEVICE void produce(const gemm_args &args, const item &self) {
 DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) {
     ring next;
     tile_sums<BANDS> sums;
-    sums.add_stages<y_by_channel, right>(next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
-                                         [](uint32_t stage, int) { return stage + y_by_channel::BYTES; });
+    sums.add_stages<y_by_channel, right>(
+        next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
+        [](uint32_t stage, int) { return stage + y_by_channel::BYTES; }, [] {});
     sums.leave(args, blockIdx.x, first_row);
 }
 

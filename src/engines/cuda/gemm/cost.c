@@ -10,29 +10,62 @@
 /* In a cycle, a multiprocessor does so many operations on 16 bits, and moves a line of shared memory. */
 static const double CYCLE_FLOPS = 4096;
 
-CG_FITTED(START_SECONDS, 5e-6);
-CG_FITTED(SUM_SECONDS, 3e-6);
-CG_FITTED(LEAST_STAGE_CYCLES, 150);
-CG_FITTED(ITEM_CYCLES, 400);
-CG_FITTED(STORED_LINE_CYCLES, 3);
-CG_FITTED(MEMORY_SHARE, 0.95);
-CG_FITTED(CACHE_OVER_MEMORY, 2.1);
+CG_FITTED(START_SECONDS, 7.84e-06);
+CG_FITTED(LEAST_STAGE_CYCLES, 193);
+CG_FITTED(ITEM_CYCLES, 477);
+CG_FITTED(STORED_LINE_CYCLES, 3.18);
+CG_FITTED(MOVED_LINE_CYCLES, 0.766);
+CG_FITTED(LOADED_LINE_CYCLES, 1.86);
+CG_FITTED(RAGGED_LINE_CYCLES, 1.01);    /* more, where lines begin off the cache's */
+CG_FITTED(GATHERED_LINE_CYCLES, 0.386); /* more, for im2col */
+CG_FITTED(MULTIPLY_WEIGHT, 0.888);
+CG_FITTED(THROUGH_REGISTERS_WEIGHT, 1.28); /* wgmma cannot transpose float32 */
+CG_FITTED(TURN_WEIGHT, 1.15);
+CG_FITTED(READ_WEIGHT, 1.06);
+CG_FITTED(WRITE_WEIGHT, 1.11);
+CG_FITTED(CACHE_OVER_MEMORY, 4.31);
+
+CG_FITTED(SUM_SECONDS, 4.9e-06);
+CG_FITTED(PARTIAL_WEIGHT, 1.77);
+CG_FITTED(SCATTERED_WEIGHT_BYTES, 45.5); /* where neighbouring sums lie apart in the result */
 
 /* The power of the norm that stands for the longest of the times. */
 static const double OVERLAP = 4;
 
+static bool has_ragged_lines(const cg_gemm_product *product, const cg_gemm_matrix *matrix) {
+    const cg_problem *problem = product->problem;
+    const int64_t *strides = matrix->tensor.strides;
+    return (strides[1] % cg_gemm_line(product)) ||
+           (problem->groups > 1 && problem->w.shape[CG_C] % cg_gemm_line(product));
+}
+
+static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
+    const int64_t bands =
+        cg_gemm_tile_rows(t) / GEMM_BAND_ROWS * (cg_problem_fuses_x(product->problem) ? 2 : 1);
+    const double lines = (double)t->stage_bytes / GEMM_LINE_BYTES;
+    const bool through_registers = product->a.transposed && product->a.tensor.dtype == CG_FLOAT32;
+    const bool ragged = has_ragged_lines(product, &product->a) ||
+                        (product->problem->op == CG_OP_WEIGHT && has_ragged_lines(product, &product->b));
+    const double multiplying =
+        MULTIPLY_WEIGHT * (through_registers ? THROUGH_REGISTERS_WEIGHT : 1) * (double)(bands * 2 * t->width);
+    const double moving = MOVED_LINE_CYCLES * ((double)(bands * (GEMM_BAND_ROWS + t->width)) + lines);
+    const int64_t gathered =
+        product->a.tensor.im2col ? cg_gemm_tile_rows(t) : product->b.tensor.im2col * t->width;
+    const double loading =
+        (LOADED_LINE_CYCLES + ragged * RAGGED_LINE_CYCLES) * lines + GATHERED_LINE_CYCLES * (double)gathered;
+    return fmax(fmax(multiplying, moving), fmax(loading, LEAST_STAGE_CYCLES));
+}
+
 static double block_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
-    const int64_t bands = t->consumers * t->bands, passes = cg_problem_fuses_x(product->problem) ? 2 : 1;
-    const double multiplying = (double)(passes * bands * 2 * t->width);
-    const double moving =
-        (double)(passes * bands * (GEMM_BAND_ROWS + t->width)) + (double)t->stage_bytes / GEMM_LINE_BYTES;
     const int64_t element = t->partials ? (int64_t)sizeof(float) : cg_dtype_bytes(product->d.tensor.dtype);
     const double storing = ITEM_CYCLES + STORED_LINE_CYCLES *
                                              (double)(cg_gemm_tile_rows(t) * t->width * element) /
                                              GEMM_LINE_BYTES;
-    const double item =
-        (double)t->split_stages * fmax(fmax(multiplying, moving), LEAST_STAGE_CYCLES) + storing;
-    return (double)cg_ceil_div(t->tiles * t->splits, t->blocks) * item;
+    const double products = (double)t->split_stages * stage_cycles(product, t);
+    const double items = (double)cg_ceil_div(t->tiles * t->splits, t->blocks);
+    if (t->turns == 1)
+        return items * (products + storing);
+    return products + storing + (items - 1) * fmax(TURN_WEIGHT * products, (products + storing) / 2);
 }
 
 static double bytes_of(const cg_gemm_product *product, cg_gemm_extent one, cg_gemm_extent other,
@@ -58,25 +91,27 @@ static double memory_bytes(const cg_problem *problem) {
     double read = 1;
     for (int s = 0; s < CG_MAX_SPATIAL; s++)
         read *= fmin(1, (double)problem->w.shape[CG_D + s] / (double)problem->stride[s]);
-    return x * (read + cg_problem_fuses_x(problem)) +
-           (double)(cg_view_bytes(&problem->y.view) + cg_view_bytes(&problem->w));
+    const double y = (double)cg_view_bytes(&problem->y.view), w = (double)cg_view_bytes(&problem->w);
+    if (problem->op == CG_OP_WEIGHT)
+        return READ_WEIGHT * (x * read + y + w) + WRITE_WEIGHT * x * cg_problem_fuses_x(problem);
+    const bool data = problem->op == CG_OP_DATA;
+    return READ_WEIGHT * ((data ? y : x * read) + w) + WRITE_WEIGHT * (data ? x : y);
 }
 
 double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const cg_problem *problem = product->problem;
     const cg_gpu *gpu = cg_gpu_get(problem->device.index);
-    const double cache_rate = CACHE_OVER_MEMORY * gpu->bytes_per_second;
-    const double busy = (double)(t->tiles * t->splits) /
-                        (double)(cg_ceil_div(t->tiles * t->splits, t->blocks) * gpu->multiprocessors);
     const double block = block_cycles(product, t) * CYCLE_FLOPS * gpu->multiprocessors /
                          (gpu->tensor_share * gpu->own_tensor_peak);
-    const double cache = cache_bytes(product, t) / (cache_rate * busy),
-                 memory = memory_bytes(problem) / (MEMORY_SHARE * gpu->bytes_per_second);
+    const double cache = cache_bytes(product, t) / (CACHE_OVER_MEMORY * gpu->bytes_per_second),
+                 memory = memory_bytes(problem) / gpu->bytes_per_second;
     double seconds =
         START_SECONDS + pow(pow(block, OVERLAP) + pow(cache, OVERLAP) + pow(memory, OVERLAP), 1 / OVERLAP);
+    const bool scattered = problem->w.strides[t->swapped ? CG_N : CG_C] != 1;
     if (t->partials)
-        seconds += SUM_SECONDS + 2 * (double)t->workspace / cache_rate +
-                   (t->swapped ? (double)cg_view_count(&problem->w) * CG_MAX_ALIGNMENT / cache_rate : 0);
+        seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)t->workspace +
+                                  scattered * SCATTERED_WEIGHT_BYTES * (double)cg_view_count(&problem->w)) /
+                                     gpu->bytes_per_second;
     if (product->repacked.dtype != CG_ABSENT)
         seconds += cg_cuda_backend.copy_seconds(&(cg_queue){problem->device}, 2 * (double)t->partials_at);
     return seconds;

@@ -11,14 +11,13 @@
 
 enum { WARPGROUP = 128, STAGE_BARRIER_BYTES = 16 };
 
-/* A thread's, by the count of consumers. One needs no change; the third is backward.cu's, which takes the
- * rest. */
+/* A thread's, by the count of consumers. One needs no change. The third of backward.cu takes the rest. */
 static const struct {
-    int producer, consumer;
-} registers[] = {[2] = {56, 224}, [3] = {40, 168}};
+    int producer, consumer, fused_producer, fused_consumer;
+} registers[] = {[2] = {56, 224, 56, 224}, [3] = {32, 160, 40, 168}};
 
 /* Threads share a sum while each has some partials to add, until enough of them are busy to fill a card. */
-enum { MOST_TEAM_BITS = 5, LEAST_THREAD_SPLITS = 4, ENOUGH_THREADS = 1 << 17, THREAD_SUMS = 4 };
+enum { MOST_TEAM_BITS = 4, LEAST_THREAD_SPLITS = 4, ENOUGH_THREADS = 1 << 17, THREAD_SUMS = 4 };
 
 typedef struct state {
     cg_gemm_tiling tiling;
@@ -37,15 +36,17 @@ static int64_t spatial_axes(const cg_gemm_matrix *matrix) {
     return matrix->tensor.im2col ? matrix->tensor.rank - 2 : 0;
 }
 
-static void define_ring(cg_defines *defines, const cg_gemm_tiling *t, int64_t consumers) {
+static void define_ring(cg_defines *defines, const cg_gemm_tiling *t, int64_t consumers, bool fused) {
     cg_define(defines, "USE_WGMMA", 1);
     cg_define(defines, "CONSUMERS", consumers);
     cg_define(defines, "PRODUCERS", 1);
     cg_define(defines, "STAGES", t->stages);
     cg_define(defines, "STAGE_BYTES", t->stage_bytes);
     cg_define(defines, "RESIDENT_BYTES", t->resident_bytes);
-    cg_define(defines, "PRODUCER_REGISTERS", registers[consumers].producer);
-    cg_define(defines, "CONSUMER_REGISTERS", registers[consumers].consumer);
+    cg_define(defines, "PRODUCER_REGISTERS",
+              fused ? registers[consumers].fused_producer : registers[consumers].producer);
+    cg_define(defines, "CONSUMER_REGISTERS",
+              fused ? registers[consumers].fused_consumer : registers[consumers].consumer);
 }
 
 static cg_status compile(const cg_gemm_product *product, state *self) {
@@ -56,12 +57,13 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_defines defines = {0};
     if (t->partials)
         CG_TRY(cg_kernel_get(gpu, "engines/cuda/gemm/sum.cu", "gemm_sum", &defines, &self->sum));
-    define_ring(&defines, t, cg_gemm_all_consumers(t, problem));
+    define_ring(&defines, t, cg_gemm_all_consumers(t, problem), fused);
     cg_define(&defines, "TYPE", product->a.tensor.dtype);
     cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
     cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
     cg_define(&defines, "WIDTH", t->width);
     cg_define(&defines, "BANDS", t->bands);
+    cg_define(&defines, "TURNS", t->turns);
     cg_define(&defines, "RESIDENT_STAGES", t->resident_stages);
     cg_define(&defines, "PARTIALS", t->partials);
     cg_define(&defines, "A_TRANSPOSED", product->a.transposed);
@@ -100,9 +102,10 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
         return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
     *(state *)prepared->state = self;
     prepared->workspace = t->workspace;
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s",
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s%s",
                    (int)cg_gemm_tile_rows(t), (int)t->width, (int)t->stages, (int)t->tiles, (int)t->splits,
-                   t->resident_stages ? " resident" : "", t->swapped ? " swapped" : "",
+                   t->turns > 1 ? " in turns" : "", t->resident_stages ? " resident" : "",
+                   t->swapped ? " swapped" : "",
                    spatial_axes(&product.a) + spatial_axes(&product.b) ? " im2col" : "");
     return CG_OK;
 }
@@ -167,5 +170,4 @@ const cg_family cg_cuda_gemm_family = {.name = "gemm",
                                        .run = run,
                                        .release = free,
                                        .epilogue = CG_EPILOGUE_BIAS,
-                                       .fuses_gradients = true,
-                                       .on_request = true};
+                                       .fuses_gradients = true};

@@ -183,6 +183,30 @@ bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace
            (!cg_problem_fuses_x(problem) || add_fused_gradient(product));
 }
 
+bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem) {
+    enum { NOMINAL_LENGTH = 2048, NOMINAL_BATCH = 16, MOST_EXACT = 64 };
+    const cg_view *real = ungathered(product->problem);
+    const int64_t pixels = cg_view_pixels(real), width = real->shape[CG_W];
+    const bool sequence = pixels > 1 && cg_problem_is_sequence(product->problem),
+               large = cg_max(real->shape[CG_H], width) > MOST_EXACT;
+    const int64_t samples = sequence ? NOMINAL_BATCH : cg_power_of_two_above(real->shape[CG_N]);
+    const int64_t length = sequence ? NOMINAL_LENGTH : (large ? cg_power_of_two_above(pixels) : pixels);
+
+    *problem = *product->problem;
+    product->problem = problem;
+    cg_view *const images[] = {&problem->x.view, &problem->y.view};
+    for (size_t i = 0; i < CG_COUNT_OF(images); i++) {
+        int64_t *shape = images[i]->shape;
+        shape[CG_W] = cg_ceil_div(cg_view_pixels(images[i]) * length, pixels);
+        shape[CG_D] = shape[CG_H] = 1;
+        shape[CG_N] = samples;
+    }
+    const bool weight = problem->op == CG_OP_WEIGHT, first = product->a.transposed != weight;
+    *(weight ? &product->terms : &product->rows) =
+        first ? (cg_gemm_extent){samples, length} : (cg_gemm_extent){1, samples * length};
+    return samples != real->shape[CG_N] || length != pixels;
+}
+
 static gemm_axis axis_of(const cg_gemm_product *product, cg_gemm_extent extent) {
     const int64_t padded = extent.batches > 1 ? cg_round_up(extent.length, cg_gemm_line(product)) : INT32_MAX;
     return (gemm_axis){cg_divisor_of(padded), (int32_t)extent.batches, (int32_t)extent.length};

@@ -1,5 +1,6 @@
 /* D = A B on sm_90, for any of the three passes (product.h). A block stays for many items. One thread has the
- * copy engine fill the ring, and each consumer multiplies BANDS bands of the item's tile.
+ * copy engine fill the ring, and each consumer multiplies BANDS bands of the item's tile. With two TURNS, two
+ * consumers take the items in turn instead, so that one multiplies while the other stores.
  *
  * With RESIDENT_STAGES, all of a block's items have one B, which comes with the first and then stays. With
  * PARTIALS, the sums are left for sum.cu. Other constants: TYPE; WEIGHT and DATA, which name the pass;
@@ -8,14 +9,16 @@
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
-constexpr int TILE_ROWS = CONSUMERS * BANDS * GEMM_BAND_ROWS;
+constexpr int TILE_ROWS = CONSUMERS / TURNS * BANDS * GEMM_BAND_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
 typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL> right;
 
-/* Resident memory holds B, then the consumers' buffers, then what each one's sums start from. */
+/* Resident memory holds B, then the consumers' buffers, what each one's sums start from, and the turns'
+ * barriers. */
 constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES, STARTS_AT = BUFFERS_AT + CONSUMERS * STORER_BYTES;
 constexpr int THREAD_STARTS = (WIDTH + WARPGROUP - 1) / WARPGROUP;
 
+static_assert(TURNS == 1 || (CONSUMERS == TURNS && !PARTIALS));
 static_assert(STAGE_BYTES == left::BYTES + (RESIDENT_STAGES ? 0 : right::BYTES));
 static_assert(PARTIALS || RESIDENT_BYTES >= STARTS_AT + (EPILOGUE ? CONSUMERS * WIDTH * sizeof(float) : 0));
 
@@ -81,19 +84,46 @@ DEVICE void share_starts(const float (&starts)[THREAD_STARTS], float *table, int
     barrier_sync(barrier, WARPGROUP);
 }
 
+/* The right to wait for stages. One who waited a whole round too early would take an old stage for its own.
+ */
+struct turn {
+    int consumer;
+    uint32_t parity;
+
+    DEVICE uint32_t barrier_of(int consumer) {
+        return shared_address(resident_memory()) + RESIDENT_BYTES - (1 + consumer) * BARRIER_BYTES;
+    }
+
+    METHOD void take() {
+        while (TURNS > 1 && !phase_completed(barrier_of(consumer), parity)) {
+        }
+        parity ^= 1;
+    }
+
+    METHOD void pass() const {
+        if (TURNS > 1 && threadIdx.x % WARP == 0)
+            phase_arrive(barrier_of(1 - consumer));
+    }
+};
+
 DEVICE void consume(const gemm_args &args) {
-    const int consumer = consumer_number(), first_row = consumer * BANDS * GEMM_BAND_ROWS;
+    const int consumer = consumer_number(), first_row = consumer / TURNS * BANDS * GEMM_BAND_ROWS;
     storer out = {resident_memory() + BUFFERS_AT + consumer * STORER_BYTES, 1 + consumer};
     float *table = (float *)(resident_memory() + STARTS_AT) + consumer * WIDTH;
+    turn own = {consumer, consumer == 0};
     ring next;
+    next.skip(consumer % TURNS * args.stages);
 #pragma unroll 1
-    for (int number = blockIdx.x; number < args.tiles * args.splits; number += gridDim.x) {
+    for (int number = blockIdx.x + consumer % TURNS * gridDim.x; number < args.tiles * args.splits;
+         number += TURNS * gridDim.x) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
         tile_sums<BANDS> sums;
+        own.take();
         sums.add_stages<left, right>(next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
-                                     right_of);
+                                     right_of, [&] { own.pass(); });
+        next.skip((TURNS - 1) * args.stages);
         if constexpr (PARTIALS) {
             sums.leave(args, number, first_row);
             continue;
@@ -117,8 +147,12 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
     if (threadIdx.x == CONSUMER_THREADS) {
         prefetch_map(args.a);
         prefetch_map(args.b);
+        if (!PARTIALS)
+            prefetch_map(args.d);
     }
-    const bool produces = ring_start(1, CONSUMER_THREADS / WARP);
+    if (TURNS > 1 && threadIdx.x < TURNS)
+        phase_init(turn::barrier_of(threadIdx.x), WARPGROUP / WARP);
+    const bool produces = ring_start(1, CONSUMER_THREADS / TURNS / WARP);
     join_stream();
     if (produces) {
         become_producer();

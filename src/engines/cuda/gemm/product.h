@@ -38,6 +38,11 @@ typedef struct cg_gemm_product {
 /* False if the problem is no such product. `workspace` is NULL while planning. */
 bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product);
 
+/* Gives the product the pixels that its kernel is chosen for, so that calls which are alike share one.
+ * Batches and large images are rounded, and one length stands for all sequences. It then points to `problem`.
+ * False if that changes nothing. */
+bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem);
+
 /* The elements of a line of A or B. */
 static inline int64_t cg_gemm_line(const cg_gemm_product *product) {
     return GEMM_LINE_BYTES / cg_dtype_bytes(product->a.tensor.dtype);

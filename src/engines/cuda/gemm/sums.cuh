@@ -71,9 +71,9 @@ template <int Bands> struct tile_sums {
     }
 
     /* Adds the ring's next `count` stages, and frees them. `b_of(address of the stage, its number)` finds B.
-     */
-    template <class A, class B, class FindB>
-    METHOD void add_stages(ring &next, int count, uint32_t a_offset, FindB b_of) {
+     * It calls `started` once the last product has. */
+    template <class A, class B, class FindB, class Started>
+    METHOD void add_stages(ring &next, int count, uint32_t a_offset, FindB b_of, Started started) {
         constexpr int BATCH =
             IN_REGISTERS<A> ? STEPS / 2 : STEPS; /* one half is loaded while the other runs */
         ring before;
@@ -92,6 +92,7 @@ template <int Bands> struct tile_sums {
             before = next;
             next.advance();
         }
+        started();
         products_wait<0>();
         pin_all();
         release_stage(before);

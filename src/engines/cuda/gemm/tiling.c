@@ -6,6 +6,7 @@
 enum {
     MOST_THREAD_COLUMNS = 256, /* of all its bands: 128 sums */
     MOST_FUSED_WIDTH = 128,
+    MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
     WIDTH_STEP = 16,
     NARROW_OUT_COLUMNS = 32,
     MORE_COLUMN_TILES = 4, /* counts that are tried, from the least on */
@@ -64,8 +65,8 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
         cg_epilogue_steps(&product->problem->epilogue) ? storers * t->width * (int64_t)sizeof(float) : 0;
     t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
     for (t->out_buffers = MOST_BUFFERS;; t->out_buffers /= 2) {
-        t->resident_bytes =
-            t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES + tables;
+        t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES +
+                            tables + (t->turns > 1 ? STAGE_BARRIER_BYTES : 0);
         t->stages = cg_min((gpu_of(product)->shared_per_block - t->resident_bytes) /
                                (t->stage_bytes + STAGE_BARRIER_BYTES),
                            MOST_STAGES);
@@ -88,21 +89,34 @@ static void try_tiling(search *self, const cg_gemm_product *product, cg_gemm_til
     rank(self, &t);
 }
 
+static void count_tiles(const cg_gemm_product *product, cg_gemm_tiling *t) {
+    t->row_tiles = cg_ceil_div(padded(product, product->rows), cg_gemm_tile_rows(t));
+    t->column_tiles = cg_ceil_div(padded(product, product->columns), t->width);
+    t->tiles = t->row_tiles * t->column_tiles * product->problem->groups;
+    t->split_stages = t->term_stages = cg_ceil_div(padded(product, product->terms), cg_gemm_line(product));
+}
+
+/* Of an image. A block that keeps B must meet the same columns in all its tiles. */
+static cg_gemm_tiling with_blocks(const cg_gemm_product *product, cg_gemm_tiling t, bool resident) {
+    const int64_t kinds = resident ? t.tiles / t.row_tiles : 1;
+    t.splits = 1;
+    t.resident_stages = resident ? t.term_stages : 0;
+    t.blocks = cg_min(t.tiles, gpu_of(product)->multiprocessors / kinds * kinds);
+    return t;
+}
+
 /* B stays in shared memory wherever it fits and is used again. */
 static void try_image(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
-    const int64_t multiprocessors = gpu_of(product)->multiprocessors, kinds = t.tiles / t.row_tiles;
-    t.splits = 1;
-    t.split_stages = t.term_stages;
-    t.blocks = cg_min(t.tiles, multiprocessors);
-    cg_gemm_tiling resident = t;
-    resident.resident_stages = t.term_stages;
-    resident.blocks = multiprocessors / kinds * kinds;
+    const int64_t multiprocessors = gpu_of(product)->multiprocessors;
+    if (t.turns > 1 && t.tiles <= multiprocessors)
+        return;
+    cg_gemm_tiling resident = with_blocks(product, t, true);
     const bool stays = t.tiles > multiprocessors && resident.blocks > 0 && lay_out(product, &resident);
     if (stays)
         try_tiling(self, product, resident);
     if (!stays || resident.blocks < multiprocessors ||
         resident.stages * resident.stage_bytes < ENOUGH_RING_BYTES)
-        try_tiling(self, product, t);
+        try_tiling(self, product, with_blocks(product, t, false));
 }
 
 static void try_weight(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
@@ -113,7 +127,7 @@ static void try_weight(search *self, const cg_gemm_product *product, cg_gemm_til
     t.resident_stages = fused ? cg_ceil_div(product->rows.length, cg_gemm_line(product)) : 0;
     const int64_t least_waves = cg_ceil_div(least * t.tiles, multiprocessors);
     for (int64_t waves = least_waves; waves < least_waves + MOST_WAVES; waves++) {
-        const int64_t before = t.splits;
+        const int64_t before = waves > least_waves ? t.splits : 0;
         t.split_stages = cg_ceil_div(t.term_stages, cg_clamp(waves * multiprocessors / t.tiles, least, most));
         t.splits = cg_ceil_div(t.term_stages, t.split_stages);
         t.blocks = fused ? t.tiles * t.splits : cg_min(t.tiles * t.splits, multiprocessors);
@@ -126,20 +140,19 @@ static void try_weight(search *self, const cg_gemm_product *product, cg_gemm_til
 }
 
 /* A stored box must not reach into the next tile, nor a loaded one into the next batch. */
-static void try_widths(search *self, const cg_gemm_product *product, int64_t consumers, int64_t bands) {
+static void try_widths(search *self, const cg_gemm_product *product, int64_t consumers, int64_t bands,
+                       int64_t turns) {
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t rows = padded(product, product->rows), columns = padded(product, product->columns),
                   line = cg_gemm_line(product);
     const int64_t widest =
-        cg_min(MOST_THREAD_COLUMNS / bands, fused ? MOST_FUSED_WIDTH : MOST_THREAD_COLUMNS);
+        cg_min(MOST_THREAD_COLUMNS / bands,
+               fused ? MOST_FUSED_WIDTH : (consumers > 2 ? MOST_WIDTH_OF_THREE : MOST_THREAD_COLUMNS));
     const int64_t out_line = GEMM_LINE_BYTES / cg_dtype_bytes(product->d.tensor.dtype),
                   least = cg_ceil_div(columns, widest);
-    cg_gemm_tiling t = {.swapped = product->swapped,
-                        .consumers = consumers,
-                        .bands = bands,
-                        .term_stages = cg_ceil_div(padded(product, product->terms), line)};
-    t.row_tiles = cg_ceil_div(rows, cg_gemm_tile_rows(&t));
-    if ((fused && t.row_tiles > 1) || (consumers * bands > 1 && 2 * rows <= cg_gemm_tile_rows(&t)))
+    cg_gemm_tiling t = {.swapped = product->swapped, .consumers = consumers, .bands = bands, .turns = turns};
+    if ((fused && rows > cg_gemm_tile_rows(&t)) ||
+        (cg_gemm_tile_rows(&t) > GEMM_BAND_ROWS && 2 * rows <= cg_gemm_tile_rows(&t)))
         return;
     for (int64_t count = least, tried = 0;
          tried < MORE_COLUMN_TILES && (tried == 0 || t.width > GEMM_BAND_ROWS);
@@ -151,13 +164,38 @@ static void try_widths(search *self, const cg_gemm_product *product, int64_t con
             continue;
         tried++;
         t.width = width;
-        t.column_tiles = cg_ceil_div(columns, width);
-        t.tiles = t.row_tiles * t.column_tiles * product->problem->groups;
+        count_tiles(product, &t);
         t.out_columns = width % out_line == 0 || (t.column_tiles == 1 && width > NARROW_OUT_COLUMNS)
                             ? out_line
                             : NARROW_OUT_COLUMNS;
         (product->problem->op == CG_OP_WEIGHT ? try_weight : try_image)(self, product, t);
     }
+}
+
+static void try_kernels(search *self, const cg_gemm_product *product) {
+    const bool weight = product->problem->op == CG_OP_WEIGHT;
+    if (padded(product, product->rows) <= GEMM_BAND_ROWS)
+        try_widths(self, product, 1, 1, 1);
+    for (int64_t bands = 1; bands <= (weight && product->a.transposed ? 4 : 2); bands++) {
+        try_widths(self, product, 2, bands, 1);
+        const bool fits_box = bands <= (product->a.transposed ? 2 : 1); /* of 256 lines */
+        if (fits_box && !cg_problem_fuses_x(product->problem))
+            try_widths(self, product, 3, bands, 1);
+        if (!weight)
+            try_widths(self, product, 2, bands, 2);
+    }
+}
+
+/* The kernel of `tiling`, with the tiles and splits of the real product. */
+static bool resize(const cg_gemm_product *product, size_t limit, cg_gemm_tiling *tiling) {
+    search self = {.limit = limit, .wanted = 1};
+    count_tiles(product, tiling);
+    if (product->problem->op == CG_OP_WEIGHT)
+        try_weight(&self, product, *tiling);
+    else
+        try_tiling(&self, product, with_blocks(product, *tiling, tiling->resident_stages > 0));
+    *tiling = self.best[0];
+    return self.count > 0;
 }
 
 bool cg_gemm_tiling_search(const cg_problem *problem, size_t limit, int variant, cg_gemm_tiling *tiling) {
@@ -167,17 +205,18 @@ bool cg_gemm_tiling_search(const cg_problem *problem, size_t limit, int variant,
     self.limit = limit;
     self.count = 0;
     self.wanted = variant + 1;
+    cg_gemm_product products[2];
+    bool rounded = false;
     for (int swapped = 0; swapped <= (problem->op == CG_OP_WEIGHT); swapped++) {
-        cg_gemm_product product;
-        if (!cg_gemm_product_of(problem, swapped, NULL, &product))
+        if (!cg_gemm_product_of(problem, swapped, NULL, &products[swapped]))
             continue;
-        if (padded(&product, product.rows) <= GEMM_BAND_ROWS)
-            try_widths(&self, &product, 1, 1);
-        for (int64_t bands = 1; bands <= (problem->op == CG_OP_WEIGHT && product.a.transposed ? 4 : 2);
-             bands++)
-            try_widths(&self, &product, 2, bands);
+        cg_problem nominal_problem;
+        cg_gemm_product nominal = products[swapped];
+        rounded = cg_gemm_make_nominal(&nominal, &nominal_problem);
+        try_kernels(&self, &nominal);
     }
-    if (self.count == self.wanted)
-        *tiling = self.best[variant];
-    return self.count == self.wanted;
+    if (self.count < self.wanted)
+        return false;
+    *tiling = self.best[variant];
+    return !rounded || resize(&products[tiling->swapped], limit, tiling);
 }

@@ -59,6 +59,7 @@ typedef struct cg_norm_args {
     int32_t partial_count;
 
     cg_parameter_args parameters;
+    int32_t parameter_blocks; /* the first of norm_map, which add the shares up instead */
 
     int32_t sums, maps, from_output;
     double momentum, eps, count, slope;

@@ -190,6 +190,18 @@ static void use_workspace(job *self, char *workspace) {
     args->parameters.shares = tiling->parts ? (cg_gradients *)(workspace + tiling->shares_at) : NULL;
 }
 
+static int64_t parameter_count(const cg_norm_problem *problem) {
+    return problem->shape[CG_C] * (problem->per_sample ? problem->shape[CG_N] : 1);
+}
+
+static int64_t parameter_blocks(const job *self) {
+    return self->tiling.parts ? cg_ceil_div(parameter_count(self->problem), self->tiling.threads / WARP) : 0;
+}
+
+static bool has_map_launch(const cg_norm_problem *problem, const cg_norm_tiling *tiling) {
+    return !tiling->whole && cg_norm_maps(problem);
+}
+
 static cg_status sweep(job *self) {
     const cg_norm_tiling *tiling = &self->tiling;
     const int64_t blocks = tiling->tiles * tiling->splits;
@@ -199,7 +211,11 @@ static cg_status sweep(job *self) {
         CG_TRY(launch(self, "norm_sums", blocks, &self->args));
     if (tiling->gathers)
         CG_TRY(gather(self));
-    return cg_norm_maps(self->problem) ? launch(self, "norm_map", blocks, &self->args) : CG_OK;
+    if (!cg_norm_maps(self->problem))
+        return CG_OK;
+    const int64_t further = parameter_blocks(self);
+    self->args.parameter_blocks = (int32_t)further;
+    return launch(self, "norm_map", further + blocks, &self->args);
 }
 
 static bool adds_shares(const cg_norm_problem *problem) {
@@ -214,21 +230,20 @@ static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspa
     if (problem->sums && workspace)
         use_workspace(&self, workspace);
 
-    const int64_t elements = problem->shape[CG_C] * (problem->per_sample ? problem->shape[CG_N] : 1);
     if (adds_shares(problem) && !self.tiling.parts) /* first, as the result may overwrite an operand */
-        CG_TRY(launch(&self, "set_parameters", elements, &self.args));
+        CG_TRY(launch(&self, "set_parameters", parameter_count(problem), &self.args));
     CG_TRY(sweep(&self));
-    if (!self.tiling.parts)
+    if (!self.tiling.parts || has_map_launch(problem, &self.tiling))
         return CG_OK;
     return launch_from(&self, "engines/cuda/norm/parameters.cu", "norm_parameters", &(cg_defines){0},
-                       cg_ceil_div(elements, self.tiling.threads / WARP), &self.args.parameters);
+                       parameter_blocks(&self), &self.args.parameters);
 }
 
 static cg_status prepare(const cg_norm_problem *problem, size_t limit, cg_norm_plan *plan) {
     const cg_norm_tiling tiling = cg_norm_tiling_of(problem, limit);
     const char *across = tiling.fold > 1 ? "folded" : "columns", *along = tiling.by_set ? "sets" : "rows";
-    const int launches =
-        (tiling.whole ? 1 : problem->sums + tiling.gathers + cg_norm_maps(problem)) + adds_shares(problem);
+    const int launches = (tiling.whole ? 1 : problem->sums + tiling.gathers + cg_norm_maps(problem)) +
+                         (adds_shares(problem) && !has_map_launch(problem, &tiling));
     (void)snprintf(plan->kernel, sizeof plan->kernel, "norm %s, %d bytes, %d x %d blocks, %d launch%s",
                    tiling.across ? across : along, (int)(tiling.read * cg_dtype_bytes(problem->dtype)),
                    (int)tiling.tiles, (int)tiling.splits, launches, launches > 1 ? "es" : "");

@@ -24,6 +24,7 @@
 #include "engines/cuda/norm/forward.cuh"
 #endif
 #include "engines/cuda/norm/map.cuh"
+#include "engines/cuda/norm/parameters.cuh"
 
 DEVICE channel_role begin(const cg_norm_args &args, int32_t block, bool concludes) {
     const channel_role task = channel_role::of(args, take_digit(block, args.tiles));
@@ -76,6 +77,10 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
 
 extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
     norm_map(const __grid_constant__ cg_norm_args args) {
+    if (SAMPLES && BACKWARD && (int32_t)blockIdx.x < args.parameter_blocks) {
+        join_stream();
+        return add_shares(args.parameters);
+    }
     const int32_t block = gridDim.x - 1 - blockIdx.x;
     const channel_role task = begin(args, block, true);
     const thread_place self = thread_place::of(args, block);

@@ -12,15 +12,18 @@ enum {
     /* A wide tile reads long runs of memory. A narrow one has few partial sums, which saves a launch. */
     WIDE_LANES = 32,
     NARROW_LANES = 8,
+    MEDIUM_TENSOR_BYTES = 32 << 20,
     LARGE_TENSOR_BYTES = 64 << 20,
     SMALL_PLANE_PIXELS = 256, /* fewer leave threads of a narrow tile idle */
 
     LEAST_SPLIT_BATCHES = 2,
-    SHORT_TILE_BATCHES = 8,        /* one block is through with these before a second launch would be */
+    SHORT_TILE_BATCHES = 2,        /* one block is through with these before a second launch would be */
+    SHORT_ROWS_BATCHES = 8,        /* the same where a tile is few channels of few samples */
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
     MOST_PARTIALS = 20000,         /* that each block of the map adds for itself */
 
-    MANY_SETS = 4, /* for each multiprocessor; smaller blocks then fill each other's pauses */
+    MANY_SETS = 4,           /* for each multiprocessor; smaller blocks then fill each other's pauses */
+    LEAST_THREAD_BYTES = 96, /* of a set, for each thread of those */
 };
 
 /* Of the blocks that the card holds at once, in all waves together. */
@@ -72,7 +75,10 @@ static cg_norm_tiling choose_packets(const cg_norm_problem *problem, bool across
     }
     if (self.across) { /* in equal parts */
         const int64_t row = problem->shape[CG_C] / self.read;
-        const bool wide = (problem->group && cg_norm_values(problem) < SMALL_PLANE_PIXELS) ||
+        const int64_t wide_tiles = cg_norm_samples(problem) * (row * self.read / widest / WIDE_LANES);
+        const bool fills =
+            (double)wide_tiles >= LEAST_FILLING * cg_gpu_get(problem->queue.device.index)->multiprocessors;
+        const bool wide = fills || (problem->group && cg_norm_values(problem) < SMALL_PLANE_PIXELS) ||
                           cg_view_bytes(cg_norm_lead(problem)) >= LARGE_TENSOR_BYTES;
         const int64_t most =
             cg_min((wide ? WIDE_LANES : NARROW_LANES) * widest / self.read, CG_NORM_MOST_LANES);
@@ -85,12 +91,15 @@ static cg_norm_tiling choose_packets(const cg_norm_problem *problem, bool across
 /* The fewest that fill the card. */
 static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tiling *self) {
     const int64_t multiprocessors = cg_gpu_get(problem->queue.device.index)->multiprocessors;
-    const int64_t room = multiprocessors * self->blocks;
+    /* A block of columns takes long to start and to end, so a second one pays only on large tensors. */
+    const bool is_small = self->across && cg_view_bytes(cg_norm_lead(problem)) < MEDIUM_TENSOR_BYTES;
+    const int64_t room = multiprocessors * (is_small ? 1 : self->blocks);
     const int64_t most = cg_max(self->batches / LEAST_SPLIT_BATCHES, 1);
     const int64_t tile_bytes = cg_norm_values(problem) * self->tile_channels * cg_dtype_bytes(problem->dtype);
     const bool cached =
         tile_bytes <= CACHED_TILE_BYTES && (double)self->tiles >= LEAST_FILLING * (double)multiprocessors;
-    if (problem->sums && (cached || self->batches <= SHORT_TILE_BATCHES))
+    if (problem->sums && (cached || self->batches <= (self->across && self->fold == 1 ? SHORT_TILE_BATCHES
+                                                                                      : SHORT_ROWS_BATCHES)))
         return 1;
     int64_t splits = cg_clamp(room / self->tiles, 1, most);
     while (splits < most &&
@@ -157,8 +166,6 @@ static cg_norm_tiling by_tile(const cg_norm_problem *problem, size_t limit) {
     return self;
 }
 
-static int64_t power_of_two_above(int64_t value) { return cg_power_of_two_below(2 * value - 1); }
-
 /* For set.cu, whose tiles are the sets. */
 static cg_norm_tiling by_set(const cg_norm_problem *problem, size_t limit) {
     enum { WARP = 32 };
@@ -167,9 +174,14 @@ static cg_norm_tiling by_set(const cg_norm_problem *problem, size_t limit) {
     self.splits = 1;
     self.tiles = problem->shape[CG_N] * problem->shape[CG_C] / problem->group;
     const int64_t multiprocessors = cg_gpu_get(problem->queue.device.index)->multiprocessors;
-    const int64_t most = CG_NORM_THREADS * self.blocks / (self.tiles >= MANY_SETS * multiprocessors ? 2 : 1);
-    self.members = cg_min(power_of_two_above(cg_ceil_div(self.positions, self.packets)), most);
-    self.threads = cg_clamp(power_of_two_above(self.members * problem->group), CG_NORM_LEAST_THREADS, most);
+    const int64_t bytes_of_set = cg_norm_values(problem) * problem->group * cg_dtype_bytes(problem->dtype);
+    int64_t most = CG_NORM_THREADS * (self.tiles > multiprocessors ? 1 : self.blocks);
+    if (self.tiles >= MANY_SETS * multiprocessors)
+        most = cg_clamp(cg_power_of_two_below(bytes_of_set / LEAST_THREAD_BYTES), CG_NORM_LEAST_THREADS,
+                        CG_NORM_THREADS * self.blocks / 2);
+    self.members = cg_min(cg_power_of_two_above(cg_ceil_div(self.positions, self.packets)), most);
+    self.threads =
+        cg_clamp(cg_power_of_two_above(self.members * problem->group), CG_NORM_LEAST_THREADS, most);
     self.batches = cg_ceil_div(self.positions, self.members * self.packets);
     const int64_t parts = cg_ceil_div(self.members, WARP);
     const size_t bytes = (size_t)parts * share_bytes(problem);

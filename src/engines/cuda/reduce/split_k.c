@@ -1,5 +1,6 @@
 #include "engines/cuda/reduce/split_k.h"
 
+#include "base/error.h"
 #include "engines/cuda/device/exact.h"
 #include "engines/cuda/device/index.h"
 #include "plan/family.h"
@@ -95,4 +96,21 @@ cg_status cg_gradient_finish(const cg_kernel *adder, const cg_problem *problem, 
     const int64_t blocks = cg_ceil_div(args->count, CG_GRADIENT_THREADS / args->team);
     return cg_kernel_launch(adder, (cg_launch){(uint32_t)blocks, CG_GRADIENT_THREADS, .early = true}, &both,
                             stream);
+}
+
+void cg_gradients_of(const cg_problem *problem, int splits, void *workspace, cg_gradient_args *weight,
+                     cg_gradient_args *bias) {
+    *weight = cg_gradient_of(problem, splits, workspace);
+    if (!cg_problem_fuses_bias(problem))
+        return;
+    const cg_problem own = {
+        .op = CG_OP_BIAS, .device = problem->device, .y = problem->y, .w = problem->fused.bias};
+    *bias = cg_gradient_of(&own, splits,
+                           workspace ? (char *)workspace + cg_gradient_workspace(problem, splits) : NULL);
+}
+
+cg_status cg_gradients_finish(const cg_kernel *adder, const cg_problem *problem,
+                              const cg_gradient_args *weight, const cg_gradient_args *bias, void *stream) {
+    CG_TRY(cg_gradient_finish(adder, problem, weight, stream));
+    return cg_problem_fuses_bias(problem) ? cg_gradient_finish(adder, problem, bias, stream) : CG_OK;
 }
