@@ -9,6 +9,7 @@ SETS = (
     "layers-more",
     "heldout",
     "census",
+    "census-heldout",
     "cliffs",
 )  # a held-out layer that guides a change is replaced
 NORM_SETS = ("norm", "norm-more", "group-norm", "group-norm-more")
