@@ -223,10 +223,9 @@ static void add_transposed(const cg_request *request, cg_route whole, unsigned s
         insert(routes, &transposed);
 }
 
-/* Sequences come in every length, and turning them would compile more copies for each alignment. */
-static bool stays_channels_first(const cg_request *request) {
+static bool is_channels_first_sequence(const cg_request *request) {
     const cg_problem *problem = &request->problem;
-    return request->overrides.kernel[0] == '\0' && cg_problem_is_sequence(problem) &&
+    return cg_problem_is_sequence(problem) &&
            cg_view_layout(&problem->x.view, CG_CHANNELS_LAST) == CG_CHANNELS_FIRST &&
            cg_view_layout(&problem->y.view, CG_CHANNELS_LAST) == CG_CHANNELS_FIRST;
 }
@@ -259,8 +258,10 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
         }
     }
 
-    const cg_route staged = best_in_little_memory(
-        request, whole, CG_STAGING_ANY & ~(stays_channels_first(request) ? CG_STAGING_CHANNELS_LAST : 0));
+    /* Sequences come in every length, and turning them would compile more copies for each alignment. */
+    const bool may_turn = request->overrides.kernel[0] != '\0' || !is_channels_first_sequence(request);
+    const cg_route staged =
+        best_in_little_memory(request, whole, CG_STAGING_ANY & ~(may_turn ? 0 : CG_STAGING_CHANNELS_LAST));
     if (staged.family)
         insert(routes, &staged);
     else if (problem.op == CG_OP_WEIGHT_NORMS)

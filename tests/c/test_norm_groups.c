@@ -258,7 +258,7 @@ int main(int argc, char **argv) {
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;
     const cg_engine engine = on_gpu ? CG_ENGINE_CUDA : CG_ENGINE_CPU;
     static const char *const paths[] = {"sets",     "rows",       "columns",   "folded",
-                                        "1 launch", "3 launches", "4 launches"};
+                                        "1 launch", "2 launches", "3 launches"};
     bool taken[COUNT_OF(paths)] = {0};
     for (uint64_t seed = 0; seed < COUNT_OF(forms) * SEEDS_PER_FORM; seed++) {
         const cg_norm_plan plan = run_trial(&forms[seed / SEEDS_PER_FORM], seed, engine);

@@ -32,8 +32,8 @@ static const choice choices[] = {
 
     /* Its best depthwise kernel is for float16 without a stride. */
     {"weight", DEPTHWISE "type=f16", 128, "cudnn"},
-    {"weight", DEPTHWISE "type=f16 stride=2", 512, "dense"},
-    {"weight", DEPTHWISE "type=bf16", 128, "dense"},
+    {"weight", DEPTHWISE "type=f16 stride=2", 512, "!cudnn"},
+    {"weight", DEPTHWISE "type=bf16", 128, "!cudnn"},
 
     /* Narrower bundles would multiply fewer zeros, but read memory in short runs. */
     {"weight", BF16_LAST "c=128 k=128 groups=32 size=56x56 taps=3 pad=1", 128, "k32 c32"},

@@ -184,13 +184,24 @@ bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace
 }
 
 bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem) {
-    enum { NOMINAL_LENGTH = 2048, NOMINAL_BATCH = 16, MOST_EXACT = 64 };
+    enum {
+        NOMINAL_LENGTH = 2048,
+        NOMINAL_BATCH = 16,
+        SHORT_LENGTH = 256,
+        MOST_SHORT = 1024,
+        MOST_EXACT = 64
+    };
     const cg_view *real = ungathered(product->problem);
     const int64_t pixels = cg_view_pixels(real), width = real->shape[CG_W];
     const bool sequence = pixels > 1 && cg_problem_is_sequence(product->problem),
                large = cg_max(real->shape[CG_H], width) > MOST_EXACT;
-    const int64_t samples = sequence ? NOMINAL_BATCH : cg_power_of_two_above(real->shape[CG_N]);
-    const int64_t length = sequence ? NOMINAL_LENGTH : (large ? cg_power_of_two_above(pixels) : pixels);
+    int64_t samples = cg_power_of_two_above(real->shape[CG_N]),
+            length = large ? cg_power_of_two_above(pixels) : pixels;
+    if (sequence) {
+        const bool few = real->shape[CG_N] * pixels <= MOST_SHORT;
+        samples = few ? 1 : NOMINAL_BATCH;
+        length = few ? SHORT_LENGTH : NOMINAL_LENGTH;
+    }
 
     *problem = *product->problem;
     product->problem = problem;

@@ -39,7 +39,7 @@ typedef struct cg_gemm_product {
 bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product);
 
 /* Gives the product the pixels that its kernel is chosen for, so that calls which are alike share one.
- * Batches and large images are rounded, and one length stands for all sequences. It then points to `problem`.
+ * Batches and large images are rounded, and two lengths stand for all sequences. It then points to `problem`.
  * False if that changes nothing. */
 bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem);
 

@@ -199,12 +199,10 @@ static bool resize(const cg_gemm_product *product, size_t limit, cg_gemm_tiling 
 }
 
 bool cg_gemm_tiling_search(const cg_problem *problem, size_t limit, int variant, cg_gemm_tiling *tiling) {
-    if (variant >= MOST_VARIANTS)
-        return false;
     search self;
     self.limit = limit;
     self.count = 0;
-    self.wanted = variant + 1;
+    self.wanted = MOST_VARIANTS;
     cg_gemm_product products[2];
     bool rounded = false;
     for (int swapped = 0; swapped <= (problem->op == CG_OP_WEIGHT); swapped++) {
@@ -215,8 +213,12 @@ bool cg_gemm_tiling_search(const cg_problem *problem, size_t limit, int variant,
         rounded = cg_gemm_make_nominal(&nominal, &nominal_problem);
         try_kernels(&self, &nominal);
     }
-    if (self.count < self.wanted)
-        return false;
-    *tiling = self.best[variant];
-    return !rounded || resize(&products[tiling->swapped], limit, tiling);
+    for (int fitting = 1; fitting >= 0; fitting--)
+        for (int i = 0; i < self.count; i++) {
+            *tiling = self.best[i];
+            if ((!rounded || resize(&products[tiling->swapped], limit, tiling)) &&
+                (tiling->workspace <= limit) == fitting && variant-- == 0)
+                return true;
+        }
+    return false;
 }
