@@ -150,3 +150,13 @@ def test_output_shapes_agree_with_pytorch(source):
         geometry = ([value] * axes for value in (layer.stride, layer.padding, layer.dilation))
         y = torch.convolution(x, w, None, *geometry, layer.transposed, [0] * axes, layer.groups)
         assert list(y.shape) == layer.output, layer.name
+
+
+def test_held_out_layers_are_in_no_other_set():
+    def geometry(layer):
+        return str((layer.input, layer.weight, layer.stride, layer.dilation, layer.groups, layer.transposed))
+
+    everywhere = [geometry(layer) for source in SETS for layer in load_layers(source, "cuda")]
+    held_out = [layer for source in ("heldout", "census-heldout") for layer in load_layers(source, "cuda")]
+    assert held_out
+    assert not [layer.name for layer in held_out if everywhere.count(geometry(layer)) != 1]
