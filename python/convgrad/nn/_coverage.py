@@ -113,7 +113,7 @@ class _Counter(private.DispatchMode):  # type: ignore[no-untyped-call]
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in self.seen:
             self.seen.add(storage)
             self.kept[self.running[-1][0]] += storage.nbytes()
-        return tensor.detach()
+        return tensor.detach() if tensor.requires_grad else tensor  # a later layer may share these very codes
 
     def _count(self, kind: str, ours: bool, work: int) -> None:
         name, module = self.running[-1]
