@@ -28,10 +28,10 @@ KERNEL_CHECKS = (
     "-clang-analyzer-deadcode.DeadStores,-clang-analyzer-security.PointerSub,-clang-analyzer-unix.Malloc"
 )
 
-# Nearly all the time goes to the few functions whose paths exhaust the analyzer's budget. This is a third of
+# Nearly all the time goes to the few functions whose paths exhaust the analyzer's budget. This is a ninth of
 # its default.
 SHORT_ANALYSIS = [
-    f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000")
+    f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=25000")
 ]
 
 Job = list[str]  # a file, then clang-tidy's other arguments

@@ -149,8 +149,8 @@ foreach(name allocation cards choices errata missing)
             CONVGRAD_EMULATED_MULTIPROCESSORS=132)
 endforeach()
 emulate(emulated.timing CONVGRAD_CUDNN=$<TARGET_FILE:emulator>)
-emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132)
-set_tests_properties(emulated.lengths PROPERTIES COST 50)
+# It only counts the compiles, so it need not wait for them.
+emulate(emulated.lengths CONVGRAD_EMULATED_MULTIPROCESSORS=132 CONVGRAD_NVRTC=$<TARGET_FILE:nvrtc_recorder>)
 
 # ---- Against NVIDIA's own compiler and headers, from the wheels that PyTorch installs or from a toolkit ----
 
