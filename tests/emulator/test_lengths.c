@@ -1,10 +1,10 @@
-/* A layer that meets hundreds of lengths must cause few compiles: each leaves one file in the disk cache. */
+/* A layer that meets a thousand lengths must cause few compiles: each leaves one file in the disk cache. */
 #include <glob.h>
 
 #include "../c/support/check.h"
 #include "scratch.h"
 
-enum { LENGTHS = 305, SHORTEST = 40, SPACING = 23, MOST_COMPILES = 8 };
+enum { LENGTHS = 1000, SHORTEST = 40, SPACING = 7, MOST_COMPILES = 8 };
 
 typedef struct layer {
     int64_t batch, channels, groups, taps, stride;
