@@ -35,6 +35,9 @@ typedef struct cg_prepared {
     char detail[CG_DETAIL_BYTES]; /* for cg_plan_kernel: the tile or configuration chosen; may stay empty */
 } cg_prepared;
 
+/* Gives it a copy of `state`, which `free` releases. */
+cg_status cg_prepared_keep(cg_prepared *prepared, const void *state, size_t bytes);
+
 typedef struct cg_family {
     const char *name;
 

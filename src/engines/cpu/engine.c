@@ -20,11 +20,7 @@ static const double BACKWARD_HANDICAP = 1.15;
 cg_status cg_keep_state(const void *state, size_t bytes, int variant, cg_prepared *prepared) {
     if (variant > 0)
         return CG_FAIL(CG_UNSUPPORTED, "a CPU kernel family has one variant");
-    prepared->state = malloc(bytes);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "cannot allocate %zu bytes for a plan", bytes);
-    memcpy(prepared->state, state, bytes);
-    return CG_OK;
+    return cg_prepared_keep(prepared, state, bytes);
 }
 
 /* Lists of chosen channels up to this length live on the stack, so that selections need no workspace. */

@@ -103,10 +103,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     if (!find_tiling(problem, variant, &s.tiling, &prepared->workspace) || prepared->workspace > limit)
         return CG_FAIL(CG_UNSUPPORTED, "no tiling keeps its packed weights within workspace_limit");
     CG_TRY(compile(&s, problem));
-    prepared->state = malloc(sizeof s);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(state *)prepared->state = s;
+    CG_TRY(cg_prepared_keep(prepared, &s, sizeof s));
     (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s p%dx%d m%d s%d w%d+%d%s",
                    t->tile_k, t->chunk_channels, t->thin ? " thin" : "", t->folded ? " folded" : "",
                    t->resident ? " resident" : "", t->tile_h, t->tile_w, t->warp_rows * t->warp_segments,

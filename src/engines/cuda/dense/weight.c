@@ -146,10 +146,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
         s.tiling = tilings[count];
         CG_TRY(compile(&s, problem));
     }
-    prepared->state = malloc(sizeof s);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(state *)prepared->state = s;
+    CG_TRY(cg_prepared_keep(prepared, &s, sizeof s));
     prepared->workspace = lists_bytes(problem) + cg_weight_tiling_bytes(t);
     (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d t%dx%dx%d%s%s%s p%dx%d s%d w%d+%d%s",
                    t->tile_k, t->tile_c, t->block_taps[0], t->block_taps[1], t->block_taps[2],

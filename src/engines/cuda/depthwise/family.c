@@ -17,10 +17,8 @@ typedef struct plan {
     cg_depthwise_tiling tiling;
 } plan;
 
-/* The weight's partials, then the bias's. */
 static size_t workspace_of(const cg_problem *problem, const cg_depthwise_tiling *tiling) {
-    const size_t bytes = problem->op == CG_OP_WEIGHT ? cg_gradient_workspace(problem, tiling->splits) : 0;
-    return bytes + (cg_problem_fuses_bias(problem) ? bytes / (size_t)cg_view_pixels(&problem->w) : 0);
+    return problem->op == CG_OP_WEIGHT ? cg_gradients_workspace(problem, tiling->splits) : 0;
 }
 
 static bool estimate(const cg_problem *problem, size_t limit, bool banded, cg_estimate *forecast) {
@@ -63,10 +61,7 @@ static cg_status prepare_tiling(const cg_problem *problem, size_t limit, const c
     cg_depthwise_forecast(problem, limit, &self.tiling);
     CG_TRY(cg_gradient_prepare(problem, weight ? self.tiling.splits : 1, &self.adder));
 
-    prepared->state = malloc(sizeof self);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(plan *)prepared->state = self;
+    CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = workspace_of(problem, &self.tiling);
     describe(&self.tiling, prepared->detail);
     return CG_OK;

@@ -97,10 +97,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
         return CG_FAIL(CG_UNSUPPORTED, "it has no such tiling within workspace_limit");
     CG_TRY(compile(&product, &self));
     CG_TRY(repack(&product, true, NULL));
-    prepared->state = malloc(sizeof self);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(state *)prepared->state = self;
+    CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = t->workspace;
     (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s%s",
                    (int)cg_gemm_tile_rows(t), (int)t->width, (int)t->stages, (int)t->tiles, (int)t->splits,

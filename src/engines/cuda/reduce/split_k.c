@@ -98,13 +98,25 @@ cg_status cg_gradient_finish(const cg_kernel *adder, const cg_problem *problem, 
                             stream);
 }
 
+static cg_problem bias_problem(const cg_problem *problem) {
+    return (cg_problem){
+        .op = CG_OP_BIAS, .device = problem->device, .y = problem->y, .w = problem->fused.bias};
+}
+
+size_t cg_gradients_workspace(const cg_problem *problem, int splits) {
+    const size_t bytes = cg_gradient_workspace(problem, splits);
+    if (!cg_problem_fuses_bias(problem))
+        return bytes;
+    const cg_problem bias = bias_problem(problem);
+    return bytes + cg_gradient_workspace(&bias, splits);
+}
+
 void cg_gradients_of(const cg_problem *problem, int splits, void *workspace, cg_gradient_args *weight,
                      cg_gradient_args *bias) {
     *weight = cg_gradient_of(problem, splits, workspace);
     if (!cg_problem_fuses_bias(problem))
         return;
-    const cg_problem own = {
-        .op = CG_OP_BIAS, .device = problem->device, .y = problem->y, .w = problem->fused.bias};
+    const cg_problem own = bias_problem(problem);
     *bias = cg_gradient_of(&own, splits,
                            workspace ? (char *)workspace + cg_gradient_workspace(problem, splits) : NULL);
 }

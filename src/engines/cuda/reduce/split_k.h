@@ -27,7 +27,8 @@ cg_gradient_args cg_gradient_of(const cg_problem *problem, int splits, void *wor
 cg_status cg_gradient_finish(const cg_kernel *adder, const cg_problem *problem, const cg_gradient_args *args,
                              void *stream);
 
-/* The same two for a weight's gradient and the bias's, if that is fused. Its partials follow the weight's. */
+/* The same for a weight's gradient and the bias's, if that is fused. Its partials follow the weight's. */
+size_t cg_gradients_workspace(const cg_problem *problem, int splits);
 void cg_gradients_of(const cg_problem *problem, int splits, void *workspace, cg_gradient_args *weight,
                      cg_gradient_args *bias);
 cg_status cg_gradients_finish(const cg_kernel *adder, const cg_problem *problem,

@@ -13,10 +13,7 @@ cg_status cg_split_k_plan_create(const cg_problem *problem, int variant, const c
     cg_split_k_plan plan = {.splits = splits};
     CG_TRY(cg_kernel_get(gpu, file, entry, defines, &plan.kernel));
     CG_TRY(cg_gradient_prepare(problem, splits, &plan.adder));
-    prepared->state = malloc(sizeof plan);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(cg_split_k_plan *)prepared->state = plan;
+    CG_TRY(cg_prepared_keep(prepared, &plan, sizeof plan));
     prepared->workspace = cg_gradient_workspace(problem, splits);
     if (splits > 1)
         (void)snprintf(prepared->detail, sizeof prepared->detail, "%d splits", splits);

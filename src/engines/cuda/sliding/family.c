@@ -57,10 +57,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     CG_TRY(cg_kernel_get(cg_gpu_get(problem->device.index), "engines/cuda/sliding/sliding.cu",
                          "depthwise_sliding", &defines, &self.kernel));
     CG_TRY(cg_gradient_prepare(problem, layer.sums ? (int)t->splits : 1, &self.adder));
-    prepared->state = malloc(sizeof self);
-    if (!prepared->state)
-        return CG_FAIL(CG_OUT_OF_MEMORY, "no host memory for a plan");
-    *(state *)prepared->state = self;
+    CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = t->workspace;
     (void)snprintf(prepared->detail, sizeof prepared->detail,
                    "p%d, %d ahead, %dx%d threads, %dx%d blocks, %d rows", (int)t->strip, (int)t->ahead,

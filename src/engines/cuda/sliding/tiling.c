@@ -184,8 +184,7 @@ static bool share_out(const cg_sliding_layer *layer, size_t limit, cg_sliding_ti
     t->shared_bytes = (int64_t)sizeof(float) *
                       cg_max(layer->result ? t->lanes * SLIDING_PITCH(layer->vector * taps) : 0,
                              layer->sums ? t->threads * SLIDING_PITCH(layer->vector * row_taps) : 0);
-    const int64_t sums = layer->sums ? problem->groups * (taps + cg_problem_fuses_bias(problem)) : 0;
-    t->workspace = (size_t)(t->splits * sums) * sizeof(float);
+    t->workspace = layer->sums ? cg_gradients_workspace(problem, (int)t->splits) : 0;
     return t->workspace <= limit && t->shared_bytes <= gpu->shared_per_block &&
            t->tiles * t->splits < MOST_POSITIONS;
 }
