@@ -15,6 +15,7 @@ from convgrad import _core
 from convgrad.compat import aten
 from convgrad.nn import WeightGradientQueue, convert, functional
 from support.modules import loss_of, step, twice, twins, unit_layer
+from support.targets import every_device
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,19 @@ def test_an_exported_program_has_every_derivative(training):
     with forward_ad.dual_level(), torch.no_grad():
         dual = forward_ad.make_dual(x, x.cos())
         assert_close(*(forward_ad.unpack_dual(each(dual)).tangent for each in (program, theirs)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@every_device
+def test_an_exported_program_follows_autocast(target, strict):
+    device = target.device
+    layers = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Linear(6, 6), nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4))
+    (theirs, ours), x = twins(layers.to(device)), torch.randn(3, 2, 8, device=device)
+    exported = torch.export.export(ours, (x,), strict=strict)
+    assert_close(step(exported.module(), x), step(theirs, x), atol=1e-2, rtol=1e-2)
+    assert "autocast" not in str(exported.run_decompositions().graph)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(exported.module()(x), theirs(x), atol=0.1, rtol=0.1)
 
 
 def test_an_exported_program_under_torch_func_is_right_or_refused():

@@ -511,11 +511,69 @@ def test_a_patched_class_runs_the_patch(monkeypatch):
     assert_close(ours(x), theirs(x))
     assert _has_no_gradient(convert(ours, weight_rule=_zero), ours.weight)
 
-    monkeypatch.setattr(nn.Conv1d, "_conv_forward", lambda _, x, weight, bias: F.conv1d(x, 3 * weight))
-    theirs, ours = twins(nn.Conv1d(4, 4, 3))
-    assert_close(ours(x), theirs(x))
-    with pytest.raises(ValueError, match="has been replaced"):
-        convert(ours, weight_rule=_zero)
+
+PATCHED = {
+    "conv forward": (lambda: nn.Conv1d(4, 4, 3), nn.Conv1d, "forward"),
+    "conv method": (lambda: nn.Conv1d(4, 4, 3), nn.Conv1d, "_conv_forward"),
+    "conv function": (lambda: nn.Conv1d(4, 4, 3), F, "conv1d"),
+    "transposed forward": (lambda: nn.ConvTranspose1d(4, 4, 3), nn.ConvTranspose1d, "forward"),
+    "transposed function": (lambda: nn.ConvTranspose1d(4, 4, 3), F, "conv_transpose1d"),
+    "batch norm's base": (lambda: nn.BatchNorm1d(4), nn.modules.batchnorm._BatchNorm, "forward"),
+    "batch norm function": (lambda: nn.BatchNorm1d(4), F, "batch_norm"),
+    "group norm forward": (lambda: nn.GroupNorm(2, 4), nn.GroupNorm, "forward"),
+    "group norm function": (lambda: nn.GroupNorm(2, 4), F, "group_norm"),
+    "instance norm function": (lambda: nn.InstanceNorm1d(4), F, "instance_norm"),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHED)
+def test_a_later_patch_of_pytorchs_own_code_runs_once(patch, monkeypatch):
+    make, owner, name = PATCHED[patch]
+    (theirs, ours), x, original = twins(make()), torch.randn(2, 4, 9), getattr(owner, name)
+    before = ours(x)
+    monkeypatch.setattr(owner, name, lambda *arguments, **keywords: 3 * original(*arguments, **keywords))
+    assert_close([ours(x), theirs(x)], [3 * before] * 2)
+    assert_close(*(torch.compile(each, backend="aot_eager")(x) for each in (ours, theirs)))
+    if "norm" not in patch:
+        assert _has_no_gradient(convert(ours, weight_rule=_zero), ours.weight)
+    report = coverage(ours, x)
+    assert report.conv_share == report.norm_share == 1
+
+
+def test_a_patched_norm_keeps_its_activation(monkeypatch):
+    monkeypatch.setattr(nn.GroupNorm, "forward", lambda _, x: -x)
+    x = torch.randn(2, 4, 9)
+    assert_close(convgrad.nn.GroupNorm(2, 4, activation="relu")(x, x.cos()), (x.cos() - x).relu())
+
+
+def test_a_norms_activation_is_not_lost_with_the_module():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), convgrad.nn.BatchNorm1d(4, activation="relu"))
+    with pytest.raises(ValueError, match="would be lost with Identity"):
+        model[1] = nn.Identity()
+    model[1] = nn.Sequential(model[1])
+    model[1][0].activation = None
+    model[1][0] = nn.Identity()
+
+
+def test_a_subclass_takes_an_activation_later():
+    class Halved(convgrad.nn.GroupNorm):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    norm, x = Halved(2, 4), torch.randn(2, 4, 9)
+    norm.activation = "relu"
+    assert_close(norm(x), F.group_norm(x, 2).relu() / 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_coverage_tells_of_a_checkpoint_that_a_route_cannot_serve(reentrant):
+    class Checkpointing(nn.Conv1d):
+        def forward(self, x):
+            return checkpoint(lambda x: F.conv1d(x, self.weight), x, use_reentrant=reentrant)
+
+    model, x = Checkpointing(4, 4, 3), torch.randn(2, 4, 9, requires_grad=True)
+    with route():
+        assert coverage(model, x).conv_share == 0
 
 
 @pytest.mark.parametrize("kind", [Same, Standardized])

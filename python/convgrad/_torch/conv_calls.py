@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,12 @@ from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._core import InvalidValueError
-from convgrad._torch import private
+from convgrad._torch import autocast, private
 from convgrad._torch.checks import check_tensor, shape_of
 from convgrad._torch.conv import Backward, Forward, InputGradient, WeightGradient, wants_channels_last
 from convgrad._torch.eager_conv import ROUTINES, SHOWING_ROUTINES, profiled_conv, routine_of
 from convgrad._torch.geometry import Geometry
-from convgrad._torch.modes import autocast_dtype, rounded
+from convgrad._torch.modes import autocast_dtype, is_exporting, rounded
 from convgrad._torch.outline import Outline
 from convgrad._torch.rules import LAYER, Rules, check_kept
 
@@ -55,9 +56,8 @@ def conv(
     check_tensor("bias", bias, optional=True)
     if not has_batch("input", input.shape, geometry):
         return conv(input.unsqueeze(0), weight, bias, geometry, rules, bits).squeeze(0)
-    dtype = autocast_dtype(input)
-    input, weight = rounded(input, dtype), rounded(weight, dtype)
-    bias = None if bias is None else rounded(bias, dtype)
+    cast = autocast.for_convolution if is_exporting() else partial(rounded, dtype=autocast_dtype(input))
+    input, weight, bias = cast(input), cast(weight), None if bias is None else cast(bias)
     forward = Forward(geometry, wants_channels_last(input, weight), (), rules, bits)
     return forward(input, weight, None, bias)  # type: ignore[no-any-return]
 

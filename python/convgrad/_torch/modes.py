@@ -27,13 +27,13 @@ def have_tangents(*tensors: Tensor | None) -> bool:
 
 
 @private.constant  # where PyTorch 2.11's compiler traces the call, the answer is always yes
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
 def records_forward_alone() -> bool:
     """Whether torch.export or torch.jit.trace is at work."""
-    return _is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._core import InvalidValueError
-from convgrad._torch import activations, keepers, norm, private
+from convgrad._torch import activations, autocast, keepers, norm, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.eager_norm import ROUTINES, profiled_batch_norm, profiled_group_norm, routine_of
-from convgrad._torch.modes import dispatches_itself, in_transform, need_graph
+from convgrad._torch.modes import dispatches_itself, in_transform, is_exporting, need_graph
 from convgrad._torch.norm_formulas import Kind, Vector, moved, output_dtype
 from convgrad._torch.packing import RECTIFIERS
 
@@ -203,7 +203,9 @@ def group_norm(
     groups = operator.index(num_groups)
     if groups < 1:
         raise InvalidValueError(f"num_groups is {groups}, but should be at least 1")
-    if wide is None:
+    if wide is None and is_exporting() and input.is_cuda:
+        input, wide = autocast.for_group_norm(input), False
+    elif wide is None:
         wide = input.is_cuda and input.dtype in _HALVES and torch.is_autocast_enabled("cuda")
     kind, residual = _kind_of(True, groups, activation, input, residual, bits, wide)
     return _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """PyTorch's convolution and norm modules, computed by convgrad."""
 
 from convgrad._torch.rules import Gradients, Layer, LayerRule, Rule
-from convgrad.nn import functional
+from convgrad.nn import _replacing, functional  # noqa: F401 (the first registers a hook)
 from convgrad.nn._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from convgrad.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from convgrad.nn._convert import convert, revert

@@ -19,6 +19,7 @@ from convgrad._torch.private import BUFFERS, PARAMETERS, BatchNormBase
 from convgrad.nn._classes import original_class, switch_class
 from convgrad.nn._norm import Norm
 from convgrad.nn._normalization import batch_norm, sync_batch_norm
+from convgrad.nn._patches import Unpatched
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -27,6 +28,8 @@ _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracke
 
 class BatchNorm(Norm, BatchNormBase):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._unpatched.is_stale():
+            return self._run_patched(input, residual)
         if not isinstance(input, Tensor):
             check_tensor("input", input)
         private.check_rank(self, input)
@@ -98,17 +101,25 @@ class BatchNorm(Norm, BatchNormBase):
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, with the keywords activation and save. Its forward also takes a residual."""
 
+    _unpatched = Unpatched(nn.BatchNorm1d, "batch_norm")
+
 
 class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, with the keywords activation and save. Its forward also takes a residual."""
+
+    _unpatched = Unpatched(nn.BatchNorm2d, "batch_norm")
 
 
 class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, with the keywords activation and save. Its forward also takes a residual."""
 
+    _unpatched = Unpatched(nn.BatchNorm3d, "batch_norm")
+
 
 class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm`, on CPUs too."""
+
+    _unpatched = Unpatched(nn.SyncBatchNorm, "batch_norm")
 
     def _train(
         self,

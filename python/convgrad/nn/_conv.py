@@ -23,6 +23,7 @@ from convgrad._torch.rules import LayerRule, Rule
 from convgrad.nn import _settings
 from convgrad.nn._convolution import convolution
 from convgrad.nn._layer import Converted
+from convgrad.nn._patches import Unpatched, run_patched
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
 from convgrad.nn._settings import STEERING, bound_rule, checked_backward, has_rules
 from convgrad.nn.functional import Backward
@@ -51,6 +52,7 @@ class Convolution(Converted, ConvBase):
     """What the six share."""
 
     _spatial: int
+    _unpatched: Unpatched
     rule: LayerRule | None
     input_rule: Rule | None
     weight_rule: Rule | None
@@ -70,6 +72,11 @@ class Convolution(Converted, ConvBase):
     def __setstate__(self, state: Any) -> None:
         super().__setstate__({"rule": None} | state)  # type: ignore[no-untyped-call]
         note_settings(self)
+
+    def _run_patched(self, method: Any, *arguments: Any) -> Tensor:
+        if self._is_watched:
+            self.__dict__["_has_convolved"] = True
+        return run_patched(self, method, *arguments)
 
     def _convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Axes
@@ -144,6 +151,8 @@ class Conv(Convolution):
         note_settings(self)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._unpatched.kind.forward is not self._unpatched.forward:
+            return self._run_patched(super().forward, input)
         # Module.__getattr__ is slow, and needed only where something may have taken over from a parameter.
         if not is_dynamo_compiling() and type(self) in _EXACT:
             own = self.__dict__
@@ -153,6 +162,8 @@ class Conv(Convolution):
         return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._unpatched.has_stale_conv_forward():
+            return self._run_patched(super()._conv_forward, input, weight, bias)
         if (
             not (is_dynamo_compiling() or is_profiling() or in_function_mode() or self._convgrad_save)
             and self.input_rule is self.weight_rule is self.bias_rule is None
@@ -192,6 +203,8 @@ class ConvTranspose(Convolution, ConvTransposeBase):
         note_settings(self)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self._unpatched.is_stale():
+            return self._run_patched(super().forward, input, *([] if output_size is None else [output_size]))
         if self.padding_mode != "zeros":
             raise ValueError(f"padding_mode is {self.padding_mode!r}, but should be 'zeros' when transposed")
         geometry: Any = (self.stride, self.padding, self.kernel_size, self._spatial, self.dilation)
@@ -203,18 +216,21 @@ class Conv1d(Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, with the keywords rule, input_rule, weight_rule, bias_rule, queue and save."""
 
     _spatial = 1
+    _unpatched = Unpatched(nn.Conv1d, "conv1d")
 
 
 class Conv2d(Conv, nn.Conv2d):
     """`torch.nn.Conv2d`, with the keywords rule, input_rule, weight_rule, bias_rule, queue and save."""
 
     _spatial = 2
+    _unpatched = Unpatched(nn.Conv2d, "conv2d")
 
 
 class Conv3d(Conv, nn.Conv3d):
     """`torch.nn.Conv3d`, with the keywords rule, input_rule, weight_rule, bias_rule, queue and save."""
 
     _spatial = 3
+    _unpatched = Unpatched(nn.Conv3d, "conv3d")
 
 
 class ConvTranspose1d(ConvTranspose, nn.ConvTranspose1d):
@@ -222,6 +238,7 @@ class ConvTranspose1d(ConvTranspose, nn.ConvTranspose1d):
     save."""
 
     _spatial = 1
+    _unpatched = Unpatched(nn.ConvTranspose1d, "conv_transpose1d")
 
 
 class ConvTranspose2d(ConvTranspose, nn.ConvTranspose2d):
@@ -229,6 +246,7 @@ class ConvTranspose2d(ConvTranspose, nn.ConvTranspose2d):
     save."""
 
     _spatial = 2
+    _unpatched = Unpatched(nn.ConvTranspose2d, "conv_transpose2d")
 
 
 class ConvTranspose3d(ConvTranspose, nn.ConvTranspose3d):
@@ -236,6 +254,7 @@ class ConvTranspose3d(ConvTranspose, nn.ConvTranspose3d):
     save."""
 
     _spatial = 3
+    _unpatched = Unpatched(nn.ConvTranspose3d, "conv_transpose3d")
 
 
 CONVOLUTIONS: dict[type, type[nn.Module]] = {

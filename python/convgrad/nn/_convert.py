@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from convgrad._torch.packing import restart_noise
-from convgrad._torch.private import CONV_FORWARD, NORM_BASES, ConvBase, InstanceNormBase
+from convgrad._torch.private import NORM_BASES, ConvBase, InstanceNormBase
 from convgrad.nn import _conv, _settings
 from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
 from convgrad.nn._classes import original_class, switch_class
@@ -53,15 +53,6 @@ def _has_calls(module: nn.Module) -> bool:
     return isinstance(module, tuple(_REPLACEMENTS)) or _calls(module)
 
 
-def _is_patched(module: nn.Module) -> bool:
-    """Whether a method of PyTorch's that convgrad's class would override is no longer PyTorch's."""
-    bases = [each for each in type(module).__mro__ if not is_foreign(each) and each is not nn.Module]
-    methods = [vars(base)[name] for base in bases for name in ("forward", CONV_FORWARD) if name in vars(base)]
-    return any(
-        not getattr(each, "__globals__", {}).get("__name__", "").startswith("torch.") for each in methods
-    )
-
-
 def obstacle(module: nn.Module) -> str | None:
     """Why convert leaves it as it is."""
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
@@ -75,8 +66,6 @@ def obstacle(module: nn.Module) -> str | None:
     if not isinstance(module, Converted):
         if isinstance(module, ConvBase) and any(hasattr(module, name) for name in _settings.STEERING):
             return "it has an attribute with the name of one of convert's keywords"
-        if isinstance(module, _LAYERS) and _is_patched(module):
-            return "a method of PyTorch's class has been replaced"
         if calls_script(cast("type", original_class(module))):
             return "it convolves in a TorchScript function"
         if _has_calls(module) and forbids_subclass(cast("type", type(module))):

@@ -8,15 +8,19 @@ from torch import Tensor, nn
 from convgrad._torch import activations, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
+from convgrad._torch.norm_calls import unfused
 from convgrad._torch.packing import BITS
 from convgrad.nn._layer import Converted
 from convgrad.nn._normalization import group_norm, instance_norm
+from convgrad.nn._patches import Unpatched, run_patched
+from convgrad.nn._scan import has_attribute_in_code
 from convgrad.nn._settings import STEERING, set_save
 
 
 class Norm(Converted):
     """A subclass may have an `activation` of its own, so the one that is applied has another name too."""
 
+    _unpatched: Unpatched
     _fused: Activation = None
     _has_taken_residual = False
 
@@ -32,10 +36,20 @@ class Norm(Converted):
         activations.parse(activation)
         vars(self).update(activation=activation, _fused=activation)
 
+    def _means_fused(self, activation: Any) -> bool:
+        """Whether it is for the norm's kernels, and not for a subclass's own code."""
+        if type(self).forward.__module__.startswith("convgrad."):
+            return True
+        return isinstance(activation, str | tuple) and not has_attribute_in_code(type(self), "activation")
+
+    def _run_patched(self, input: Tensor, residual: Tensor | None) -> Tensor:
+        output = run_patched(self, super().forward, input)
+        return unfused(output, self._fused, residual, BITS[self._convgrad_save])
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in STEERING and value is not None:
             raise AttributeError(f"{name} is set on a norm, but only a convolution takes it")
-        if name == "activation" and (self._fused or type(self).forward.__module__.startswith("convgrad.")):
+        if name == "activation" and (self._fused or self._means_fused(value)):
             self._fuse(value)
         else:
             super().__setattr__(name, value)
@@ -58,8 +72,12 @@ class Norm(Converted):
 class GroupNorm(Norm, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with the keywords activation and save. Its forward also takes a residual."""
 
+    _unpatched = Unpatched(nn.GroupNorm, "group_norm")
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         self._note(residual)
+        if self._unpatched.is_stale():
+            return self._run_patched(input, residual)
         return group_norm(
             input,
             self.num_groups,
@@ -79,6 +97,8 @@ class InstanceNorm(Norm, private.InstanceNormBase):
         check_tensor("input", input)
         private.check_rank(self, input)
         self._note(residual)
+        if self._unpatched.is_stale():
+            return self._run_patched(input, residual)
         batched = input.ndim == self._spatial + 2
         if not batched:
             input, residual = input.unsqueeze(0), None if residual is None else residual.unsqueeze(0)
@@ -97,18 +117,21 @@ class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d`, with the keywords activation and save. Its forward also takes a residual."""
 
     _spatial = 1
+    _unpatched = Unpatched(nn.InstanceNorm1d, "instance_norm")
 
 
 class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d`, with the keywords activation and save. Its forward also takes a residual."""
 
     _spatial = 2
+    _unpatched = Unpatched(nn.InstanceNorm2d, "instance_norm")
 
 
 class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d`, with the keywords activation and save. Its forward also takes a residual."""
 
     _spatial = 3
+    _unpatched = Unpatched(nn.InstanceNorm3d, "instance_norm")
 
 
 GROUP_NORMS: dict[type, type[nn.Module]] = {

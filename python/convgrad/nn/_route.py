@@ -1,5 +1,6 @@
 """Sends calls of PyTorch's convolution and norm functions to convgrad's."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -18,7 +19,7 @@ from convgrad.nn._settings import RULES, checked_backward
 from convgrad.nn.functional import Backward
 
 _CONVOLUTIONS: dict[Any, Callable[..., Tensor]] = {
-    getattr(theirs, name): getattr(ours, name) for name in ours.__all__ if name.startswith("conv")
+    getattr(torch, name): getattr(ours, name) for name in ours.__all__ if name.startswith("conv")
 }
 
 
@@ -75,6 +76,7 @@ def _group_norm(
     return ours.group_norm(*arguments, save=save) if eps > 0 else torch.group_norm(*arguments)
 
 
+_FUNCTIONAL_NORMS = (theirs.batch_norm, theirs.group_norm, theirs.instance_norm)
 _NORMS: dict[Any, Callable[..., Tensor]] = {
     theirs.batch_norm: ours.batch_norm,
     theirs.group_norm: _group_norm,
@@ -103,6 +105,25 @@ def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tenso
 SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
 
 
+def _in_reentrant_checkpoint() -> bool:
+    """Many libraries have an autograd function of their own for that, and all of them name it so."""
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_varnames[:1] == ("ctx",) and "checkpoint" in frame.f_code.co_qualname.lower()
+    ):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _unpatched(function: Any) -> Any:
+    """PyTorch's norms hand a mode whatever has their name by now, although a patch has already run."""
+    if function is theirs.batch_norm:
+        return _FUNCTIONAL_NORMS[0]
+    if function is theirs.group_norm:
+        return _FUNCTIONAL_NORMS[1]
+    return _FUNCTIONAL_NORMS[2] if function is theirs.instance_norm else function
+
+
 class Route(OwnMode):
     """A convolution takes `settings`, unless its weight comes from a layer's. `module` is the caller."""
 
@@ -121,14 +142,15 @@ class Route(OwnMode):
             return f"its input is {input.dtype} on {input.device}, which convgrad does not serve"
         if is_compiling():
             return None
+        in_function = private.in_autograd_function() and not self.in_function
         if private.checkpoint_in_force() not in (None, self.checkpoint) or (
-            has_rule and private.in_autograd_function() and not self.in_function
+            in_function and (has_rule or _in_reentrant_checkpoint())
         ):
             return "it is called within a checkpoint or an autograd function; enter route() inside that"
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        func, kwargs = _unpatched(func), kwargs or {}
         if func in _CONVOLUTIONS:
             settings = self.owners.settings_for(args[1] if len(args) > 1 else kwargs.get("weight"))
             has_rule = any(settings.get(name) is not None for name in RULES)

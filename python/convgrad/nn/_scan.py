@@ -171,6 +171,14 @@ def reads_weights(kind: type) -> bool:
     )
 
 
+def has_attribute_in_code(kind: type, attribute: str) -> bool:
+    """Whether a method that is not `__init__` names it."""
+    return any(
+        name != "__init__" and any(word == attribute for word, _ in _words(each.__code__))
+        for name, each in _methods(kind)
+    )
+
+
 def _asks_super_of_own_class(code: CodeType) -> bool:
     loads = [each.argval for each in dis.get_instructions(code) if each.opname.startswith("LOAD")]
     return any(
