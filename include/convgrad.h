@@ -260,6 +260,11 @@ typedef struct cg_conv {
     /* NULL for none. They choose nothing, and the edited weight is built in the workspace, so workspace_limit
      * must hold it. */
     const cg_edits *weight_edits;
+
+    /* Optional, for CG_FORWARD and CG_GRAD_INPUT without `accumulate`, with the result's shape and type. The
+     * rounded result gets `residual` added, such as a skip path's gradient. Then it goes backward through a
+     * ReLU: it becomes zero where `relu_output` is at most 0. */
+    cg_tensor residual, relu_output;
 } cg_conv;
 
 #define CG_CONV_INIT                                                                                         \
@@ -416,6 +421,20 @@ CG_API cg_status cg_norm_run_in(const cg_norm *norm, void *workspace, size_t wor
 
 /* Prepares and runs in one step, as cg_plans_perform does. */
 CG_API cg_status cg_norm_perform(const cg_norm *norm, cg_allocator allocate, void *context, void *stream);
+
+/* ---- A convolution and the norm that reads its result ----
+ *
+ * They do what cg_plans_perform and then cg_norm_perform would, up to rounding. The result of convs[0], a
+ * CG_FORWARD or CG_GRAD_INPUT, must be the very tensor that is the input of a forward `norm`, or the
+ * grad_output of a backward one. Where it pays, the convolution's kernel takes the norm's sums as it stores,
+ * which saves reading that tensor once; cg_plan_kernel then says so. The workspace is at most the sum of both
+ * limits. `plans` serve only to tell how it runs: destroy each entry, after a failure too. */
+CG_API cg_status cg_conv_norm_perform(int32_t count, const cg_conv *const *convs, const cg_norm *norm,
+                                      cg_allocator allocate, void *context, void *stream, cg_plan **plans);
+
+/* Only plans and compiles, so no tensor needs data. The workspace in `norm_plan` is that of the whole. */
+CG_API cg_status cg_conv_norm_prepare(int32_t count, const cg_conv *const *convs, const cg_norm *norm,
+                                      void *stream, cg_plan **plans, cg_norm_plan *norm_plan);
 
 /* ---- The machine ---- */
 

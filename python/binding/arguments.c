@@ -42,6 +42,8 @@ static const char *const names[CG_ARG_COUNT] = {
     [CG_ARG_NUM_GROUPS] = "num_groups",
     [CG_ARG_ACTIVATION] = "activation",
     [CG_ARG_RESIDUAL] = "residual",
+    [CG_ARG_RELU_OUTPUT] = "relu_output",
+    [CG_ARG_NORM] = "norm",
 };
 
 static PyObject *parameter_by_name; /* a dict */

@@ -44,6 +44,8 @@ typedef enum cg_py_parameter {
     CG_ARG_NUM_GROUPS,
     CG_ARG_ACTIVATION,
     CG_ARG_RESIDUAL,
+    CG_ARG_RELU_OUTPUT,
+    CG_ARG_NORM,
     CG_ARG_COUNT
 } cg_py_parameter;
 

@@ -6,7 +6,8 @@
 #include "dlpack.h"
 #include "errors.h"
 
-/* Three lazy operands of eight arrays each, a bias, three results and a workspace. */
+/* Three lazy operands of eight arrays each, a bias, a residual, a ReLU's output, three results and a
+ * workspace. */
 enum { CG_PY_MAX_ARRAYS = 32 };
 
 typedef struct cg_py_held {

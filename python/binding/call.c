@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "following.h"
+
 /* Names each one `pass`. */
 #define FOR_EACH_WANTED_PASS(call)                                                                           \
     for (cg_py_pass *pass = (call)->passes; pass < (call)->passes + CG_PY_MAX_PASSES; pass++)                \
@@ -52,7 +54,10 @@ static void keep_plans(cg_py_call *call, call_group *wanted) {
 static bool plan(cg_py_call *call) {
     call_group wanted = group_of(call);
     PyThreadState *thread = PyEval_SaveThread();
-    const cg_status status = cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
+    const cg_status status = call->norm
+                                 ? cg_conv_norm_prepare(wanted.count, wanted.convs, call->norm, call->stream,
+                                                        wanted.plans, &call->norm_plan)
+                                 : cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
     PyEval_RestoreThread(thread);
     keep_plans(call, &wanted);
     return cg_py_check(status) || cg_py_name_refused_out(call, status);
@@ -72,24 +77,29 @@ static bool warn_and_lend(size_t bytes, void **workspace, void *context) {
     return ok && cg_py_lend(bytes, workspace, &wanted->lender);
 }
 
-bool cg_py_perform(cg_py_call *call) {
+cg_status cg_py_perform_with_status(cg_py_call *call) {
     if (!cg_py_warn_of_cache(call->arrays.held[0].tensor->device))
-        return false;
+        return CG_INVALID_VALUE;
     call_group wanted = group_of(call);
     wanted.lender.stream = call->stream;
     wanted.lender.thread = PyEval_SaveThread();
-    const cg_status status =
-        cg_plans_perform(wanted.count, wanted.convs, warn_and_lend, &wanted, call->stream, wanted.plans);
+    const cg_status status = call->norm
+                                 ? cg_conv_norm_perform(wanted.count, wanted.convs, call->norm, warn_and_lend,
+                                                        &wanted, call->stream, wanted.plans)
+                                 : cg_plans_perform(wanted.count, wanted.convs, warn_and_lend, &wanted,
+                                                    call->stream, wanted.plans);
     PyEval_RestoreThread(wanted.lender.thread);
     keep_plans(call, &wanted);
-    bool ok = status == CG_OK ||
-              (!PyErr_Occurred() && (cg_py_check(status) || cg_py_name_refused_out(call, status)));
+    if (status != CG_OK && !PyErr_Occurred() && !cg_py_check(status))
+        cg_py_name_refused_out(call, status);
     FOR_EACH_WANTED_PASS(call) {
         if (pass->out && cg_py_may_have_written(status))
-            ok = cg_py_mark_written(&call->arrays, pass->out) && ok;
+            cg_py_mark_written(&call->arrays, pass->out);
     }
-    return ok;
+    return status;
 }
+
+bool cg_py_perform(cg_py_call *call) { return cg_py_perform_with_status(call) == CG_OK && !PyErr_Occurred(); }
 
 static PyObject *results(const cg_py_call *call) {
     PyObject *each[CG_PY_MAX_PASSES];
@@ -102,25 +112,38 @@ static PyObject *results(const cg_py_call *call) {
 PyObject *cg_py_run(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
                     PyObject *keywords) {
     cg_py_call call = {.signature = signature};
-    bool ok = begin(&call, values, positionals, keywords) && allocate_results(&call) && cg_py_perform(&call);
-    PyObject *result = ok ? results(&call) : NULL;
+    PyObject *result = NULL;
+    if (begin(&call, values, positionals, keywords) && allocate_results(&call)) {
+        if (call.arguments.of[CG_ARG_NORM]) {
+            PyObject *of_norm = cg_py_with_following_norm(&call, false);
+            result = of_norm ? Py_BuildValue("NN", results(&call), of_norm) : NULL;
+        } else if (cg_py_perform(&call)) {
+            result = results(&call);
+        }
+    }
     if (!cg_py_end(&call))
         Py_CLEAR(result);
     return result;
 }
 
+/* Takes the list over, and returns it or NULL. */
+static PyObject *with_plan(PyObject *list, cg_engine engine, const char *kernel, size_t workspace) {
+    PyObject *entry =
+        list ? Py_BuildValue("ssn", cg_engine_name(engine), kernel, (Py_ssize_t)workspace) : NULL;
+    if (!entry || PyList_Append(list, entry) != 0)
+        Py_CLEAR(list);
+    Py_XDECREF(entry);
+    return list;
+}
+
 PyObject *cg_py_explain_passes(cg_py_call *call) {
     PyObject *list = plan(call) ? PyList_New(0) : NULL;
     FOR_EACH_WANTED_PASS(call) {
-        PyObject *entry =
-            list ? Py_BuildValue("ssn", cg_engine_name(cg_plan_engine(pass->plan)),
-                                 cg_plan_kernel(pass->plan), (Py_ssize_t)cg_plan_workspace(pass->plan))
-                 : NULL;
-        if (!entry || PyList_Append(list, entry) != 0)
-            Py_CLEAR(list);
-        Py_XDECREF(entry);
+        list = with_plan(list, cg_plan_engine(pass->plan), cg_plan_kernel(pass->plan),
+                         cg_plan_workspace(pass->plan));
     }
-    return list;
+    const cg_norm_plan *norm = &call->norm_plan;
+    return call->norm ? with_plan(list, norm->engine, norm->kernel, norm->workspace) : list;
 }
 
 PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *values, Py_ssize_t positionals,
@@ -128,10 +151,14 @@ PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *value
     cg_py_call call = {.signature = signature};
     bool ok = begin(&call, values, positionals, keywords);
     FOR_EACH_WANTED_PASS(&call) {
-        if (pass->conv.benchmark) /* with every pointer given, planning would run the candidates */
+        if (pass->conv.benchmark &&
+            !call.arguments.of[CG_ARG_NORM]) /* with every pointer given, planning would run the candidates */
             pass->conv.result.data = NULL;
     }
-    PyObject *list = ok ? cg_py_explain_passes(&call) : NULL;
+    PyObject *list = NULL;
+    if (ok)
+        list = call.arguments.of[CG_ARG_NORM] ? cg_py_with_following_norm(&call, true)
+                                              : cg_py_explain_passes(&call);
     if (!cg_py_end(&call))
         Py_CLEAR(list);
     return list;

@@ -21,6 +21,8 @@ typedef struct cg_py_call {
     cg_edits input_edits, weight_edits, grad_output_edits;
     cg_py_pass passes[CG_PY_MAX_PASSES];
     void *stream;
+    const cg_norm *norm; /* NULL, or one that reads the first pass's result, and is planned and run with it */
+    cg_norm_plan norm_plan;
 } cg_py_call;
 
 /* Fills `conv`, and each pass's but for its result. */
@@ -35,7 +37,10 @@ bool cg_py_name_refused_out(const cg_py_call *call, cg_status status);
 /* Plans and runs the wanted passes, whose results have memory. */
 bool cg_py_perform(cg_py_call *call);
 
-/* Plans the wanted passes, and returns a list with (engine, kernel, workspace) for each. */
+/* The same with the library's status. An exception is set if that is a failure, and may be otherwise. */
+cg_status cg_py_perform_with_status(cg_py_call *call);
+
+/* Plans the wanted passes, and returns a list with (engine, kernel, workspace) for each, and for the norm. */
 PyObject *cg_py_explain_passes(cg_py_call *call);
 
 /* Releases what the call holds, however far it got. False as cg_py_release is. */

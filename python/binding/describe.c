@@ -13,6 +13,10 @@ static bool take_operands(cg_py_call *call) {
            (!of[CG_ARG_BIAS] || cg_py_take(arrays, "bias", of[CG_ARG_BIAS], CG_PY_READ, &conv->bias)) &&
            (!of[CG_ARG_GRAD_OUTPUT] ||
             cg_py_take_operand(arrays, "grad_output", of[CG_ARG_GRAD_OUTPUT], &conv->grad_output)) &&
+           (!of[CG_ARG_RESIDUAL] ||
+            cg_py_take(arrays, "residual", of[CG_ARG_RESIDUAL], CG_PY_READ, &conv->residual)) &&
+           (!of[CG_ARG_RELU_OUTPUT] ||
+            cg_py_take(arrays, "relu_output", of[CG_ARG_RELU_OUTPUT], CG_PY_READ, &conv->relu_output)) &&
            (!of[CG_ARG_INPUT_SIZE] || cg_py_read_size("input_size", of[CG_ARG_INPUT_SIZE], &conv->input)) &&
            (!of[CG_ARG_WEIGHT_SIZE] || cg_py_read_size("weight_size", of[CG_ARG_WEIGHT_SIZE], &conv->weight));
 }
@@ -60,6 +64,8 @@ static cg_conv conv_of_pass(cg_conv conv, cg_pass pass) {
         conv.input_edits = NULL;
     if (pass == CG_GRAD_INPUT)
         conv.per_sample = conv.compact = false;
+    if (pass == CG_GRAD_WEIGHT || pass == CG_GRAD_BIAS)
+        conv.residual = conv.relu_output = (cg_tensor){0};
     return conv;
 }
 

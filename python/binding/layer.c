@@ -156,6 +156,12 @@ static PyMethodDef functions[] = {
     FUNCTION(run_conv, "geometry, recipe, input, weight, bias, /", "The output."),
     FUNCTION(run_conv_backward, "geometry, recipes, grad_output, input, weight, /",
              "The three gradients, with None for a recipe that is."),
+    FUNCTION(run_conv_norm, "*arguments",
+             "Takes run_conv's arguments and then run_norm's, with None for its input, and gives the results "
+             "of both."),
+    FUNCTION(run_conv_norm_backward, "*arguments",
+             "Takes run_conv_backward's arguments, residual and relu_output, and then run_norm_backward's, "
+             "with None for its grad_output. Gives the results of both."),
     FUNCTION(eager_conv, "routines, build, geometry, rules, input, weight, bias, /",
              "The output, with its graph; or None."),
     FUNCTION(run_norm, "recipes, " NORM_PARAMETERS,

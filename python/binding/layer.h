@@ -10,7 +10,7 @@
 #ifndef CG_PY_LAYER_H
 #define CG_PY_LAYER_H
 
-#include "arrays.h"
+#include "call.h"
 
 enum { CG_PY_MOST_OPERANDS = 7 };
 
@@ -64,6 +64,12 @@ bool cg_py_read_layer(PyObject *geometry, cg_conv *conv);
 /* Sets a pass's kind, once its result is described. */
 void cg_py_set_pass(cg_conv *conv, cg_pass pass);
 
+/* run_norm and run_norm_backward. `before` is NULL, or the convolution that makes their argument number
+ * CG_PY_NORM_OPERAND, and is run with them. */
+enum { CG_PY_NORM_OPERAND = 2 };
+typedef PyObject *cg_py_norm_after(cg_py_call *before, PyObject *const *values, Py_ssize_t count);
+cg_py_norm_after cg_py_run_norm_after, cg_py_run_norm_backward_after;
+
 /* The functions of _core, with these names. */
 #define CG_PY_LAYER_FUNCTION(name)                                                                           \
     PyObject *cg_py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
@@ -73,6 +79,8 @@ CG_PY_LAYER_FUNCTION(output_size);
 CG_PY_LAYER_FUNCTION(plan_conv);
 CG_PY_LAYER_FUNCTION(run_conv);
 CG_PY_LAYER_FUNCTION(run_conv_backward);
+CG_PY_LAYER_FUNCTION(run_conv_norm);
+CG_PY_LAYER_FUNCTION(run_conv_norm_backward);
 CG_PY_LAYER_FUNCTION(eager_conv);
 CG_PY_LAYER_FUNCTION(run_norm);
 CG_PY_LAYER_FUNCTION(run_norm_backward);

@@ -37,16 +37,47 @@ enum { OPERANDS = 3 };
         }                                                                                                    \
     }
 
+enum { ARGUMENTS = 2 + OPERANDS }; /* of run_conv and run_conv_backward */
+
+/* Returns the output, borrowed and not yet computed. */
+static PyObject *describe_forward(cg_py_call *call, PyObject *const *values) {
+    const cg_py_operand operands[OPERANDS] = FORWARD_OPERANDS(call->conv, values + 2);
+    const bool ok = cg_py_take_all(&call->arrays, operands, OPERANDS) && read_settings(call, values[0]);
+    return ok ? add_pass(call, 0, CG_FORWARD, values[1]) : NULL;
+}
+
 CG_PY_LAYER_FUNCTION(run_conv) {
     (void)module;
-    if (!cg_py_check_count(count, 2 + OPERANDS))
+    if (!cg_py_check_count(count, ARGUMENTS))
         return NULL;
     cg_py_call call = {.conv = CG_CONV_INIT};
-    const cg_py_operand operands[OPERANDS] = FORWARD_OPERANDS(call.conv, values + 2);
-    const bool ok = cg_py_take_all(&call.arrays, operands, OPERANDS) && read_settings(&call, values[0]);
-    PyObject *output = ok ? Py_XNewRef(forward(&call, values[1])) : NULL;
+    PyObject *output = describe_forward(&call, values);
+    output = output && cg_py_perform(&call) ? Py_NewRef(output) : NULL;
     cg_py_end(&call);
     return output;
+}
+
+/* Runs the call and the norm, whose arguments start at `first`, and returns the norm's results. */
+static PyObject *with_norm(cg_py_call *call, PyObject *operand, cg_py_norm_after *norm,
+                           PyObject *const *values, Py_ssize_t first, Py_ssize_t count) {
+    enum { MOST_ARGUMENTS = 11 };
+    PyObject *own[MOST_ARGUMENTS] = {0};
+    for (Py_ssize_t i = 0; i < count - first && i < MOST_ARGUMENTS; i++)
+        own[i] = i == CG_PY_NORM_OPERAND ? operand : values[first + i];
+    return norm(call, own, count - first);
+}
+
+CG_PY_LAYER_FUNCTION(run_conv_norm) {
+    (void)module;
+    if (count < ARGUMENTS && !cg_py_check_count(count, ARGUMENTS))
+        return NULL;
+    cg_py_call call = {.conv = CG_CONV_INIT};
+    PyObject *output = describe_forward(&call, values);
+    PyObject *of_norm =
+        output ? with_norm(&call, output, cg_py_run_norm_after, values, ARGUMENTS, count) : NULL;
+    PyObject *results = of_norm ? Py_BuildValue("ON", output, of_norm) : NULL;
+    cg_py_end(&call);
+    return results;
 }
 
 static bool take_grad_output(cg_py_call *call, PyObject *operand) {
@@ -58,26 +89,50 @@ static bool take_grad_output(cg_py_call *call, PyObject *operand) {
     return cg_py_take_edits(&call->arrays, operand, true, false, &call->grad_output_edits);
 }
 
-CG_PY_LAYER_FUNCTION(run_conv_backward) {
+/* Sets `gradients`, borrowed and not yet computed. */
+static bool describe_backward(cg_py_call *call, PyObject *const *values,
+                              PyObject *gradients[CG_PY_MAX_PASSES]) {
     static const cg_pass kinds[CG_PY_MAX_PASSES] = {CG_GRAD_INPUT, CG_GRAD_WEIGHT, CG_GRAD_BIAS};
+    const cg_py_operand operands[] = {{"input", values[3], &call->conv.input},
+                                      {"weight", values[4], &call->conv.weight}};
+    bool ok = take_grad_output(call, values[2]) && cg_py_take_all(&call->arrays, operands, 2) &&
+              read_settings(call, values[0]);
+    for (int i = 0; ok && i < CG_PY_MAX_PASSES; i++) {
+        gradients[i] = add_pass(call, i, kinds[i], PyTuple_GetItem(values[1], i));
+        ok = gradients[i] != NULL;
+    }
+    return ok;
+}
+
+CG_PY_LAYER_FUNCTION(run_conv_backward) {
     (void)module;
-    if (!cg_py_check_count(count, 2 + OPERANDS))
+    if (!cg_py_check_count(count, ARGUMENTS))
         return NULL;
     cg_py_call call = {.conv = CG_CONV_INIT};
-    const cg_py_operand operands[] = {{"input", values[3], &call.conv.input},
-                                      {"weight", values[4], &call.conv.weight}};
-    bool ok = take_grad_output(&call, values[2]) && cg_py_take_all(&call.arrays, operands, 2) &&
-              read_settings(&call, values[0]);
     PyObject *each[CG_PY_MAX_PASSES] = {0};
-    for (int i = 0; ok && i < CG_PY_MAX_PASSES; i++) {
-        each[i] = add_pass(&call, i, kinds[i], PyTuple_GetItem(values[1], i));
-        ok = each[i] != NULL;
-    }
+    const bool ok = describe_backward(&call, values, each);
     const bool any = each[0] != Py_None || each[1] != Py_None || each[2] != Py_None;
     PyObject *gradients =
         ok && (!any || cg_py_perform(&call)) ? PyTuple_Pack(3, each[0], each[1], each[2]) : NULL;
     cg_py_end(&call);
     return gradients;
+}
+
+CG_PY_LAYER_FUNCTION(run_conv_norm_backward) {
+    enum { RESIDUAL = ARGUMENTS, RELU_OUTPUT, OF_NORM };
+    (void)module;
+    if (count < OF_NORM && !cg_py_check_count(count, OF_NORM))
+        return NULL;
+    cg_py_call call = {.conv = CG_CONV_INIT};
+    cg_conv *first = &call.passes[0].conv;
+    const cg_py_operand late[] = {{"residual", values[RESIDUAL], &first->residual},
+                                  {"relu_output", values[RELU_OUTPUT], &first->relu_output}};
+    PyObject *each[CG_PY_MAX_PASSES] = {0}, *of_norm = NULL;
+    if (describe_backward(&call, values, each) && cg_py_take_all(&call.arrays, late, 2))
+        of_norm = with_norm(&call, each[0], cg_py_run_norm_backward_after, values, OF_NORM, count);
+    PyObject *results = of_norm ? Py_BuildValue("(OOO)N", each[0], each[1], each[2], of_norm) : NULL;
+    cg_py_end(&call);
+    return results;
 }
 
 /* ---- In eager mode ---- */

@@ -19,6 +19,7 @@ enum { OPERANDS = BATCHES + 1 - INPUT };
 typedef struct call {
     cg_py_arrays arrays;
     cg_norm norm;
+    cg_py_call *before; /* NULL, or the convolution that makes its first operand */
     cg_tensor statistics, batches;
     cg_py_operand operands[OPERANDS];
     PyObject *output, *saved_statistics; /* borrowed from `arrays` */
@@ -44,7 +45,8 @@ static bool split_statistics(call *self) {
 }
 
 static bool run(call *self) {
-    return cg_py_norm_read_threads(&self->arrays, &self->norm) && cg_py_norm_run(&self->arrays, &self->norm);
+    return cg_py_norm_read_threads(&self->arrays, &self->norm) &&
+           cg_py_norm_run(&self->arrays, &self->norm, self->before);
 }
 
 static bool read_kind(PyObject *kind, cg_norm *norm) {
@@ -105,17 +107,21 @@ static bool forward(call *self, PyObject *recipes, PyObject *const *values) {
            (values[BATCHES] == Py_None || count_batch(values[BATCHES], norm->batches != NULL));
 }
 
-CG_PY_LAYER_FUNCTION(run_norm) {
-    (void)module;
+PyObject *cg_py_run_norm_after(cg_py_call *before, PyObject *const *values, Py_ssize_t count) {
     if (!cg_py_check_count(count, 1 + ARGUMENTS))
         return NULL;
-    call self = {.norm = CG_NORM_INIT};
+    call self = {.norm = CG_NORM_INIT, before};
     const bool ok = list_operands(&self, values + 1) &&
                     cg_py_take_all(&self.arrays, self.operands, OPERANDS) &&
                     forward(&self, values[0], values + 1);
     PyObject *results = ok ? PyTuple_Pack(2, self.output, self.saved_statistics) : NULL;
     cg_py_release(&self.arrays);
     return results;
+}
+
+CG_PY_LAYER_FUNCTION(run_norm) {
+    (void)module;
+    return cg_py_run_norm_after(NULL, values, count);
 }
 
 static PyObject *follow(call *self, PyObject *routine, PyObject *const *values) {
@@ -152,12 +158,12 @@ static bool take_statistics(call *self, PyObject *statistics) {
     return cg_py_take_all(&self->arrays, pair, 2);
 }
 
-CG_PY_LAYER_FUNCTION(run_norm_backward) {
-    enum { GRAD_OUTPUT = 2, STATISTICS = GRAD_OUTPUT + 5 };
-    (void)module;
+/* A recipe that is Ellipsis has grad_input overwrite grad_output. */
+PyObject *cg_py_run_norm_backward_after(cg_py_call *before, PyObject *const *values, Py_ssize_t count) {
+    enum { GRAD_OUTPUT = CG_PY_NORM_OPERAND, STATISTICS = GRAD_OUTPUT + 5 };
     if (!cg_py_check_count(count, STATISTICS + 1))
         return NULL;
-    call self = {.norm = CG_NORM_INIT};
+    call self = {.norm = CG_NORM_INIT, before};
     cg_norm *norm = &self.norm;
     norm->pass = CG_NORM_BACKWARD;
     PyObject *const *given = values + GRAD_OUTPUT;
@@ -173,11 +179,19 @@ CG_PY_LAYER_FUNCTION(run_norm_backward) {
               cg_py_take_all(&self.arrays, operands, STATISTICS - GRAD_OUTPUT) &&
               take_statistics(&self, values[STATISTICS]);
     for (int i = 0; ok && i < CG_PY_SOURCES; i++) {
-        each[i] = cg_py_make(&self.arrays, PyTuple_GetItem(values[0], i), results[i]);
+        PyObject *recipe = PyTuple_GetItem(values[0], i);
+        if (recipe == Py_Ellipsis)
+            *results[i] = norm->grad_output;
+        each[i] = recipe == Py_Ellipsis ? given[0] : cg_py_make(&self.arrays, recipe, results[i]);
         ok = each[i] != NULL;
     }
     PyObject *gradients =
         ok && run(&self) ? PyTuple_Pack(CG_PY_SOURCES, each[0], each[1], each[2], each[3]) : NULL;
     cg_py_release(&self.arrays);
     return gradients;
+}
+
+CG_PY_LAYER_FUNCTION(run_norm_backward) {
+    (void)module;
+    return cg_py_run_norm_backward_after(NULL, values, count);
 }

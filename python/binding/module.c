@@ -10,6 +10,7 @@
     (BIT(TRANSPOSED) | BIT(OUTPUT_PADDING) | BIT(OUT) | BIT(ACCUMULATE) | BIT(DTYPE) |                       \
      BIT(WORKSPACE_LIMIT) | BIT(ALLOW_TF32) | BIT(ALLOW_WINOGRAD) | BIT(DETERMINISTIC) | BIT(BENCHMARK) |    \
      BIT(ENGINE))
+#define IMAGE_OPTIONS (OPTIONS | BIT(RESIDUAL) | BIT(RELU_OUTPUT) | BIT(NORM))
 #define PARAMETER_OPTIONS (OPTIONS | BIT(PER_SAMPLE) | BIT(COMPACT))
 
 /* Three tensors or sizes, then the geometry. */
@@ -20,13 +21,14 @@
 enum { CONV, CONV_INPUT, CONV_WEIGHT, CONV_WEIGHT_NORMS, CONV_BIAS, CONV_BACKWARD, SIGNATURES };
 
 static const cg_py_signature signatures[SIGNATURES] = {
-    [CONV] = {"conv", 1, {CG_FORWARD}, .required = 2, POSITIONAL(INPUT, WEIGHT, BIAS), .keywords = OPTIONS},
+    [CONV] =
+        {"conv", 1, {CG_FORWARD}, .required = 2, POSITIONAL(INPUT, WEIGHT, BIAS), .keywords = IMAGE_OPTIONS},
     [CONV_INPUT] = {"conv_input",
                     1,
                     {CG_GRAD_INPUT},
                     .required = 3,
                     POSITIONAL(INPUT_SIZE, WEIGHT, GRAD_OUTPUT),
-                    .keywords = OPTIONS},
+                    .keywords = IMAGE_OPTIONS},
     [CONV_WEIGHT] = {"conv_weight",
                      1,
                      {CG_GRAD_WEIGHT},
@@ -51,7 +53,7 @@ static const cg_py_signature signatures[SIGNATURES] = {
                        {CG_GRAD_INPUT, CG_GRAD_WEIGHT, CG_GRAD_BIAS},
                        .required = 3,
                        POSITIONAL(INPUT, WEIGHT, GRAD_OUTPUT),
-                       .keywords = PARAMETER_OPTIONS | BIT(MASK)},
+                       .keywords = PARAMETER_OPTIONS | IMAGE_OPTIONS | BIT(MASK)},
 };
 
 #define DEFINE_CALL(function, signature)                                                                     \
@@ -72,7 +74,7 @@ DEFINE_CALL(conv_backward, CONV_BACKWARD)
     static PyObject *function(PyObject *module, PyObject *const *values, Py_ssize_t positionals,             \
                               PyObject *keywords) {                                                          \
         (void)module;                                                                                        \
-        return cg_py_norm(pass, false, values, positionals, keywords);                                       \
+        return cg_py_norm(pass, false, values, positionals, keywords, NULL);                                 \
     }
 
 DEFINE_NORM(batch_norm, CG_NORM_FORWARD)
@@ -90,7 +92,7 @@ static PyObject *plan(PyObject *module, PyObject *const *values, Py_ssize_t posi
             return cg_py_explain(&signatures[i], values + 1, positionals - 1, keywords);
     for (int i = 0; positionals > 0 && i < CG_PY_NORM_FUNCTIONS; i++)
         if (values[0] == PyDict_GetItemString(PyModule_GetDict(module), cg_py_norm_name(i)))
-            return cg_py_norm(i, true, values + 1, positionals - 1, keywords);
+            return cg_py_norm(i, true, values + 1, positionals - 1, keywords, NULL);
     return PyErr_Format(PyExc_TypeError,
                         "function should be one of convgrad's conv, conv_input, conv_weight, "
                         "conv_weight_norms, conv_bias and conv_backward, or of its norm functions");
@@ -131,6 +133,7 @@ static PyObject *query(PyObject *module, PyObject *arguments) {
 }
 
 #define GEOMETRY_TEXT "stride=1, padding=0, dilation=1, groups=1, *, "
+#define IMAGE_TEXT "residual=None, relu_output=None, norm=None, "
 #define PARAMETER_TEXT "per_sample=False, compact=False, "
 #define OPTIONS_TEXT                                                                                         \
     "transposed=False, output_padding=0, out=None, accumulate=False, dtype=None, workspace_limit=None, "     \
@@ -145,10 +148,15 @@ static PyObject *query(PyObject *module, PyObject *arguments) {
      #function "(" parameters ")\n--\n\n" text}
 
 static PyMethodDef functions[] = {
-    VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT OPTIONS_TEXT,
-               "The 1D, 2D or 3D convolution of input, which may be lazy, with weight."),
-    VECTORCALL(conv_input, "input_size, weight, grad_output, " GEOMETRY_TEXT OPTIONS_TEXT,
-               "The gradient of a convolution's input. grad_output may be lazy."),
+    VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT IMAGE_TEXT OPTIONS_TEXT,
+               "The 1D, 2D or 3D convolution of input, which may be lazy, with weight.\n\n"
+               "residual is added to the result, which then becomes zero where relu_output is at most 0. "
+               "norm is a norm "
+               "function, or a functools.partial of one, that takes the result; the call then gives (result, "
+               "the norm's results)."),
+    VECTORCALL(conv_input, "input_size, weight, grad_output, " GEOMETRY_TEXT IMAGE_TEXT OPTIONS_TEXT,
+               "The gradient of a convolution's input. grad_output may be lazy. residual, relu_output and "
+               "norm are as for conv."),
     VECTORCALL(conv_weight, "input, weight_size, grad_output, " GEOMETRY_TEXT PARAMETER_TEXT OPTIONS_TEXT,
                "The gradient of a convolution's weight. input and grad_output may be lazy.\n\n"
                "per_sample adds a leading batch axis. compact keeps only the chosen channels."),
@@ -159,9 +167,10 @@ static PyMethodDef functions[] = {
                "Pass batched=False if it has 3 or 4 axes and the first is not the batch."),
     VECTORCALL(conv_backward,
                "input, weight, grad_output, " GEOMETRY_TEXT
-               "mask=(True, True, True), " PARAMETER_TEXT OPTIONS_TEXT,
+               "mask=(True, True, True), " IMAGE_TEXT PARAMETER_TEXT OPTIONS_TEXT,
                "(grad_input, grad_weight, grad_bias), with None where mask is false.\n\n"
-               "out is a triple, and dtype may be one. Nothing is written unless all of them can be."),
+               "out is a triple, and dtype may be one. Nothing is written unless all of them can be. "
+               "residual, relu_output and norm are as for conv, and apply to grad_input."),
     VECTORCALL(batch_norm,
                "input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, "
                "eps=1e-05, *, " FUSED_TEXT,

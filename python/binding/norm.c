@@ -270,23 +270,34 @@ static bool prepare(call *self) {
     return cg_py_check(status);
 }
 
-/* `outs` is NULL, or has the caller's arrays. As in PyTorch, the running statistics' version counters stay as
- * they are. */
-static bool perform(cg_py_arrays *arrays, const cg_norm *norm, PyObject *const *outs) {
+static cg_status perform_alone(cg_py_arrays *arrays, const cg_norm *norm) {
     cg_py_lender lender = {arrays};
     if (!cg_py_warn_of_cache(arrays->held[0].tensor->device) || !cg_py_current_stream(arrays, &lender.stream))
-        return false;
+        return CG_INVALID_VALUE;
     lender.thread = PyEval_SaveThread();
     const cg_status status = cg_norm_perform(norm, cg_py_lend, &lender, lender.stream);
     PyEval_RestoreThread(lender.thread);
-    bool ok = status == CG_OK || (!PyErr_Occurred() && cg_py_check(status));
+    if (status != CG_OK && !PyErr_Occurred())
+        cg_py_check(status);
+    return status;
+}
+
+/* `outs` is NULL, or has the caller's arrays. As in PyTorch, the running statistics' version counters stay as
+ * they are. */
+static bool perform(cg_py_arrays *arrays, const cg_norm *norm, PyObject *const *outs, cg_py_call *before) {
+    const cg_status status = before ? cg_py_perform_with_status(before) : perform_alone(arrays, norm);
+    bool ok = status == CG_OK && !PyErr_Occurred();
     for (int i = 0; outs && i < CG_PY_MAX_RESULTS; i++)
         if (outs[i] && cg_py_may_have_written(status))
             ok = cg_py_mark_written(arrays, outs[i]) && ok;
     return ok;
 }
 
-bool cg_py_norm_run(cg_py_arrays *arrays, const cg_norm *norm) { return perform(arrays, norm, NULL); }
+bool cg_py_norm_run(cg_py_arrays *arrays, const cg_norm *norm, cg_py_call *before) {
+    if (before)
+        before->norm = norm;
+    return perform(arrays, norm, NULL, before);
+}
 
 static PyObject *results(const call *self) {
     PyObject *each[CG_PY_MAX_RESULTS];
@@ -299,7 +310,7 @@ static PyObject *results(const call *self) {
 }
 
 PyObject *cg_py_norm(int number, bool explains, PyObject *const *values, Py_ssize_t positionals,
-                     PyObject *keywords) {
+                     PyObject *keywords, cg_py_call *before) {
     call self = {functions[number], number >= CG_PY_GROUP_NORM, .norm = CG_NORM_INIT};
     self.norm.pass = (cg_norm_pass)(self.by_group ? number - CG_PY_GROUP_NORM : number);
     const bool described =
@@ -311,10 +322,14 @@ PyObject *cg_py_norm(int number, bool explains, PyObject *const *values, Py_ssiz
                         self.wanted) &&
         read_outs(&self) && find_results(&self, !explains);
     PyObject *answer = NULL;
-    if (described && explains && prepare(&self))
+    if (before)
+        before->norm = &self.norm;
+    if (described && explains && before)
+        answer = cg_py_explain_passes(before);
+    else if (described && explains && prepare(&self))
         answer = Py_BuildValue("[(ssn)]", cg_engine_name(self.plan.engine), self.plan.kernel,
                                (Py_ssize_t)self.plan.workspace);
-    else if (described && !explains && perform(&self.arrays, &self.norm, self.outs))
+    else if (described && !explains && perform(&self.arrays, &self.norm, self.outs, before))
         answer = results(&self);
     for (int i = 0; i < CG_PY_MAX_RESULTS; i++) {
         Py_XDECREF(self.outs[i]);

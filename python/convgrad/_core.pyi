@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from convgrad._arrays.lazy import Lazy
 
@@ -29,6 +29,12 @@ class _ParameterOptions(_Options, total=False):
     per_sample: bool
     compact: bool
 
+class _ImageOptions(_Options, total=False):
+    residual: Any
+    relu_output: Any
+
+class _BackwardOptions(_ImageOptions, _ParameterOptions, total=False): ...
+
 class _NormOptions(TypedDict, total=False):
     out: Any
     workspace_limit: int | None
@@ -52,6 +58,7 @@ class InvalidTypeError(TypeError, RuntimeError): ...
 class UnsupportedError(ValueError): ...
 class LazyBase: ...
 
+@overload
 def conv(
     input: _Array | Lazy[_Array],
     weight: _Array | Lazy[_Array],
@@ -60,8 +67,24 @@ def conv(
     padding: _Padding = 0,
     dilation: _Axes = 1,
     groups: int = 1,
-    **options: Unpack[_Options],
+    *,
+    norm: None = None,
+    **options: Unpack[_ImageOptions],
 ) -> _Array: ...
+@overload
+def conv(
+    input: _Array | Lazy[_Array],
+    weight: _Array | Lazy[_Array],
+    bias: _Array | None = None,
+    stride: _Axes = 1,
+    padding: _Padding = 0,
+    dilation: _Axes = 1,
+    groups: int = 1,
+    *,
+    norm: Callable[..., Any],
+    **options: Unpack[_ImageOptions],
+) -> tuple[_Array, Any]: ...
+@overload
 def conv_input(
     input_size: Sequence[int],
     weight: _Array | Lazy[_Array],
@@ -70,8 +93,23 @@ def conv_input(
     padding: _Padding = 0,
     dilation: _Axes = 1,
     groups: int = 1,
-    **options: Unpack[_Options],
+    *,
+    norm: None = None,
+    **options: Unpack[_ImageOptions],
 ) -> _Array: ...
+@overload
+def conv_input(
+    input_size: Sequence[int],
+    weight: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array],
+    stride: _Axes = 1,
+    padding: _Padding = 0,
+    dilation: _Axes = 1,
+    groups: int = 1,
+    *,
+    norm: Callable[..., Any],
+    **options: Unpack[_ImageOptions],
+) -> tuple[_Array, Any]: ...
 def conv_weight(
     input: _Array | Lazy[_Array],
     weight_size: Sequence[int],
@@ -95,6 +133,7 @@ def conv_weight_norms(
 def conv_bias(
     grad_output: _Array | Lazy[_Array], *, batched: bool | None = None, **options: Unpack[_ParameterOptions]
 ) -> _Array: ...
+@overload
 def conv_backward(
     input: _Array | Lazy[_Array],
     weight: _Array | Lazy[_Array],
@@ -105,8 +144,23 @@ def conv_backward(
     groups: int = 1,
     *,
     mask: Sequence[bool] = (True, True, True),
-    **options: Unpack[_ParameterOptions],
+    norm: None = None,
+    **options: Unpack[_BackwardOptions],
 ) -> tuple[_Array | Any, _Array | Any, _Array | Any]: ...
+@overload
+def conv_backward(
+    input: _Array | Lazy[_Array],
+    weight: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array],
+    stride: _Axes = 1,
+    padding: _Padding = 0,
+    dilation: _Axes = 1,
+    groups: int = 1,
+    *,
+    mask: Sequence[bool] = (True, True, True),
+    norm: Callable[..., Any],
+    **options: Unpack[_BackwardOptions],
+) -> tuple[tuple[_Array | Any, _Array | Any, _Array | Any], Any]: ...
 def batch_norm(
     input: _Array,
     running_mean: _Array | None,
@@ -195,6 +249,8 @@ def run_conv(geometry: object, recipe: object, input: object, weight: object, bi
 def run_conv_backward(
     geometry: object, recipes: object, grad_output: object, input: object, weight: object, /
 ) -> tuple[Any, ...]: ...
+def run_conv_norm(*arguments: object) -> tuple[Any, Any]: ...
+def run_conv_norm_backward(*arguments: object) -> tuple[Any, Any]: ...
 def eager_conv(
     routines: dict[object, Any],
     build: Callable[..., object],

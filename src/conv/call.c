@@ -142,6 +142,28 @@ static cg_status check_operands(const cg_conv *conv, cg_call *call) {
     return cg_lower_operation(conv, geometry, problem);
 }
 
+/* It is checked after the result, whose shape and type it must have. */
+static cg_status check_like_result(const cg_tensor *tensor, const char *name, cg_call *call, int image) {
+    const cg_conv *conv = call->conv;
+    const cg_tensor *result = &conv->result;
+    if (tensor->dtype == CG_ABSENT)
+        return CG_OK;
+    if (!cg_pass_reads_weight(conv->pass) || conv->accumulate)
+        return CG_FAIL(
+            CG_INVALID_VALUE,
+            "%s is given, but only an output or an input's gradient that does not accumulate takes it", name);
+    CG_TRY(cg_tensor_check_floats(tensor, name, &call->site));
+    if (!cg_tensors_have_one_shape(tensor, result))
+        return CG_FAIL(CG_INVALID_VALUE, "%s has shape %s, but the result has shape %s; they must agree",
+                       name, cg_shape_text(tensor->rank, tensor->shape).text,
+                       cg_shape_text(result->rank, result->shape).text);
+    if (tensor->dtype != result->dtype)
+        return CG_FAIL(CG_INVALID_TYPE, "%s is %s, but the result is %s; they must have one type", name,
+                       cg_dtype_name(tensor->dtype), cg_dtype_name(result->dtype));
+    call->problem.epilogue.late.images[image] = cg_tensor_view(tensor, call->geometry.batched);
+    return CG_OK;
+}
+
 cg_status cg_call_describe_result(const cg_conv *conv, cg_tensor *result) {
     cg_conv widened;
     CG_TRY(cg_current_conv(&conv, &widened));
@@ -167,6 +189,8 @@ cg_status cg_call_check(const cg_conv *conv, cg_call *call) {
     call->site.result = NULL;
     CG_TRY(cg_tensor_check_result(&conv->result, "out", &call->site));
     CG_TRY(cg_result_attach(call));
+    CG_TRY(check_like_result(&conv->residual, "residual", call, CG_LATE_RESIDUAL));
+    CG_TRY(check_like_result(&conv->relu_output, "relu_output", call, CG_LATE_RELU_OUTPUT));
 
     cg_problem *problem = &call->problem;
     problem->device = call->site.device;

@@ -1,7 +1,8 @@
 #include "conv/problem.h"
 
-_Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) + 6 * sizeof(cg_view) +
-                                         sizeof(void *) + 11 * sizeof(int64_t) + 8 * sizeof(bool),
+_Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) +
+                                         (CG_EPILOGUE_VIEWS + 5) * sizeof(cg_view) + sizeof(void *) +
+                                         13 * sizeof(int64_t) + 8 * sizeof(bool),
                "cg_problem is compared by its bytes, so it must have no padding");
 
 const cg_view *cg_problem_result(const cg_problem *problem) {
@@ -58,6 +59,10 @@ void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]) {
     views += 2 * CG_OPERAND_VIEWS;
     *views++ = &problem->w;
     *views++ = &problem->epilogue.bias;
+    for (int i = 0; i < CG_LATE_IMAGES; i++)
+        *views++ = &problem->epilogue.late.images[i];
+    for (int i = 0; i < CG_LATE_VECTORS; i++)
+        *views++ = &problem->epilogue.late.vectors[i];
     *views++ = &problem->norms;
     *views++ = &problem->fused.x;
     *views++ = &problem->fused.filters;

@@ -42,7 +42,7 @@ typedef struct cg_problem {
     /* What is read shares one type; the result may have any float type, and has no edits. */
     cg_operand x, y;
     cg_view w;
-    cg_epilogue epilogue; /* of a forward or data pass */
+    cg_epilogue epilogue; /* of a forward or data pass, or of a fused gradient of x */
     cg_view norms;        /* [N, 1, 1, 1, 1] */
     cg_fused_gradients fused;
 
@@ -96,7 +96,23 @@ static inline bool cg_problem_fuses_bias(const cg_problem *problem) {
     return problem->fused.bias.dtype != CG_ABSENT;
 }
 
-enum { CG_PROBLEM_VIEWS = 2 * CG_OPERAND_VIEWS + 6 };
+/* The view that the epilogue is for. */
+static inline const cg_view *cg_problem_image(const cg_problem *problem) {
+    return problem->op == CG_OP_WEIGHT ? &problem->fused.x : cg_problem_result(problem);
+}
+
+static inline unsigned cg_problem_late_steps(const cg_problem *problem) {
+    return cg_epilogue_steps(&problem->epilogue) & CG_EPILOGUE_LATE;
+}
+
+/* Takes the fused gradients away, and their epilogue with them. */
+static inline void cg_problem_unfuse(cg_problem *problem) {
+    if (cg_problem_fuses_x(problem))
+        problem->epilogue = (cg_epilogue){0};
+    problem->fused = (cg_fused_gradients){0};
+}
+
+enum { CG_PROBLEM_VIEWS = 2 * CG_OPERAND_VIEWS + CG_EPILOGUE_VIEWS + 5 };
 
 /* Lists every view in the problem, absent ones too. */
 void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]);

@@ -81,8 +81,7 @@ cg_status cg_result_describe(const cg_call *call, cg_tensor *result) {
 cg_status cg_result_attach(cg_call *call) {
     const cg_tensor *given = &call->conv->result;
     const cg_tensor needed = full_outline(call);
-    if (given->rank != needed.rank ||
-        memcmp(given->shape, needed.shape, (size_t)needed.rank * sizeof(int64_t)) != 0)
+    if (!cg_tensors_have_one_shape(given, &needed))
         return CG_FAIL(CG_INVALID_VALUE, "out has shape %s, but the result has shape %s",
                        cg_shape_text(given->rank, given->shape).text,
                        cg_shape_text(needed.rank, needed.shape).text);

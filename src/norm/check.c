@@ -139,8 +139,7 @@ static cg_status check_image(checker *self, const cg_tensor *tensor, const char 
         return CG_OK;
     CG_TRY(check_floats(self, tensor, name, use));
     const argument *first = &self->used[0];
-    if (tensor->rank != first->tensor->rank ||
-        !cg_same_bytes(tensor->shape, first->tensor->shape, (size_t)tensor->rank * sizeof(int64_t)))
+    if (!cg_tensors_have_one_shape(tensor, first->tensor))
         return CG_FAIL(CG_INVALID_VALUE, "%s has shape %s, but %s has shape %s; they must agree", name,
                        cg_shape_text(tensor->rank, tensor->shape).text, first->name,
                        cg_shape_text(first->tensor->rank, first->tensor->shape).text);

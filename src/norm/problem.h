@@ -1,4 +1,4 @@
-/* A norm's call as the engines see it, and what api/norm.c asks of them.
+/* A norm's call as the engines see it, and what plan/norm_call.c asks of them.
  *
  * A *set* is the values that share statistics: a channel of all samples in batch norm, and a group of one
  * sample's channels otherwise. Every pass is one or both of two sweeps over each channel of a set. With d = x
@@ -57,6 +57,10 @@ typedef struct cg_norm_problem {
     cg_vector vectors[CG_NORM_VECTORS];
     int64_t *batches; /* NULL, or a counter that a GPU's kernels add 1 to */
 
+    /* Unless `parts` is 0, a convolution has taken the sums; see norm/partials.h. */
+    const char *partial_sums;
+    int64_t parts;
+
     int64_t group; /* its channels; 0 in batch norm */
     bool per_sample;
     int activation;
@@ -94,6 +98,10 @@ static inline void cg_norm_store(const cg_norm_problem *problem, cg_norm_vector 
 
 static inline bool cg_norm_maps(const cg_norm_problem *problem) {
     return problem->result.dtype != CG_ABSENT || problem->grad_residual.dtype != CG_ABSENT;
+}
+
+static inline bool cg_norm_sweeps_sums(const cg_norm_problem *problem) {
+    return problem->sums && !problem->parts;
 }
 
 /* Whether the sweeps do more than the sums and the map. */
@@ -169,6 +177,9 @@ typedef struct cg_norm_kernels {
     cg_status (*run)(const cg_norm_problem *problem, size_t limit, void *workspace);
 
     bool stages; /* whether it is slow on a dy that runs along another axis than the lead */
+
+    /* Whether it could start from partial sums within the limit. NULL if it never can. */
+    bool (*takes_parts)(const cg_norm_problem *problem, size_t limit);
 } cg_norm_kernels;
 
 #endif

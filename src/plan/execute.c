@@ -127,11 +127,22 @@ static cg_status walk_channel_slices(const walk *w, const cg_problem *problem) {
     return cg_channel_slices_join(channel_slicing, problem, w->workspace, &w->queue);
 }
 
+static cg_status walk_sums(const walk *w, const cg_problem *problem) {
+    return w->ready->route.family ? walk_channel_slices(w, problem)
+                                  : cg_finish_without_terms(problem, &w->queue);
+}
+
+static cg_status walk_late_apart(const walk *w, const cg_problem *problem) {
+    cg_problem plain = *problem;
+    plain.epilogue.late = (cg_late_steps){0};
+    CG_TRY(walk_sums(w, &plain));
+    return cg_finish_late_steps(problem, &w->queue);
+}
+
 static cg_status walk_problem(const walk *w, const cg_problem *problem) {
     if (cg_problem_is_empty(problem))
         return CG_OK;
-    CG_TRY(w->ready->route.family ? walk_channel_slices(w, problem)
-                                  : cg_finish_without_terms(problem, &w->queue));
+    CG_TRY((w->ready->route.late_apart ? walk_late_apart : walk_sums)(w, problem));
     CG_TRY(cg_interrupt_status());
     return cg_finish_indices(problem, &w->queue);
 }
@@ -147,16 +158,21 @@ static void describe(cg_prepared_route *ready, const cg_problem *problem) {
         (void)snprintf(slices, sizeof slices, ", in %" PRId64 " slices", count);
     static const char *const fused[2][2] = {{"", ", with grad_bias"},
                                             {", with grad_input", ", with grad_input and grad_bias"}};
-    (void)snprintf(ready->description, sizeof ready->description, "%s%s%s%s%s%s",
+    const unsigned late = route->late_apart ? 0 : cg_problem_late_steps(problem);
+    (void)snprintf(ready->description, sizeof ready->description, "%s%s%s%s%s%s%s%s%s",
                    route->family ? route->family->name : "fill", detail[0] ? " " : "", detail,
                    route->staging ? ", staged" : "", slices,
-                   fused[cg_problem_fuses_x(problem)][cg_problem_fuses_bias(problem)]);
+                   fused[cg_problem_fuses_x(problem)][cg_problem_fuses_bias(problem)],
+                   late & CG_EPILOGUE_RESIDUAL ? " + residual" : "",
+                   late & CG_EPILOGUE_RELU_GRADIENT ? " + relu" : "",
+                   late & CG_EPILOGUE_SUMS ? " + the norm's sums" : "");
 }
 
 cg_status cg_route_prepare(const cg_request *request, const cg_route *route, int variant,
                            cg_prepared_route *ready) {
     const cg_problem *problem = &request->problem;
-    const cg_route fill = {.engine = problem->device.kind == CG_DEVICE_CPU ? CG_ENGINE_CPU : CG_ENGINE_CUDA};
+    const cg_route fill = {.engine = problem->device.kind == CG_DEVICE_CPU ? CG_ENGINE_CPU : CG_ENGINE_CUDA,
+                           .late_apart = true};
     *ready = (cg_prepared_route){.route = route ? *route : fill};
     const walk w = {ready, cg_queue_for(problem, NULL, true), NULL, ready, ready->route.limit, variant};
     const cg_status status = walk_problem(&w, problem);
@@ -165,6 +181,10 @@ cg_status cg_route_prepare(const cg_request *request, const cg_route *route, int
     else
         cg_route_release(ready);
     return status;
+}
+
+int64_t cg_route_parts(const cg_prepared_route *ready) {
+    return ready->steps ? ready->steps->prepared.parts : 0;
 }
 
 void cg_route_release(cg_prepared_route *ready) {

@@ -20,6 +20,9 @@ cg_status cg_route_prepare(const cg_request *request, const cg_route *route, int
                            cg_prepared_route *ready);
 void cg_route_release(cg_prepared_route *ready);
 
+/* Of each channel's sums that a run leaves for a norm; 0 if it takes none. */
+int64_t cg_route_parts(const cg_prepared_route *ready);
+
 cg_status cg_route_run(const cg_prepared_route *ready, const cg_problem *problem, char *workspace,
                        void *stream);
 

@@ -32,6 +32,7 @@ typedef struct cg_estimate {
 typedef struct cg_prepared {
     void *state; /* read-only from here on: runs may be concurrent */
     size_t workspace;
+    int64_t parts;                /* of each channel's sums, if the epilogue takes any */
     char detail[CG_DETAIL_BYTES]; /* for cg_plan_kernel: the tile or configuration chosen; may stay empty */
 } cg_prepared;
 

@@ -61,6 +61,12 @@ cg_status cg_finish_epilogue(const cg_problem *problem, const cg_queue *queue) {
     return write_bias(problem, true, queue);
 }
 
+cg_status cg_finish_late_steps(const cg_problem *problem, const cg_queue *queue) {
+    if (!(cg_problem_late_steps(problem) & CG_EPILOGUE_CHANGES))
+        return CG_OK;
+    return cg_backend_of(queue->device)->change(queue, cg_problem_image(problem), &problem->epilogue.late);
+}
+
 cg_status cg_finish_without_terms(const cg_problem *problem, const cg_queue *queue) {
     if (problem->epilogue.bias.dtype != CG_ABSENT)
         return write_bias(problem, problem->accumulate, queue);

@@ -49,7 +49,7 @@ static bool can_fuse(const cg_call *leader, const cg_call *call) {
     const cg_problem *weight = &leader->problem, *problem = &call->problem;
     if (problem->op != CG_OP_BIAS &&
         (problem->op != CG_OP_DATA || (weight->w.shape[CG_C] != 1 && cg_view_pixels(&weight->w) != 1) ||
-         cg_epilogue_steps(&problem->epilogue) || !is_same_layer(weight, problem)))
+         problem->epilogue.bias.dtype != CG_ABSENT || !is_same_layer(weight, problem)))
         return false;
     if (problem->op == CG_OP_BIAS && leader->conv->transposed)
         return false; /* the leader's y is the layer's input, which without data can look like grad_output */
@@ -64,7 +64,7 @@ static bool can_fuse(const cg_call *leader, const cg_call *call) {
 /* Gives the leader these followers and no others. False if two of them are the same gradient. */
 static bool attach(cg_call_group *self, int leader, unsigned followers) {
     cg_problem *weight = &self->calls[leader].problem;
-    weight->fused = (cg_fused_gradients){0};
+    cg_problem_unfuse(weight);
     for (int i = 0; i < self->count; i++) {
         const cg_problem *follower = &self->calls[i].problem;
         if (!cg_set_has(followers, i))
@@ -76,6 +76,7 @@ static bool attach(cg_call_group *self, int leader, unsigned followers) {
         } else {
             weight->fused.x = follower->x.view;
             weight->fused.filters = follower->w;
+            weight->epilogue = follower->epilogue;
         }
     }
     return true;
@@ -85,7 +86,7 @@ static double forecast_alone(const cg_call *call) {
     cg_request request;
     cg_routes routes;
     cg_request_of(call, &request);
-    request.problem.fused = (cg_fused_gradients){0};
+    cg_problem_unfuse(&request.problem);
     return cg_routes_find(&request, &routes) == CG_OK ? routes.list[0].seconds : INFINITY;
 }
 
@@ -103,7 +104,7 @@ static cg_status plan_apart(const cg_call_group *self, unsigned members, void *s
             continue;
         cg_call alone = self->calls[i];
         cg_plan *own = NULL;
-        alone.problem.fused = (cg_fused_gradients){0};
+        cg_problem_unfuse(&alone.problem);
         CG_TRY(cg_plan_call(&alone, stream, &own));
         found->seconds += own->ready.timed_seconds;
         found->uses_cudnn |= own->ready.route.engine == CG_ENGINE_CUDNN;

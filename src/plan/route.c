@@ -74,7 +74,7 @@ static verdict judge_slice(const cg_request *request, cg_route *route, int64_t i
         *seconds += piece.last ? cg_backend_of(queue.device)->copy_seconds(&queue, bytes) : 0;
     }
     if (cg_problem_has_no_terms(&staged.inner))
-        return FITS;
+        return cg_problem_late_steps(&staged.inner) ? DECLINED : FITS;
     if (!within_reach(route->family, &staged.inner) || !within_override(request, &staged.inner) ||
         holds_too_many_samples(&request->problem, &staged.inner))
         return TOO_LARGE;
@@ -235,8 +235,9 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
     cg_problem problem = request->problem;
     cg_route whole = {
         .engine = engine, .family = family, .limit = request->limit, .slicing = cg_slicing_whole(&problem)};
-    if (cg_problem_fuses_x(&problem) || cg_problem_fuses_bias(&problem)) {
-        if (family->fuses_gradients && judge(request, &whole) == FITS)
+    const bool fuses = cg_problem_fuses_x(&problem) || cg_problem_fuses_bias(&problem);
+    if (fuses || cg_problem_late_steps(&problem)) {
+        if ((family->fuses_gradients || !fuses) && judge(request, &whole) == FITS)
             insert(routes, &whole);
         return;
     }
@@ -283,11 +284,43 @@ static cg_status explain_no_route(const cg_request *request) {
     return CG_FAIL(CG_UNSUPPORTED, "no engine that is present can serve this call: %s", cg_last_error());
 }
 
-void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+static void add_families(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
     const char *forced = request->overrides.kernel;
     for (const cg_family *const *family = engine->families; *family; family++)
         if (forced[0] == '\0' || strcmp(forced, (*family)->name) == 0)
             add_family(request, engine->id, *family, routes);
+}
+
+/* The routes on which the late steps are sweeps of their own. */
+static void add_late_apart(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+    const cg_problem *problem = &request->problem;
+    const cg_late_steps *late = &problem->epilogue.late;
+    const cg_queue queue = cg_queue_for(problem, NULL, true);
+    const cg_backend *backend = cg_backend_of(queue.device);
+    const double bytes = (double)cg_view_bytes(cg_problem_image(problem));
+    const int norm_reads = late->sums == CG_EPILOGUE_GRADIENT_SUMS, reads = cg_late_reads(late) - norm_reads;
+    const double changing = reads ? backend->copy_seconds(&queue, (2 + reads) * bytes) : 0,
+                 summing = late->sums ? backend->copy_seconds(&queue, (1 + norm_reads) * bytes) : 0;
+    cg_request plain = *request;
+    plain.problem.epilogue.late = (cg_late_steps){0};
+    cg_routes found;
+    found.count = 0;
+    add_families(&plain, engine, &found);
+    for (cg_route *route = found.list; route < found.list + found.count; route++) {
+        route->late_apart = true;
+        route->sums_seconds = summing;
+        route->seconds += changing + summing;
+        insert(routes, route);
+    }
+}
+
+/* A family that is forced applies the late steps wherever it can. */
+void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+    const int before = routes->count;
+    add_families(request, engine, routes);
+    if (cg_problem_late_steps(&request->problem) &&
+        (routes->count == before || request->overrides.kernel[0] == '\0'))
+        add_late_apart(request, engine, routes);
 }
 
 /* The reference is forecast by the operations that the problem needs, but it takes many more steps where

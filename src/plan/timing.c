@@ -96,7 +96,8 @@ bool cg_time_candidates(const cg_request *request, const cg_candidates *candidat
         for (int variant = 0; status == CG_OK && variant < candidates->variants[i]; variant++) {
             cg_prepared_route tried;
             status = cg_route_prepare(request, route, variant, &tried);
-            const double seconds = status == CG_OK ? measure(&t, &tried, winner->seconds) : INFINITY;
+            const double seconds =
+                status == CG_OK ? measure(&t, &tried, winner->seconds) + route->sums_seconds : INFINITY;
             complete = complete && (isfinite(seconds) || status == CG_UNSUPPORTED);
             cg_route_release(seconds < winner->seconds ? ready : &tried);
             if (seconds < winner->seconds) {

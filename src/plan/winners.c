@@ -20,6 +20,7 @@ static cg_hash hash_layer(cg_hash key, const cg_problem *problem) {
                              problem->groups,
                              problem->per_sample,
                              cg_problem_edits(problem),
+                             cg_problem_late_steps(problem),
                              cg_view_layout(&problem->x.view, CG_CHANNELS_FIRST),
                              cg_view_layout(&problem->y.view, CG_CHANNELS_FIRST)};
     key = cg_hash_bytes(key, facts, sizeof facts);
@@ -38,7 +39,7 @@ static cg_hash key_of(const cg_request *request, const cg_candidates *candidates
                              : hash_layer(key, &request->problem);
     for (int i = 0; i < candidates->routes.count; i++) {
         const cg_route *route = &candidates->routes.list[i];
-        const int64_t facts[] = {i, candidates->variants[i], route->staging,
+        const int64_t facts[] = {i, candidates->variants[i], route->staging, route->late_apart,
                                  llround(SIZES_PER_DOUBLING * log2(route->seconds))};
         if (candidates->variants[i] > 0)
             key = cg_hash_bytes(cg_hash_text(key, route->family->name), facts, sizeof facts);

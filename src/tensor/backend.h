@@ -5,6 +5,7 @@
 #define CG_TENSOR_BACKEND_H
 
 #include "base/hash.h"
+#include "tensor/epilogue.h"
 #include "tensor/operand.h"
 
 enum { CG_WORKSPACE_ALIGNMENT = 256 };
@@ -69,6 +70,9 @@ typedef struct cg_backend {
 
     /* The views passed to the rest have no extent of 0. */
     cg_status (*copy)(const cg_queue *queue, const cg_copy *copy);
+
+    /* Applies those of the late steps that change the result, in place. */
+    cg_status (*change)(const cg_queue *queue, const cg_view *result, const cg_late_steps *steps);
 
     cg_status (*pack)(const cg_queue *queue, const struct cg_packing *job);
 

@@ -18,6 +18,10 @@ cg_text cg_device_text(cg_device device);
 
 int64_t cg_tensor_count(const cg_tensor *tensor);
 
+static inline bool cg_tensors_have_one_shape(const cg_tensor *a, const cg_tensor *b) {
+    return a->rank == b->rank && cg_same_bytes(a->shape, b->shape, (size_t)a->rank * sizeof(int64_t));
+}
+
 /* Checks rank and shape alone. */
 cg_status cg_tensor_check_shape(const cg_tensor *tensor, const char *name);
 

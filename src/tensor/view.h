@@ -100,6 +100,11 @@ void cg_view_advance(cg_view *view, int64_t elements);
 /* Keeps `count` positions of an axis, `step` apart, from `start`. */
 void cg_view_narrow(cg_view *view, int axis, int64_t start, int64_t count, int64_t step);
 
+/* Whether the same offset finds an element in both, which have one shape. */
+static inline bool cg_views_have_same_strides(const cg_view *a, const cg_view *b) {
+    return memcmp(a->strides, b->strides, sizeof a->strides) == 0;
+}
+
 /* For structs without padding, whose numbers have been stripped. */
 static inline bool cg_same_bytes(const void *a, const void *b, size_t bytes) {
     return memcmp(a, b, bytes) == 0;

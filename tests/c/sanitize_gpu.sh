@@ -20,6 +20,7 @@ for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     done
     check ./test_random engine=cuda kernel=gram pass=norms count=4 scale=5
     check ./test_together cuda 2
+    check ./test_conv_norm cuda 2
     check ./test_packing cuda
     check ./test_rounding cuda
     check ./test_norm cuda

@@ -1,6 +1,7 @@
 """The backend "convgrad" of torch.compile, which finds it through the package's entry point.
 
-It rewrites the graph that Dynamo captured into calls of `steps`, and hands that to Inductor.
+It rewrites the graph that Dynamo captured into calls of `steps`, and hands that to Inductor, whose
+graphs for each direction then go through `stores`.
 """
 
 import functools
@@ -9,12 +10,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, norms, steps
+from convgrad._backend import convolutions, graph, norms, steps, stores
 from convgrad._torch import private
 
-FUSIONS = ("activation", "residual", "bias", "counter", "padding", "rounding")
+FUSIONS = (
+    "activation",
+    "residual",
+    "bias",
+    "counter",
+    "padding",
+    "rounding",
+    "statistics",
+    "gradient_sums",
+    "skip",
+)
 _FORBID = "convgrad.forbid"
 
 
@@ -46,6 +57,24 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     module.recompile()
 
 
+class _LastPass(private.graph_pass_base()):  # type: ignore[misc]
+    """Runs after those of the user's."""
+
+    def __init__(self, allowed: set[str], earlier: Any) -> None:
+        self.allowed = allowed
+        self.earlier = [each for each in private.flatten(earlier) if each is not None]
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        stores.join(graph, self.allowed)
+
+    def uuid(self) -> Any:
+        """None keeps the graph out of Inductor's caches."""
+        others = [getattr(each, "uuid", lambda: None)() for each in self.earlier]
+        return None if None in others else (_fingerprint(), sorted(self.allowed), others)
+
+
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -54,6 +83,8 @@ def backend(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's, but for the option that forbids fusions."""
     options = dict(options or {})
-    rewrite(module, _allowed(options.pop(_FORBID, ())))
+    allowed = _allowed(options.pop(_FORBID, ()))
+    rewrite(module, allowed)
     cacheable = {f"{steps.__name__}.{name}": _fingerprint() for name in steps.__all__}
-    return private.compile_with_inductor(module, inputs, mode, options, cacheable)
+    last_pass = functools.partial(_LastPass, allowed)
+    return private.compile_with_inductor(module, inputs, mode, options, cacheable, last_pass)

@@ -148,15 +148,45 @@ def compile_with_inductor(
     mode: str | None,
     options: dict[str, Any],
     cacheable: dict[str, str],
+    with_last_pass: Callable[[Any], Any],
 ) -> Callable[..., Any]:
     """As the default backend does. A graph that calls other functions than PyTorch's is cached only if those
-    are named, each with a version."""
+    are named, each with a version. `with_last_pass` extends the user's own last pass over the graph."""
     from torch._inductor import compile, config, list_mode_options
 
     known = config.unsafe_marked_cacheable_functions | cacheable
     settings = list_mode_options(mode or "default") | {"unsafe_marked_cacheable_functions": known}
     settings |= {name.replace("-", "_"): each for name, each in options.items()}
+    name = "post_grad_custom_post_pass"
+    settings[name] = with_last_pass(settings.get(name, getattr(config, name)))
     return compile(module, list(inputs), settings)  # type: ignore[no-any-return]
+
+
+def graph_pass_base() -> Any:
+    """Inductor's caches serve a graph pass only if it is of this class."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+# The entries of a node's `meta` that describe its own arguments.
+OPERAND_NOTES = ("eager_input_vals", "tensor_meta")
+
+
+def operator_of(node: torch.fx.Node) -> Any:
+    """One that writes to its arguments stands in a wrapper, which takes them all by keyword."""
+    is_wrapped = getattr(node.target, "__name__", "").startswith("auto_functionalized")
+    return node.args[0] if is_wrapped else node.target
+
+
+def parameter_names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """All those of an operator's call, in order."""
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def check_inputs_behind(tensor: Tensor, arguments_of: Any, check: Any, constant: Any) -> object:

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "engines/cpu/conv/gram.h"
+#include "engines/cpu/pack/change.h"
 #include "engines/cpu/pack/codes.h"
 #include "engines/cpu/pack/copy.h"
 #include "engines/cpu/threads/parallel.h"
@@ -93,6 +94,7 @@ const cg_backend cg_cpu_backend = {
     .time = time_work,
     .copy_seconds = cg_cpu_copy_seconds,
     .copy = cg_cpu_copy,
+    .change = cg_cpu_change,
     .pack = cg_cpu_pack,
     .row_norms = row_norms,
     .gram_norms = cg_cpu_gram_norms,

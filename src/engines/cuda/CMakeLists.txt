@@ -2,7 +2,7 @@
 # that they share with the host.
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS *.cu *.cuh *args.h)
-list(APPEND kernel_files ${CMAKE_CURRENT_SOURCE_DIR}/device/integers.h ${root}/norm/formulas.h
+list(APPEND kernel_files ${CMAKE_CURRENT_SOURCE_DIR}/device/integers.h ${root}/norm/formulas.h ${root}/norm/partials.h
     ${root}/tensor/activation.h ${root}/tensor/coefficient.h ${root}/tensor/float_bits.h
     ${root}/tensor/packing.h ${root}/tensor/rounding.h)
 set(embed ${CMAKE_CURRENT_SOURCE_DIR}/jit/embed.cmake)

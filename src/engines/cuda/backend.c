@@ -1,6 +1,7 @@
 #include "tensor/backend.h"
 
 #include "base/error.h"
+#include "engines/cuda/copy/change.h"
 #include "engines/cuda/copy/copy.h"
 #include "engines/cuda/copy/pack.h"
 #include "engines/cuda/device/index.h"
@@ -90,6 +91,7 @@ const cg_backend cg_cuda_backend = {
     .time = time_work,
     .copy_seconds = copy_seconds,
     .copy = cg_cuda_copy,
+    .change = cg_cuda_change,
     .pack = cg_cuda_pack,
     .row_norms = cg_cuda_row_norms,
     .gram_norms = cg_cuda_gram_norms,

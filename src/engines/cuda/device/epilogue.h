@@ -1,8 +1,10 @@
-/* The host's side of epilogue.cuh. */
+/* The host's side of epilogue.cuh and late.cuh. */
 #ifndef CG_CUDA_DEVICE_EPILOGUE_H
 #define CG_CUDA_DEVICE_EPILOGUE_H
 
 #include "engines/cuda/device/epilogue_args.h"
+#include "engines/cuda/device/late_args.h"
+#include "engines/cuda/jit/kernel.h"
 #include "tensor/epilogue.h"
 
 static inline cg_epilogue_args cg_epilogue_args_of(const cg_epilogue *epilogue) {
@@ -11,5 +13,14 @@ static inline cg_epilogue_args cg_epilogue_args_of(const cg_epilogue *epilogue) 
 }
 
 static inline int64_t cg_epilogue_code(const cg_epilogue *epilogue) { return epilogue->bias.dtype; }
+
+void cg_late_define(cg_defines *defines, const cg_late_steps *late);
+
+/* The sums go to the start of the workspace, which is so large. */
+size_t cg_late_sums_bytes(const cg_late_steps *late, int64_t channels, int64_t parts);
+cg_late_args cg_late_args_of(const cg_late_steps *late, int64_t parts, void *workspace);
+
+/* Whether every image that they read has the result's strides, and is as well aligned. */
+bool cg_late_images_follow(const cg_late_steps *late, const cg_view *result);
 
 #endif

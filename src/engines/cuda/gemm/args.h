@@ -4,6 +4,7 @@
 
 #include "engines/cuda/device/epilogue_args.h"
 #include "engines/cuda/device/exact_args.h"
+#include "engines/cuda/device/late_args.h"
 #include "engines/cuda/device/tensor_map_args.h"
 
 enum {
@@ -38,6 +39,13 @@ typedef struct gemm_args {
     int32_t tiles, splits, stages, split_stages;
 
     cg_epilogue_args epilogue;
+
+    /* The late steps' images have D's strides, here in bytes. With sums, a block meets one of the `kinds` of
+     * columns in all its items. */
+    cg_late_args late;
+    int64_t line_stride, group_stride, batch_stride;
+    cg_divisor kinds;
+    int32_t relu_output_is_x; /* backward.cu then has it in shared memory */
 
     /* For sum.cu. */
     float *partials; /* [items][tile_rows][tile_columns] */

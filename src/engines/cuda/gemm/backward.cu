@@ -14,7 +14,7 @@ constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES;
 constexpr int PIXEL_REGISTERS = WEIGHT_CONSUMERS > 1 ? 136 : CONSUMER_REGISTERS; /* what the others leave */
 
 static_assert(LINE == GEMM_BAND_ROWS && STAGE_BYTES == y_by_channel::BYTES + right::BYTES);
-static_assert(RESIDENT_BYTES >= BUFFERS_AT + STORER_BYTES);
+static_assert(RESIDENT_BYTES >= BUFFERS_AT + STORER_BYTES + FACTORS_BYTES);
 
 DEVICE uint32_t filters_at(int box) { return shared_address(resident_memory()) + box * right::BYTES; }
 
@@ -45,10 +45,14 @@ DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) 
 }
 
 DEVICE void store_pixels(const gemm_args &args, const item &self) {
-    storer out = {resident_memory() + BUFFERS_AT, 1};
+    prefetch_images<1>(args, args.terms, self, self.first_stage * LINE);
+    storer out = {resident_memory() + BUFFERS_AT, 1,
+                  late_steps::begin(args, self, resident_memory() + BUFFERS_AT + STORER_BYTES, 1)};
     ring next;
 #pragma unroll 1
     for (int stage = self.first_stage; stage < self.end_stage; stage++, next.advance()) {
+        if (stage + 1 < self.end_stage)
+            prefetch_images<1>(args, args.terms, self, (stage + 1) * LINE);
         const uint32_t y = shared_address(next.acquire());
         tile_sums<1> sums;
         sums.pin_all();
@@ -57,17 +61,21 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
             sums.add<y_by_pixel, right>(y + box * y_by_pixel::BYTES, filters_at(box));
         products_wait<0>();
         sums.pin_all();
-        release_stage(next);
+        if (!RELU_GRADIENT)
+            release_stage(next);
         sums.make_exact<false>([&](float sum, int row, int column) {
             element_index index;
             const bool inside = locate_pixel(args.exact.x, args.terms, args.columns, self.group,
                                              stage * LINE + row, self.column + column, index);
             return inside && !is_finite(sum) ? (float)exact_image<true>(args.exact, index) : sum;
         });
-        out.store<false>(args, args.terms, sums.at[0], self, stage * LINE,
-                         [](float sum, int) { return sum; });
+        out.store<false>(
+            args, args.terms, sums.at[0], self, stage * LINE, [](float sum, int) { return sum; },
+            next.memory() + y_by_channel::BYTES);
+        if (RELU_GRADIENT) /* its last barrier has come after every reading of x */
+            release_stage(next);
     }
-    storer::end();
+    out.end(args, self, 0, 1);
 }
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)

@@ -25,6 +25,11 @@ CG_FITTED(READ_WEIGHT, 1.06);
 CG_FITTED(WRITE_WEIGHT, 1.11);
 CG_FITTED(CACHE_OVER_MEMORY, 4.31);
 
+/* What a consumer's late steps take for each line of D: to sum it, and for each image that they read. */
+CG_FITTED(SUMMED_LINE_CYCLES, 3);
+CG_FITTED(LATE_IMAGE_CYCLES, 3);
+CG_FITTED(MERGE_SECONDS, 3e-06); /* the norm's, for the sums' parts */
+
 CG_FITTED(SUM_SECONDS, 4.9e-06);
 CG_FITTED(PARTIAL_WEIGHT, 1.77);
 CG_FITTED(SCATTERED_WEIGHT_BYTES, 45.5); /* where neighbouring sums lie apart in the result */
@@ -37,6 +42,11 @@ static bool has_ragged_lines(const cg_gemm_product *product, const cg_gemm_matri
     const int64_t *strides = matrix->tensor.strides;
     return (strides[1] % cg_gemm_line(product)) ||
            (problem->groups > 1 && problem->w.shape[CG_C] % cg_gemm_line(product));
+}
+
+static double late_line_cycles(const cg_problem *problem) {
+    const cg_late_steps *late = &problem->epilogue.late;
+    return (late->sums ? SUMMED_LINE_CYCLES : 0) + LATE_IMAGE_CYCLES * cg_late_reads(late);
 }
 
 static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
@@ -53,14 +63,16 @@ static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling 
         product->a.tensor.im2col ? cg_gemm_tile_rows(t) : product->b.tensor.im2col * t->width;
     const double loading =
         (LOADED_LINE_CYCLES + ragged * RAGGED_LINE_CYCLES) * lines + GATHERED_LINE_CYCLES * (double)gathered;
-    return fmax(fmax(multiplying, moving), fmax(loading, LEAST_STAGE_CYCLES));
+    const double late =
+        cg_problem_fuses_x(product->problem) ? 2 * late_line_cycles(product->problem) * (double)t->width : 0;
+    return fmax(fmax(multiplying, moving), fmax(loading, LEAST_STAGE_CYCLES + late));
 }
 
 static double block_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const int64_t element = t->partials ? (int64_t)sizeof(float) : cg_dtype_bytes(product->d.tensor.dtype);
-    const double storing = ITEM_CYCLES + STORED_LINE_CYCLES *
-                                             (double)(cg_gemm_tile_rows(t) * t->width * element) /
-                                             GEMM_LINE_BYTES;
+    const double storing =
+        ITEM_CYCLES + (STORED_LINE_CYCLES + (t->partials ? 0 : late_line_cycles(product->problem))) *
+                          (double)(cg_gemm_tile_rows(t) * t->width * element) / GEMM_LINE_BYTES;
     const double products = (double)t->split_stages * stage_cycles(product, t);
     const double items = (double)cg_ceil_div(t->tiles * t->splits, t->blocks);
     if (t->turns == 1)
@@ -92,10 +104,12 @@ static double memory_bytes(const cg_problem *problem) {
     for (int s = 0; s < CG_MAX_SPATIAL; s++)
         read *= fmin(1, (double)problem->w.shape[CG_D + s] / (double)problem->stride[s]);
     const double y = (double)cg_view_bytes(&problem->y.view), w = (double)cg_view_bytes(&problem->w);
+    const double late =
+        cg_late_reads(&problem->epilogue.late) * (double)cg_view_bytes(cg_problem_image(problem));
     if (problem->op == CG_OP_WEIGHT)
-        return READ_WEIGHT * (x * read + y + w) + WRITE_WEIGHT * x * cg_problem_fuses_x(problem);
+        return READ_WEIGHT * (x * read + y + w + late) + WRITE_WEIGHT * x * cg_problem_fuses_x(problem);
     const bool data = problem->op == CG_OP_DATA;
-    return READ_WEIGHT * ((data ? y : x * read) + w) + WRITE_WEIGHT * (data ? x : y);
+    return READ_WEIGHT * ((data ? y : x * read) + w + late) + WRITE_WEIGHT * (data ? x : y);
 }
 
 double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) {
@@ -112,7 +126,10 @@ double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) 
         seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)t->workspace +
                                   scattered * SCATTERED_WEIGHT_BYTES * (double)cg_view_count(&problem->w)) /
                                      gpu->bytes_per_second;
+    if (problem->epilogue.late.sums)
+        seconds += MERGE_SECONDS;
     if (product->repacked.dtype != CG_ABSENT)
-        seconds += cg_cuda_backend.copy_seconds(&(cg_queue){problem->device}, 2 * (double)t->partials_at);
+        seconds += cg_cuda_backend.copy_seconds(&(cg_queue){problem->device},
+                                                2 * (double)(t->partials_at - t->repacked_at));
     return seconds;
 }

@@ -75,6 +75,8 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "OUT_COLUMNS", t->out_columns);
     cg_define(&defines, "OUT_BUFFERS", t->out_buffers);
     cg_define(&defines, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
+    cg_late_define(&defines, &problem->epilogue.late);
+    cg_define(&defines, "PREFETCH", getenv("PF") ? atoi(getenv("PF")) : 64);
     return fused ? cg_kernel_get(gpu, "engines/cuda/gemm/backward.cu", "gemm_backward", &defines,
                                  &self->multiply)
                  : cg_kernel_get(gpu, "engines/cuda/gemm/product.cu", "gemm_product", &defines,
@@ -99,6 +101,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     CG_TRY(repack(&product, true, NULL));
     CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = t->workspace;
+    prepared->parts = cg_gemm_parts(t, problem);
     (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s%s",
                    (int)cg_gemm_tile_rows(t), (int)t->width, (int)t->stages, (int)t->tiles, (int)t->splits,
                    t->turns > 1 ? " in turns" : "", t->resident_stages ? " resident" : "",
@@ -131,14 +134,17 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     const state *self = opaque;
     const cg_gemm_tiling *t = &self->tiling;
     cg_gemm_product product;
-    (void)cg_gemm_product_of(problem, t->swapped, workspace, &product);
+    (void)cg_gemm_product_of(problem, t->swapped, workspace ? (char *)workspace + t->repacked_at : NULL,
+                             &product);
     gemm_args args = {.column_tiles = cg_divisor_of(t->column_tiles),
                       .row_tiles = cg_divisor_of(t->row_tiles),
                       .tiles = (int32_t)t->tiles,
                       .splits = (int32_t)t->splits,
                       .stages = (int32_t)t->term_stages,
                       .split_stages = (int32_t)t->split_stages,
-                      .partials = workspace,
+                      .late = cg_late_args_of(&problem->epilogue.late, cg_gemm_parts(t, problem), workspace),
+                      .kinds = cg_divisor_of(cg_gemm_kinds(t)),
+                      .partials = t->partials ? (float *)((char *)workspace + t->partials_at) : NULL,
                       .tile_rows = cg_divisor_of(cg_gemm_tile_rows(t)),
                       .tile_columns = cg_divisor_of(t->width)};
     cg_gemm_describe(&product, &args);
@@ -166,5 +172,5 @@ const cg_family cg_cuda_gemm_family = {.name = "gemm",
                                        .prepare = prepare,
                                        .run = run,
                                        .release = free,
-                                       .epilogue = CG_EPILOGUE_BIAS,
+                                       .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_LATE,
                                        .fuses_gradients = true};

@@ -123,12 +123,25 @@ static bool has_suitable_types(const cg_problem *problem) {
     return (cg_dtype_bytes(dtype) == 2 || problem->allow_tf32) && (result == dtype || result == CG_FLOAT32);
 }
 
+/* Gradient sums count on zeros beyond the result's edge, where a bias would leave none. */
+static bool has_suitable_late_steps(const cg_problem *problem) {
+    const cg_epilogue *epilogue = &problem->epilogue;
+    const cg_view *image = cg_problem_image(problem);
+    const bool has_pieces = image->strides[CG_C] == 1 ||
+                            cg_view_pixels(image) * cg_dtype_bytes(image->dtype) % CG_MAX_ALIGNMENT == 0;
+    return !cg_problem_late_steps(problem) ||
+           (image->dtype == cg_problem_dtype(problem) && has_pieces &&
+            cg_late_images_follow(&epilogue->late, image) &&
+            (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT));
+}
+
 static bool is_of_the_kind(const cg_problem *problem) {
     const int64_t packet = CG_MAX_ALIGNMENT / cg_dtype_bytes(cg_problem_dtype(problem));
     return cg_gpu_get(problem->device.index)->has_wgmma && problem->op <= CG_OP_WEIGHT &&
            !problem->per_sample && !cg_problem_is_compact(problem) && !cg_problem_fuses_bias(problem) &&
-           has_suitable_types(problem) && (problem->op == CG_OP_WEIGHT || !problem->accumulate) &&
-           problem->w.shape[CG_C] % packet == 0 && problem->w.shape[CG_N] / problem->groups % packet == 0;
+           has_suitable_types(problem) && has_suitable_late_steps(problem) &&
+           (problem->op == CG_OP_WEIGHT || !problem->accumulate) && problem->w.shape[CG_C] % packet == 0 &&
+           problem->w.shape[CG_N] / problem->groups % packet == 0;
 }
 
 /* The gradient of x takes the place of D. */
@@ -238,6 +251,13 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
         window->taps = args->taps[s] = cg_divisor_of(problem->w.shape[CG_D + s]);
     }
     args->epilogue = cg_epilogue_args_of(&problem->epilogue);
+    const cg_mapped_tensor *d = &product->d.tensor;
+    args->line_stride = d->strides[1] * cg_dtype_bytes(d->dtype);
+    args->group_stride = d->strides[2] * cg_dtype_bytes(d->dtype);
+    args->batch_stride = d->strides[3] * cg_dtype_bytes(d->dtype);
+    args->relu_output_is_x =
+        cg_problem_fuses_x(problem) &&
+        cg_same_bytes(&problem->epilogue.late.images[CG_LATE_RELU_OUTPUT], &problem->x.view, sizeof(cg_view));
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;
     args->result_type = (int32_t)problem->w.dtype;

@@ -4,8 +4,8 @@
  *
  * With RESIDENT_STAGES, all of a block's items have one B, which comes with the first and then stays. With
  * PARTIALS, the sums are left for sum.cu. Other constants: TYPE; WEIGHT and DATA, which name the pass;
- * A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); EPILOGUE; and those of store.cuh and
- * ring.cuh. */
+ * A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); EPILOGUE; and those of buffer.cuh,
+ * late.cuh and ring.cuh. */
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
@@ -13,9 +13,10 @@ constexpr int TILE_ROWS = CONSUMERS / TURNS * BANDS * GEMM_BAND_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
 typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL> right;
 
-/* Resident memory holds B, then the consumers' buffers, what each one's sums start from, and the turns'
- * barriers. */
-constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES, STARTS_AT = BUFFERS_AT + CONSUMERS * STORER_BYTES;
+/* Resident memory holds B, then the consumers' buffers, their late steps' factors, what each one's sums
+ * start from, and the turns' barriers. */
+constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES, FACTORS_AT = BUFFERS_AT + CONSUMERS * STORER_BYTES,
+              STARTS_AT = FACTORS_AT + CONSUMERS * FACTORS_BYTES;
 constexpr int THREAD_STARTS = (WIDTH + WARPGROUP - 1) / WARPGROUP;
 
 static_assert(TURNS == 1 || (CONSUMERS == TURNS && !PARTIALS));
@@ -106,16 +107,24 @@ struct turn {
     }
 };
 
+DEVICE void prefetch_item(const gemm_args &args, int number, int first_row) {
+    if (READS_IMAGES && number < args.tiles)
+        prefetch_images<BANDS>(args, args.rows, item::of(args, number, TILE_ROWS, WIDTH), first_row);
+}
+
 DEVICE void consume(const gemm_args &args) {
     const int consumer = consumer_number(), first_row = consumer / TURNS * BANDS * GEMM_BAND_ROWS;
-    storer out = {resident_memory() + BUFFERS_AT + consumer * STORER_BYTES, 1 + consumer};
+    const int first_item = blockIdx.x + consumer % TURNS * gridDim.x;
+    prefetch_item(args, first_item, first_row);
+    storer out = {resident_memory() + BUFFERS_AT + consumer * STORER_BYTES, 1 + consumer,
+                  late_steps::begin(args, item::of(args, blockIdx.x, TILE_ROWS, WIDTH),
+                                    resident_memory() + FACTORS_AT + consumer * FACTORS_BYTES, 1 + consumer)};
     float *table = (float *)(resident_memory() + STARTS_AT) + consumer * WIDTH;
     turn own = {consumer, consumer == 0};
     ring next;
     next.skip(consumer % TURNS * args.stages);
 #pragma unroll 1
-    for (int number = blockIdx.x + consumer % TURNS * gridDim.x; number < args.tiles * args.splits;
-         number += TURNS * gridDim.x) {
+    for (int number = first_item; number < args.tiles * args.splits; number += TURNS * gridDim.x) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
@@ -131,6 +140,7 @@ DEVICE void consume(const gemm_args &args) {
         sums.make_exact<IN_REGISTERS<left>>([&](float sum, int row, int column) {
             return exact_sum(args, sum, self.group, self.row + first_row + row, self.column + column);
         });
+        prefetch_item(args, number + TURNS * gridDim.x, first_row);
         if (EPILOGUE)
             share_starts(starts, table, out.barrier);
 #pragma unroll
@@ -139,7 +149,7 @@ DEVICE void consume(const gemm_args &args) {
                 args, args.rows, sums.at[band], self, first_row + band * GEMM_BAND_ROWS,
                 [&](float sum, int column) { return EPILOGUE ? sum + table[column] : sum; });
     }
-    storer::end();
+    out.end(args, item::of(args, after_barrier(blockIdx.x), TILE_ROWS, WIDTH), consumer, CONSUMERS);
 }
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)

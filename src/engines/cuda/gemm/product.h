@@ -32,7 +32,7 @@ typedef struct cg_gemm_product {
     cg_mapped_tensor filters; /* with a fused gradient of x, which is then `d` */
     bool swapped;
     bool needs_partials; /* a weight gradient that the copy engine cannot store */
-    cg_view repacked;    /* where B is a copy of the weights, at the start of the workspace; else absent */
+    cg_view repacked;    /* where B is a copy of the weights, in `workspace`; else absent */
 } cg_gemm_product;
 
 /* False if the problem is no such product. `workspace` is NULL while planning. */

@@ -1,64 +1,26 @@
-/* How a consumer writes a band of D: OUT_COLUMNS at a time into one of its OUT_BUFFERS buffers, from which
- * the copy engine stores them while the next are prepared. D has the type OUT_TYPE, and if D_TRANSPOSED its
- * lines run down the rows. */
+/* How a consumer writes a band of D: into one of its OUT_BUFFERS buffers at a time, from which the copy
+ * engine stores it while the next is prepared. */
 #pragma once
 
-#include "engines/cuda/gemm/sums.cuh"
-
-constexpr int OUT_ELEMENT = sizeof(stored_t<OUT_TYPE>);
-constexpr int OUT_LINE_BYTES = D_TRANSPOSED ? GEMM_LINE_BYTES : OUT_COLUMNS * OUT_ELEMENT,
-              OUT_LINE = OUT_LINE_BYTES / OUT_ELEMENT;
-constexpr int OUT_BOXES = D_TRANSPOSED ? GEMM_BAND_ROWS / OUT_LINE : 1,
-              OUT_BOX_BYTES = GEMM_BAND_ROWS * OUT_COLUMNS * OUT_ELEMENT / OUT_BOXES;
-constexpr int STORER_BYTES = OUT_BUFFERS * GEMM_BAND_BYTES;
-
-DEVICE uint32_t place_in_buffer(int row, int column) {
-    return D_TRANSPOSED ? row / OUT_LINE * OUT_BOX_BYTES +
-                              swizzled<OUT_LINE_BYTES>(column, row % OUT_LINE * OUT_ELEMENT)
-                        : swizzled<OUT_LINE_BYTES>(row, column * OUT_ELEMENT);
-}
-
-/* A thread's eight sums of the 16 columns from `column` on. */
-template <bool Paired> DEVICE void put_in_buffer(char *buffer, int column, const float (&sums)[8]) {
-    if constexpr (OUT_ELEMENT == 2) {
-        static_assert(!Paired);
-        const int lane = threadIdx.x % WARP, line = lane % 8;
-        const int row = threadIdx.x / WARP % 4 * 16 + lane / 8 % 2 * 8, first = column + lane / 16 * 8;
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            words[i] = pack<OUT_TYPE>(sums[2 * i], sums[2 * i + 1]);
-        store_matrices<D_TRANSPOSED>(shared_address(buffer) + (D_TRANSPOSED
-                                                                   ? place_in_buffer(row, first + line)
-                                                                   : place_in_buffer(row + line, first)),
-                                     words);
-    } else {
-        constexpr int PARTNER = D_TRANSPOSED ? (Paired ? 2 : 0) : 1; /* the sum that follows in memory */
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            char *place = buffer + place_in_buffer(row_of_sum<Paired>(i), column + column_of_sum(i));
-            if (PARTNER == 0)
-                *(float *)place = sums[i];
-            else if (!(i & PARTNER))
-                *(float2 *)place = {sums[i], sums[i | PARTNER]};
-        }
-    }
-}
+#include "engines/cuda/gemm/late.cuh"
 
 struct storer {
     char *buffers;
-    int barrier, turn = 0;
+    int barrier;
+    late_steps late;
+    int turn = 0;
 
     DEVICE bool leads() { return threadIdx.x % WARPGROUP == 0; }
 
-    /* `finish(sum, column)` gives the value that is stored. */
+    /* `finish(sum, column)` gives the value that is rounded. `x` is as for late_operands::fetch. */
     template <bool Paired, class Finish>
     METHOD void store(const gemm_args &args, const gemm_axis &rows, const float (&sums)[BAND_SUMS],
-                      const item &corner, int first_row, Finish finish) {
+                      const item &corner, int first_row, Finish finish, const char *x = nullptr) {
 #pragma unroll
         for (int first = 0; first < WIDTH; first += OUT_COLUMNS) {
             char *buffer = buffers + turn * GEMM_BAND_BYTES;
             turn = (turn + 1) % OUT_BUFFERS;
+            const late_operands operands = late_operands::fetch(args, rows, corner, first_row, first, x);
 #pragma unroll
             for (int column = first; column < lesser(first + OUT_COLUMNS, WIDTH); column += 16) {
                 float values[8];
@@ -67,6 +29,10 @@ struct storer {
                     values[i] = finish(sums[column / 2 + i], column + column_of_sum(i));
                 put_in_buffer<Paired>(buffer, column - first, values);
             }
+            if (CHANGES) {
+                barrier_sync(barrier, WARPGROUP);
+                late.apply(args, buffer, first, operands);
+            }
             expose_to_stores();
             if (leads())
                 stores_wait<OUT_BUFFERS - 2>(); /* so the next buffer is free after the barrier */
@@ -74,6 +40,8 @@ struct storer {
             if (leads())
                 send(args, rows, corner.row + first_row, corner.column + first, corner.group,
                      shared_address(buffer));
+            if (NORM_SUMS && !CHANGES)
+                late.apply(args, buffer, first, operands);
         }
     }
 
@@ -91,9 +59,11 @@ struct storer {
         stores_commit();
     }
 
-    /* Shared memory must outlive the stores. */
-    DEVICE void end() {
+    /* Shared memory must outlive the stores. It is the block's storer number `own` of `count`. */
+    METHOD void end(const gemm_args &args, const item &corner, int own, int count) {
         if (leads())
             stores_wait<0>();
+        if (NORM_SUMS)
+            late.leave(args, corner, (int)quotient(blockIdx.x, args.kinds) * count + own, buffers, barrier);
     }
 };

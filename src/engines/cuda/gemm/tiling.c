@@ -1,5 +1,6 @@
 #include "engines/cuda/gemm/tiling.h"
 
+#include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
 #include "tensor/backend.h"
 
@@ -7,6 +8,9 @@ enum {
     MOST_THREAD_COLUMNS = 256, /* of all its bands: 128 sums */
     MOST_FUSED_WIDTH = 128,
     MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
+    MOST_LATE_COLUMNS =
+        128,           /* of a thread that reads several images for the late steps, or is one of three */
+    FACTOR_BYTES = 16, /* of a norm_factors */
     WIDTH_STEP = 16,
     NARROW_OUT_COLUMNS = 32,
     MORE_COLUMN_TILES = 4, /* counts that are tried, from the least on */
@@ -60,9 +64,13 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t b_bytes =
         cg_round_up(t->width, product->b.transposed ? cg_gemm_line(product) : 1) * GEMM_LINE_BYTES;
-    const int64_t storers = fused ? 1 : (t->partials ? 0 : t->consumers);
-    const int64_t tables =
-        cg_epilogue_steps(&product->problem->epilogue) ? storers * t->width * (int64_t)sizeof(float) : 0;
+    const cg_epilogue *epilogue = &product->problem->epilogue;
+    const int64_t storers = cg_gemm_storers(t, product->problem);
+    const int64_t starts = epilogue->bias.dtype != CG_ABSENT ? t->width * (int64_t)sizeof(float) : 0;
+    const int64_t factors = epilogue->late.sums == CG_EPILOGUE_GRADIENT_SUMS
+                                ? cg_round_up(t->width, t->out_columns) * FACTOR_BYTES
+                                : 0;
+    const int64_t tables = storers * (starts + factors);
     t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
     for (t->out_buffers = MOST_BUFFERS;; t->out_buffers /= 2) {
         t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES +
@@ -79,11 +87,14 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
 
 static void try_tiling(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
     const int64_t tile_sums = cg_gemm_tile_rows(&t) * t.width;
-    if (!lay_out(product, &t) || t.tiles * cg_max(t.splits, t.partials ? tile_sums : 1) > MOST_ELEMENTS)
+    const cg_problem *problem = product->problem;
+    if (t.blocks == 0 || !lay_out(product, &t) ||
+        t.tiles * cg_max(t.splits, t.partials ? tile_sums : 1) > MOST_ELEMENTS)
         return;
-    t.partials_at = product->repacked.dtype == CG_ABSENT
-                        ? 0
-                        : (size_t)cg_round_up(cg_view_bytes(&product->repacked), CG_WORKSPACE_ALIGNMENT);
+    t.repacked_at = cg_late_sums_bytes(&problem->epilogue.late, product->columns.length * problem->groups,
+                                       cg_gemm_parts(&t, problem));
+    t.partials_at =
+        t.repacked_at + (size_t)cg_round_up(cg_view_bytes(&product->repacked), CG_WORKSPACE_ALIGNMENT);
     t.workspace = t.partials_at + (t.partials ? (size_t)(t.tiles * t.splits * tile_sums) * sizeof(float) : 0);
     t.seconds = cg_gemm_seconds(product, &t);
     rank(self, &t);
@@ -96,9 +107,9 @@ static void count_tiles(const cg_gemm_product *product, cg_gemm_tiling *t) {
     t->split_stages = t->term_stages = cg_ceil_div(padded(product, product->terms), cg_gemm_line(product));
 }
 
-/* Of an image. A block that keeps B must meet the same columns in all its tiles. */
+/* Of an image. A block that keeps B, or sums for a norm, must meet the same columns in all its tiles. */
 static cg_gemm_tiling with_blocks(const cg_gemm_product *product, cg_gemm_tiling t, bool resident) {
-    const int64_t kinds = resident ? t.tiles / t.row_tiles : 1;
+    const int64_t kinds = resident || product->problem->epilogue.late.sums ? cg_gemm_kinds(&t) : 1;
     t.splits = 1;
     t.resident_stages = resident ? t.term_stages : 0;
     t.blocks = cg_min(t.tiles, gpu_of(product)->multiprocessors / kinds * kinds);
@@ -145,8 +156,11 @@ static void try_widths(search *self, const cg_gemm_product *product, int64_t con
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t rows = padded(product, product->rows), columns = padded(product, product->columns),
                   line = cg_gemm_line(product);
+    const cg_late_steps *late = &product->problem->epilogue.late;
+    const bool crowded =
+        !fused && (cg_late_reads(late) > 1 || (consumers > 2 && cg_problem_late_steps(product->problem)));
     const int64_t widest =
-        cg_min(MOST_THREAD_COLUMNS / bands,
+        cg_min((crowded ? MOST_LATE_COLUMNS : MOST_THREAD_COLUMNS) / bands,
                fused ? MOST_FUSED_WIDTH : (consumers > 2 ? MOST_WIDTH_OF_THREE : MOST_THREAD_COLUMNS));
     const int64_t out_line = GEMM_LINE_BYTES / cg_dtype_bytes(product->d.tensor.dtype),
                   least = cg_ceil_div(columns, widest);

@@ -13,7 +13,7 @@ typedef struct cg_gemm_tiling {
     int64_t stages, stage_bytes;       /* of the ring */
     int64_t resident_stages, resident_bytes;
     int64_t out_columns, out_buffers;
-    size_t partials_at, workspace;
+    size_t repacked_at, partials_at, workspace; /* after the late steps' sums */
     double seconds;
 } cg_gemm_tiling;
 
@@ -24,6 +24,22 @@ static inline int64_t cg_gemm_tile_rows(const cg_gemm_tiling *tiling) {
 /* With the one that stores a fused gradient. */
 static inline int64_t cg_gemm_all_consumers(const cg_gemm_tiling *tiling, const cg_problem *problem) {
     return tiling->consumers + cg_problem_fuses_x(problem);
+}
+
+static inline int64_t cg_gemm_storers(const cg_gemm_tiling *tiling, const cg_problem *problem) {
+    return cg_problem_fuses_x(problem) ? 1 : (tiling->partials ? 0 : tiling->consumers);
+}
+
+/* The tiles that differ in their columns or group. */
+static inline int64_t cg_gemm_kinds(const cg_gemm_tiling *tiling) {
+    return tiling->tiles / tiling->row_tiles;
+}
+
+/* Of each channel's sums for a norm. */
+static inline int64_t cg_gemm_parts(const cg_gemm_tiling *tiling, const cg_problem *problem) {
+    return problem->epilogue.late.sums
+               ? tiling->blocks / cg_gemm_kinds(tiling) * cg_gemm_storers(tiling, problem)
+               : 0;
 }
 
 /* The one with the best forecast, or for `variant` 1, 2, ... the next ones. Those within `limit` come first.

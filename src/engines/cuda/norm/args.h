@@ -3,6 +3,7 @@
 #define CG_CUDA_NORM_ARGS_H
 
 #include "engines/cuda/device/reader_args.h"
+#include "norm/partials.h"
 
 /* A host file includes norm/formulas.h first. */
 #ifdef __CUDACC__
@@ -57,6 +58,9 @@ typedef struct cg_norm_args {
      * double for when those do not serve, and where norm_gather leaves the totals of both. */
     char *partials, *pivots, *wide_partials, *totals, *wide_totals;
     int32_t partial_count;
+
+    const cg_partial_sums *given_sums; /* for merge.cu */
+    int32_t given_parts;
 
     cg_parameter_args parameters;
     int32_t parameter_blocks; /* the first of norm_map, which add the shares up instead */

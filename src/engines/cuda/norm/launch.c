@@ -1,4 +1,4 @@
-/* The CUDA engine's norms: compiles and launches norm.cu, set.cu and parameters.cu. */
+/* The CUDA engine's norms: compiles and launches norm.cu, set.cu, merge.cu and parameters.cu. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -76,6 +76,8 @@ static cg_norm_args arguments_of(const cg_norm_problem *problem, const cg_norm_t
         .members = (int32_t)tiling->members,
         .splits = (int32_t)tiling->splits,
         .team_bits = __builtin_ctzll((uint64_t)helpers),
+        .given_sums = (const cg_partial_sums *)problem->partial_sums,
+        .given_parts = (int32_t)problem->parts,
         .sums = problem->sums,
         .maps = cg_norm_maps(problem),
         .slope = problem->slope,
@@ -165,6 +167,7 @@ static cg_status launch(const job *self, const char *entry, int64_t blocks, cons
     return launch_from(self, file, entry, &self->defines, blocks, args);
 }
 
+/* Gives a warp to each set, and has the map read their totals as its one partial sum. */
 static cg_status gather(job *self) {
     cg_norm_args args = self->args;
     args.channels = cg_norm_samples(self->problem) * args.channels / cg_max(self->problem->group, 1);
@@ -175,7 +178,12 @@ static cg_status gather(job *self) {
     self->args.partials = args.totals;
     self->args.wide_partials = args.wide_totals;
     self->args.partial_count = 1;
-    return launch(self, "norm_gather", blocks, &args);
+    if (!self->problem->parts)
+        return launch(self, "norm_gather", blocks, &args);
+    args.partials = args.totals;
+    args.wide_partials = args.wide_totals;
+    args.splits = 1;
+    return launch_from(self, "engines/cuda/norm/merge.cu", "norm_merge", &self->defines, blocks, &args);
 }
 
 static void use_workspace(job *self, char *workspace) {
@@ -207,7 +215,7 @@ static cg_status sweep(job *self) {
     const int64_t blocks = tiling->tiles * tiling->splits;
     if (tiling->whole)
         return launch(self, tiling->by_set ? "set_whole" : "norm_whole", blocks, &self->args);
-    if (self->problem->sums)
+    if (cg_norm_sweeps_sums(self->problem))
         CG_TRY(launch(self, "norm_sums", blocks, &self->args));
     if (tiling->gathers)
         CG_TRY(gather(self));
@@ -242,8 +250,9 @@ static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspa
 static cg_status prepare(const cg_norm_problem *problem, size_t limit, cg_norm_plan *plan) {
     const cg_norm_tiling tiling = cg_norm_tiling_of(problem, limit);
     const char *across = tiling.fold > 1 ? "folded" : "columns", *along = tiling.by_set ? "sets" : "rows";
-    const int launches = (tiling.whole ? 1 : problem->sums + tiling.gathers + cg_norm_maps(problem)) +
-                         (adds_shares(problem) && !has_map_launch(problem, &tiling));
+    const int launches =
+        (tiling.whole ? 1 : cg_norm_sweeps_sums(problem) + tiling.gathers + cg_norm_maps(problem)) +
+        (adds_shares(problem) && !has_map_launch(problem, &tiling));
     (void)snprintf(plan->kernel, sizeof plan->kernel, "norm %s, %d bytes, %d x %d blocks, %d launch%s",
                    tiling.across ? across : along, (int)(tiling.read * cg_dtype_bytes(problem->dtype)),
                    (int)tiling.tiles, (int)tiling.splits, launches, launches > 1 ? "es" : "");
@@ -254,4 +263,10 @@ static size_t workspace_of(const cg_norm_problem *problem, size_t limit) {
     return cg_norm_tiling_of(problem, limit).workspace;
 }
 
-const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true};
+static bool takes_parts(const cg_norm_problem *problem, size_t limit) {
+    cg_norm_problem given = *problem;
+    given.parts = 1;
+    return !problem->group && workspace_of(&given, limit) <= limit;
+}
+
+const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true, takes_parts};

@@ -98,8 +98,9 @@ static int64_t choose_splits(const cg_norm_problem *problem, const cg_norm_tilin
     const int64_t tile_bytes = cg_norm_values(problem) * self->tile_channels * cg_dtype_bytes(problem->dtype);
     const bool cached =
         tile_bytes <= CACHED_TILE_BYTES && (double)self->tiles >= LEAST_FILLING * (double)multiprocessors;
-    if (problem->sums && (cached || self->batches <= (self->across && self->fold == 1 ? SHORT_TILE_BATCHES
-                                                                                      : SHORT_ROWS_BATCHES)))
+    if (cg_norm_sweeps_sums(problem) &&
+        (cached ||
+         self->batches <= (self->across && self->fold == 1 ? SHORT_TILE_BATCHES : SHORT_ROWS_BATCHES)))
         return 1;
     int64_t splits = cg_clamp(room / self->tiles, 1, most);
     while (splits < most &&
@@ -149,19 +150,20 @@ static cg_norm_tiling by_tile(const cg_norm_problem *problem, size_t limit) {
     const size_t pair_bytes = (size_t)(2 * channels * cg_dtype_bytes(cg_dtype_of_sums(problem->dtype)));
     const size_t wide_bytes = (size_t)channels * sizeof(cg_moments), shares = share_bytes(problem);
     const int64_t group = cg_max(problem->group, 1);
-    self.splits = cg_clamp((int64_t)(limit / (pair_bytes + wide_bytes + shares)) - 2, 1, self.splits);
-    self.whole = self.splits == 1 && (self.tile_channels % group == 0 || self.tiles == samples);
+    if (!problem->parts)
+        self.splits = cg_clamp((int64_t)(limit / (pair_bytes + wide_bytes + shares)) - 2, 1, self.splits);
+    const size_t kept = problem->parts ? 0 : (size_t)self.splits;
+    self.whole = kept == 1 && (self.tile_channels % group == 0 || self.tiles == samples);
     if (self.whole && !problem->group)
         return self;
-    self.gathers =
-        !self.whole &&
-        (cg_norm_maps(problem) ? self.splits * self.tile_channels * group > MOST_PARTIALS : !problem->group);
+    const bool are_many = problem->parts || self.splits * self.tile_channels * group > MOST_PARTIALS;
+    self.gathers = !self.whole && (cg_norm_maps(problem) ? are_many : !problem->group);
     self.parts = shares ? self.splits : 0;
-    self.totals_at = (size_t)self.splits * pair_bytes;
+    self.totals_at = kept * pair_bytes;
     self.wide_partials_at = self.totals_at + pair_bytes;
-    self.wide_totals_at = self.wide_partials_at + (size_t)self.splits * wide_bytes;
+    self.wide_totals_at = self.wide_partials_at + kept * wide_bytes;
     self.shares_at = self.wide_totals_at + wide_bytes;
-    self.pivots_at = self.shares_at + (size_t)self.splits * shares;
+    self.pivots_at = self.shares_at + kept * shares;
     self.workspace = self.pivots_at + pair_bytes / 2;
     return self;
 }

@@ -1,0 +1,62 @@
+#include "following.h"
+
+#include "norm.h"
+
+static const char EXPECTED[] =
+    "one of convgrad's norm functions, or a functools.partial of one with keywords alone";
+
+/* -1 for any other object. */
+static int number_of(PyObject *function) {
+    PyObject *name = PyCFunction_Check(function) ? PyObject_GetAttrString(function, "__qualname__") : NULL;
+    int found = -1;
+    for (int i = 0; name && i < CG_PY_NORM_FUNCTIONS; i++)
+        found = PyUnicode_CompareWithASCIIString(name, cg_py_norm_name(i)) == 0 ? i : found;
+    Py_XDECREF(name);
+    return found;
+}
+
+/* Sets `keywords` to a new reference to a partial's. */
+static int number_in_partial(PyObject *partial, PyObject **keywords) {
+    PyObject *function = PyObject_GetAttrString(partial, "func");
+    PyObject *positionals = function ? PyObject_GetAttrString(partial, "args") : NULL;
+    *keywords = positionals ? PyObject_GetAttrString(partial, "keywords") : NULL;
+    const bool fits = *keywords && PyDict_Check(*keywords) && PyDict_Size(*keywords) < CG_ARG_COUNT &&
+                      PyTuple_Check(positionals) && PyTuple_Size(positionals) == 0;
+    const int number = fits ? number_of(function) : -1;
+    Py_XDECREF(function);
+    Py_XDECREF(positionals);
+    return number;
+}
+
+static PyObject *call_norm(cg_py_call *call, bool explains, int number, PyObject *keywords) {
+    cg_py_pass *first = &call->passes[0];
+    if (!first->wanted)
+        return PyErr_Format(PyExc_ValueError,
+                            "norm is given, but mask[0] is false, so it has nothing to read");
+    if (!first->result) { /* to explain, as the norm describes its operand from an array */
+        first->result =
+            first->out ? Py_NewRef(first->out) : cg_py_allocate(&call->arrays, &first->conv.result);
+        if (!first->result)
+            return NULL;
+    }
+    PyObject *values[1 + CG_ARG_COUNT] = {first->result};
+    PyObject *own = keywords ? PyDict_Copy(keywords) : PyDict_New(); /* which nobody else can change */
+    PyObject *names = own ? PySequence_Tuple(own) : NULL;
+    for (Py_ssize_t i = 0; names && i < PyTuple_Size(names); i++)
+        values[1 + i] = PyDict_GetItem(own, PyTuple_GetItem(names, i));
+    PyObject *answer = names ? cg_py_norm(number, explains, values, 1, names, call) : NULL;
+    Py_XDECREF(names);
+    Py_XDECREF(own);
+    return answer;
+}
+
+PyObject *cg_py_with_following_norm(cg_py_call *call, bool explains) {
+    PyObject *given = call->arguments.of[CG_ARG_NORM], *keywords = NULL, *answer = NULL;
+    const int number = PyCFunction_Check(given) ? number_of(given) : number_in_partial(given, &keywords);
+    if (number >= 0)
+        answer = call_norm(call, explains, number, keywords);
+    else
+        cg_py_raise_wrong_type("norm", given, EXPECTED);
+    Py_XDECREF(keywords);
+    return answer;
+}

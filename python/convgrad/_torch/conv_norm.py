@@ -1,0 +1,110 @@
+"""A convolution's pass and the norm's that reads its result, as one operator for each direction.
+
+The compiler's backend puts them into graphs that are differentiated already, so they have no derivative.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from convgrad import _core
+from convgrad._torch import conv, edits, norm
+from convgrad._torch.geometry import SCHEMA, Geometry
+from convgrad._torch.operation import Operation
+from convgrad._torch.outline import Outlines, recipe_of
+
+
+def _parameters(kind: type[Operation]) -> list[str]:
+    return kind.schema.partition(") -> ")[0][1:].split(", ")
+
+
+_CONV_FORWARD = 4 + len(Geometry._fields)  # how many arguments are the convolution's
+_CONV_BACKWARD = len(_parameters(conv.Backward))
+
+
+class Forward(Operation):
+    """Gives the batch norm's results, and then the convolution's. The norm's arguments keep their names."""
+
+    name = "conv_batch_norm"
+    positions = (0, 1, 2, *range(_CONV_FORWARD, _CONV_FORWARD + 6))
+    schema = (
+        f"(Tensor conv_input, Tensor conv_weight, Tensor? conv_bias, {SCHEMA}, bool channels_last, "
+        f"{', '.join(_parameters(norm.Training)[1:])}) -> (Tensor, Tensor, Tensor)"
+    )
+
+    def __init__(self, first: conv.Forward, second: norm.Forward) -> None:
+        self.first, self.second = first, second
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        own, others = arguments[:_CONV_FORWARD], arguments[_CONV_FORWARD:]
+        return cls(conv.Forward.parse(*own), norm.Training.parse(None, *others))
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        image: Any = self.first.outlines(*tensors[:2], None, tensors[2])[0]
+        return *self.second.outlines(image.empty(tensors[0].new_empty(0, device="meta"))), image
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        *recipes, recipe = map(recipe_of, self.outlines(*tensors))
+        before, between = (self.first.geometry, recipe), (tuple(recipes), self.second.kind, None)
+        numbers = (self.second.momentum, self.second.eps)
+
+        def run(*tensors: Any) -> Any:
+            image, results = _core.run_conv_norm(*before, *tensors[:3], *between, *tensors[3:], *numbers)
+            return *results, image
+
+        return run
+
+
+class Backward(Operation):
+    """Gives the convolution's three gradients and then the norm's four, without those that are not wanted.
+
+    The input's gradient gets `skip` added, and is taken through the ReLU that gave `relu_output`. Unless the
+    call `keeps` it, it is not among the results, and the norm writes over it if that fits.
+    """
+
+    name, returns_list = "conv_norm_backward", True
+    _OWN = 3 + edits.COUNT  # the convolution's tensors
+    positions = (
+        *range(_OWN),
+        _CONV_BACKWARD,
+        _CONV_BACKWARD + 1,
+        *[_CONV_BACKWARD + 2 + (each or 0) for each in norm.Backward.positions[1:]],
+    )
+    schema = "({}, Tensor? skip, Tensor? relu_output, bool keeps, {}) -> Tensor[]".format(
+        ", ".join(_parameters(conv.Backward)),
+        ", ".join(re.sub(" ", " norm_", each) for each in _parameters(norm.Backward)[1:]),
+    )
+
+    def __init__(self, first: conv.Backward, keeps: bool, second: norm.Backward) -> None:
+        self.first, self.keeps, self.second = first, keeps, second
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        keeps, *others = arguments[_CONV_BACKWARD + 2 :]
+        return cls(
+            conv.Backward.parse(*arguments[:_CONV_BACKWARD]), keeps, norm.Backward.parse(None, *others)
+        )
+
+    def _all_outlines(self, tensors: Sequence[Any]) -> tuple[Any, Outlines]:
+        own: Any = self.first.outlines(*tensors[: self._OWN])
+        image = own[0].empty(tensors[0].new_empty(0, device="meta"))
+        return own, self.second.outlines(image, *tensors[self._OWN + 2 :])
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        (image, *own), others = self._all_outlines(tensors)
+        return image if self.keeps else None, *own, *others
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        own, others = (tuple(map(recipe_of, each)) for each in self._all_outlines(tensors))
+        recipes = (..., *others[1:]) if others[0] == own[0] and not self.keeps else others
+        first, between, count = self.first, (recipes, self.second.kind, None), self._OWN
+
+        def run(grad_output: Any, input: Any, weight: Any, *rest: Any) -> Any:
+            edited, rest = edits.join(grad_output, rest[: count - 3], first.steps), rest[count - 3 :]
+            gradients, of_norm = _core.run_conv_norm_backward(
+                first.geometry, own, edited, input, weight, *rest[:2], *between, *rest[2:6], rest[6:]
+            )
+            return *(gradients if self.keeps else (None, *gradients[1:])), *of_norm
+
+        return run

@@ -1,0 +1,43 @@
+#include "engines/cuda/device/epilogue.h"
+
+#include "base/integer.h"
+#include "tensor/backend.h"
+
+void cg_late_define(cg_defines *defines, const cg_late_steps *late) {
+    cg_define(defines, "RESIDUAL", late->images[CG_LATE_RESIDUAL].dtype != CG_ABSENT);
+    cg_define(defines, "RELU_GRADIENT", late->images[CG_LATE_RELU_OUTPUT].dtype != CG_ABSENT);
+    cg_define(defines, "STATISTICS", late->sums == CG_EPILOGUE_STATISTICS);
+    cg_define(defines, "GRADIENT_SUMS", late->sums == CG_EPILOGUE_GRADIENT_SUMS);
+    cg_define(defines, "ACTIVATION", late->activation);
+}
+
+size_t cg_late_sums_bytes(const cg_late_steps *late, int64_t channels, int64_t parts) {
+    const int64_t bytes = late->sums ? channels * parts * (int64_t)sizeof(cg_partial_sums) : 0;
+    return (size_t)cg_round_up(bytes, CG_WORKSPACE_ALIGNMENT);
+}
+
+static cg_late_vector vector_of(const cg_late_steps *late, int which) {
+    const cg_view *view = &late->vectors[which];
+    return (cg_late_vector){view->data, view->strides[CG_C], (int32_t)view->dtype};
+}
+
+cg_late_args cg_late_args_of(const cg_late_steps *late, int64_t parts, void *workspace) {
+    return (cg_late_args){late->images[CG_LATE_RESIDUAL].data,
+                          late->images[CG_LATE_RELU_OUTPUT].data,
+                          late->images[CG_LATE_NORM_INPUT].data,
+                          vector_of(late, CG_LATE_MEAN),
+                          vector_of(late, CG_LATE_INVSTD),
+                          vector_of(late, CG_LATE_WEIGHT),
+                          vector_of(late, CG_LATE_BIAS),
+                          workspace,
+                          (int32_t)parts,
+                          (float)late->slope};
+}
+
+bool cg_late_images_follow(const cg_late_steps *late, const cg_view *result) {
+    bool follow = true;
+    for (const cg_view *image = late->images; image < late->images + CG_LATE_IMAGES; image++)
+        follow = follow && (image->dtype == CG_ABSENT || (image->alignment >= result->alignment &&
+                                                          cg_views_have_same_strides(image, result)));
+    return follow;
+}

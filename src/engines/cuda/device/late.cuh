@@ -1,0 +1,68 @@
+/* The GPU's late steps (tensor/epilogue.h). A kernel has a constant for each: RESIDUAL, RELU_GRADIENT,
+ * STATISTICS and GRADIENT_SUMS, the last with an ACTIVATION. */
+#pragma once
+
+#include "engines/cuda/device/late_args.h"
+#include "engines/cuda/device/types.cuh"
+#include "tensor/activation.h"
+
+constexpr bool CHANGES = RESIDUAL || RELU_GRADIENT, NORM_SUMS = STATISTICS || GRADIENT_SUMS;
+
+template <class T> DEVICE T changed(T value, T residual, T relu_output) {
+    const T total = RESIDUAL ? value + residual : value;
+    return RELU_GRADIENT ? cg_activate_backward(CG_ACT_RELU, T(), relu_output, total) : total;
+}
+
+/* What gradient sums need of a channel. They give the activation the very input that the norm's map does. */
+struct alignas(16) norm_factors {
+    float mean, slope, offset;
+
+    DEVICE float read(const cg_late_vector &vector, int64_t channel, float absent) {
+        return vector.type ? load_any<float>(vector.data, vector.type, channel * vector.stride) : absent;
+    }
+
+    DEVICE norm_factors of(const cg_late_args &args, int64_t channel) {
+        return {read(args.mean, channel, 0), read(args.invstd, channel, 1) * read(args.weight, channel, 1),
+                read(args.bias, channel, 0)};
+    }
+};
+
+/* A thread's share in a channel's cg_partial_sums. The caller keeps the count. */
+struct channel_sums {
+    float first = 0, second = 0, centre = 0;
+
+    METHOD void add_gradient(const cg_late_args &args, const norm_factors &factors, float dy, float x) {
+        const float centred = x - factors.mean;
+        const float term =
+            cg_activate_backward(ACTIVATION, args.slope, fmaf(centred, factors.slope, factors.offset), dy);
+        first += term;
+        second = fmaf(term, centred, second);
+    }
+
+    METHOD void move_to(float to, float count) {
+        const float step = to - centre, moved = fmaf(-count, step, first);
+        second = fmaf(-step, first + moved, second);
+        first = moved;
+        centre = to;
+    }
+
+    /* Adds value(0) to value(Count - 1), of which those that `exist` follow `before` others. The centre then
+     * moves to the mean, so no placement of outliers makes the sums cancel. What its rounding leaves in
+     * `first` matters only for values of more than 16 bits, and is otherwise dropped to save a register. */
+    template <int Type, int Count, class Value, class Exists>
+    METHOD void add_values(float before, float after, Value value, Exists exists) {
+        centre = before > 0 ? centre : value(0);
+        float sum = 0, squares = 0;
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            const float distance = exists(i) ? value(i) - centre : 0;
+            sum += distance;
+            squares = fmaf(distance, distance, squares);
+        }
+        first += sum;
+        second += squares;
+        move_to(fmaf(first, cg_reciprocal(greater(after, 1.0F)), centre), after);
+        if (Type != FLOAT32)
+            first = 0;
+    }
+};

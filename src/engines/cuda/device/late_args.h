@@ -1,0 +1,22 @@
+/* An epilogue's late steps, as kernels take them. See epilogue.h and late.cuh. */
+#ifndef CG_CUDA_DEVICE_LATE_ARGS_H
+#define CG_CUDA_DEVICE_LATE_ARGS_H
+
+#include "engines/cuda/device/integers.h"
+#include "norm/partials.h"
+
+typedef struct cg_late_vector {
+    const char *data;
+    int64_t stride;
+    int32_t type; /* 0 if absent */
+} cg_late_vector;
+
+typedef struct cg_late_args {
+    const char *residual, *relu_output, *norm_input;
+    cg_late_vector mean, invstd, weight, bias;
+    cg_partial_sums *partials;
+    int32_t parts;
+    float slope;
+} cg_late_args;
+
+#endif

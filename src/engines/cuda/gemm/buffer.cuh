@@ -1,0 +1,45 @@
+/* The buffers through which D is stored. Each holds OUT_COLUMNS of a band. D has the type OUT_TYPE, and if
+ * D_TRANSPOSED its lines run down the rows. */
+#pragma once
+
+#include "engines/cuda/gemm/sums.cuh"
+
+constexpr int OUT_ELEMENT = sizeof(stored_t<OUT_TYPE>);
+constexpr int OUT_LINE_BYTES = D_TRANSPOSED ? GEMM_LINE_BYTES : OUT_COLUMNS * OUT_ELEMENT,
+              OUT_LINE = OUT_LINE_BYTES / OUT_ELEMENT;
+constexpr int OUT_BOXES = D_TRANSPOSED ? GEMM_BAND_ROWS / OUT_LINE : 1,
+              OUT_BOX_BYTES = GEMM_BAND_ROWS * OUT_COLUMNS * OUT_ELEMENT / OUT_BOXES;
+constexpr int STORER_BYTES = OUT_BUFFERS * GEMM_BAND_BYTES;
+
+DEVICE uint32_t place_in_buffer(int row, int column) {
+    return D_TRANSPOSED ? row / OUT_LINE * OUT_BOX_BYTES +
+                              swizzled<OUT_LINE_BYTES>(column, row % OUT_LINE * OUT_ELEMENT)
+                        : swizzled<OUT_LINE_BYTES>(row, column * OUT_ELEMENT);
+}
+
+/* A thread's eight sums of the 16 columns from `column` on. */
+template <bool Paired> DEVICE void put_in_buffer(char *buffer, int column, const float (&sums)[8]) {
+    if constexpr (OUT_ELEMENT == 2) {
+        static_assert(!Paired);
+        const int lane = threadIdx.x % WARP, line = lane % 8;
+        const int row = threadIdx.x / WARP % 4 * 16 + lane / 8 % 2 * 8, first = column + lane / 16 * 8;
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            words[i] = pack<OUT_TYPE>(sums[2 * i], sums[2 * i + 1]);
+        store_matrices<D_TRANSPOSED>(shared_address(buffer) + (D_TRANSPOSED
+                                                                   ? place_in_buffer(row, first + line)
+                                                                   : place_in_buffer(row + line, first)),
+                                     words);
+    } else {
+        constexpr int PARTNER = D_TRANSPOSED ? (Paired ? 2 : 0) : 1; /* the sum that follows in memory */
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            char *place = buffer + place_in_buffer(row_of_sum<Paired>(i), column + column_of_sum(i));
+            if (PARTNER == 0)
+                *(float *)place = sums[i];
+            else if (!(i & PARTNER))
+                *(float2 *)place = {sums[i], sums[i | PARTNER]};
+        }
+    }
+}

@@ -1,0 +1,232 @@
+/* The late steps (device/late.cuh), on a band's values while they lie in a buffer.
+ *
+ * A thread takes PIECES pieces of each buffer, all in the same OWN_COLUMNS columns, so that its sums need few
+ * registers. A piece is one word of a row, or with D_TRANSPOSED 16 bytes of a column. SHARERS threads have
+ * the same columns. The other images come straight from global memory, which has been prefetched. */
+#pragma once
+
+#include "engines/cuda/device/late.cuh"
+#include "engines/cuda/gemm/buffer.cuh"
+
+constexpr int PIECE_WORDS = D_TRANSPOSED ? PIECE_BYTES / 4 : 1, PIECE_VALUES = PIECE_WORDS * 4 / OUT_ELEMENT;
+constexpr int OWN_COLUMNS = D_TRANSPOSED ? 1 : PIECE_VALUES, PIECE_ROWS = PIECE_VALUES / OWN_COLUMNS;
+constexpr int SHARERS = WARPGROUP * OWN_COLUMNS / OUT_COLUMNS;
+constexpr int OWN_ROWS = GEMM_BAND_ROWS / SHARERS, PIECES = OWN_ROWS / PIECE_ROWS;
+constexpr int BAND_BUFFERS = (WIDTH + OUT_COLUMNS - 1) / OUT_COLUMNS;
+constexpr bool READS_IMAGES = CHANGES || GRADIENT_SUMS;
+
+/* Short lines lie two in a row of banks, so there a warp's two sharers take turns. */
+constexpr int ROW_STEP = D_TRANSPOSED ? PIECE_ROWS : GEMM_LINE_BYTES / OUT_LINE_BYTES;
+
+/* What the late steps keep for each consumer in shared memory. */
+constexpr int FACTORS_BYTES = GRADIENT_SUMS ? BAND_BUFFERS * OUT_COLUMNS * sizeof(norm_factors) : 0;
+
+typedef fetched<OUT_TYPE, PIECE_VALUES> piece;
+
+DEVICE int sharer() { return threadIdx.x % WARPGROUP / (WARPGROUP / SHARERS); }
+DEVICE int own_column() { return threadIdx.x % (WARPGROUP / SHARERS) * OWN_COLUMNS; }
+
+DEVICE int own_row() {
+    constexpr int TURNS_OF_ROWS = D_TRANSPOSED ? 1 : ROW_STEP;
+    return sharer() / TURNS_OF_ROWS * TURNS_OF_ROWS * OWN_ROWS + sharer() % TURNS_OF_ROWS;
+}
+
+DEVICE uint32_t place_of_piece(int p) { return place_in_buffer(own_row() + p * ROW_STEP, own_column()); }
+
+/* In bytes. */
+DEVICE int64_t offset_in_image(const gemm_args &args, int group, position down, int column) {
+    return (D_TRANSPOSED ? column : down.offset) * args.line_stride +
+           (D_TRANSPOSED ? down.offset : column) * OUT_ELEMENT + group * args.group_stride +
+           (D_TRANSPOSED ? down.batch * args.batch_stride : 0);
+}
+
+/* Starts to bring the images' part of Bands bands into the L2 cache. A consumer's threads call it. */
+template <int Bands>
+DEVICE void prefetch_images(const gemm_args &args, const gemm_axis &rows, const item &corner, int first_row) {
+    constexpr int RUN = PREFETCH / OUT_ELEMENT, ROWS = Bands * GEMM_BAND_ROWS;
+    constexpr int RUNS = ((D_TRANSPOSED ? ROWS : WIDTH) + RUN - 1) / RUN,
+                  COUNT = RUNS * (D_TRANSPOSED ? WIDTH : ROWS);
+#pragma unroll 2
+    for (int i = threadIdx.x % WARPGROUP; READS_IMAGES && PREFETCH < 999 && i < COUNT; i += WARPGROUP) {
+        const int along = (uint32_t)i % RUNS * RUN, across = (uint32_t)i / RUNS;
+        const position down = position::on(rows, corner.row + first_row + (D_TRANSPOSED ? along : across));
+        const int column = corner.column + (D_TRANSPOSED ? across : along);
+        if (!down.is_on(rows) || column >= args.columns.length)
+            continue;
+        const int64_t offset = offset_in_image(args, corner.group, down, column);
+        if (RESIDUAL)
+            prefetch(args.late.residual + offset);
+        if (RELU_GRADIENT && !args.relu_output_is_x)
+            prefetch(args.late.relu_output + offset);
+        if (GRADIENT_SUMS)
+            prefetch(args.late.norm_input + offset);
+    }
+}
+
+/* A thread's pieces of the other images. Those beyond the result's edge are zero. */
+struct late_operands {
+    int rows; /* of its own, counted from the first, that are inside */
+    piece residual[PIECES], relu_output[PIECES], norm_input[PIECES];
+
+    METHOD bool has_piece(int p) const { return p * ROW_STEP < rows; }
+
+    METHOD void read(const gemm_args &args, const char *first, bool wanted, piece (&pieces)[PIECES]) const {
+        const int64_t step = D_TRANSPOSED ? PIECE_BYTES : ROW_STEP * args.line_stride;
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+            pieces[p] = wanted && has_piece(p) ? piece::from(first + p * step, 0) : piece{};
+    }
+
+    /* For the buffer that starts at column `first` of the item. `x` is NULL, or the band of a stage that
+     * holds relu_output. The loads are waited for when they are used. */
+    DEVICE late_operands fetch(const gemm_args &args, const gemm_axis &rows, const item &corner,
+                               int first_row, int first, const char *x) {
+        late_operands self;
+        const position down = position::on(rows, corner.row + first_row + own_row());
+        self.rows = down.batch < rows.batches ? rows.length - down.offset : 0;
+        const int column = corner.column + first + own_column();
+        const bool inside = column < args.columns.length && first + own_column() < WIDTH;
+        const int64_t offset = offset_in_image(args, corner.group, down, column);
+        if (RESIDUAL)
+            self.read(args, args.late.residual + offset, inside, self.residual);
+        if (GRADIENT_SUMS)
+            self.read(args, args.late.norm_input + offset, inside, self.norm_input);
+        if (RELU_GRADIENT && x && args.relu_output_is_x) {
+            const int own = first + own_column();
+#pragma unroll
+            for (int p = 0; p < PIECES; p++)
+                self.relu_output[p] = piece::from(
+                    x + own / LINE * GEMM_BAND_BYTES +
+                        swizzled<GEMM_LINE_BYTES>(own_row() + p * ROW_STEP, own % LINE * OUT_ELEMENT),
+                    0);
+        } else if (RELU_GRADIENT) {
+            self.read(args, args.late.relu_output + offset, inside, self.relu_output);
+        }
+        return self;
+    }
+};
+
+DEVICE uint32_t changed_word(uint32_t word, uint32_t residual, uint32_t relu_output) {
+    if constexpr (OUT_ELEMENT == 2) {
+        const uint32_t total = RESIDUAL ? add_pairs<OUT_TYPE == BFLOAT16>(word, residual) : word;
+        return RELU_GRADIENT ? total & not_at_most_zero<OUT_TYPE == BFLOAT16>(relu_output) : total;
+    }
+    return __float_as_uint(
+        changed(__uint_as_float(word), __uint_as_float(residual), __uint_as_float(relu_output)));
+}
+
+struct late_steps {
+    const norm_factors *factors;
+    channel_sums sums[BAND_BUFFERS][OWN_COLUMNS];
+    float count = 0;
+
+    /* A consumer's threads call it together, with FACTORS_BYTES of their own. */
+    DEVICE late_steps begin(const gemm_args &args, const item &corner, char *memory, int barrier) {
+        norm_factors *table = (norm_factors *)memory;
+        if (GRADIENT_SUMS) {
+#pragma unroll 1
+            for (int column = threadIdx.x % WARPGROUP; column < BAND_BUFFERS * OUT_COLUMNS;
+                 column += WARPGROUP)
+                table[column] =
+                    norm_factors::of(args.late, corner.group * args.columns.length +
+                                                    lesser(corner.column + column, args.columns.length - 1));
+            barrier_sync(barrier, WARPGROUP);
+        }
+        return {table};
+    }
+
+    /* If Whole, all of the thread's rows are inside. */
+    template <bool Whole>
+    METHOD void add_statistics(const piece (&values)[PIECES], int first, const late_operands &operands) {
+        const auto exists = [&](int i) { return Whole || operands.has_piece(i / PIECE_ROWS); };
+        const int pieces =
+            Whole ? PIECES : lesser((greater(operands.rows, 0) + ROW_STEP - 1) / ROW_STEP, PIECES);
+        const float after = count + (float)(pieces * PIECE_ROWS);
+#pragma unroll
+        for (int c = 0; c < OWN_COLUMNS; c++)
+            sums[first / OUT_COLUMNS][c].add_values<OUT_TYPE, OWN_ROWS>(
+                count, after, [&](int i) { return values[i / PIECE_ROWS][i % PIECE_ROWS + c]; }, exists);
+        if (first + OUT_COLUMNS >= WIDTH)
+            count = after;
+    }
+
+    /* What lies beyond the result's edge is zero in the buffer too, so it adds nothing. */
+    METHOD void add_gradients(const gemm_args &args, const piece (&values)[PIECES], int first,
+                              const late_operands &operands) {
+#pragma unroll
+        for (int c = 0; c < OWN_COLUMNS; c++) {
+            const norm_factors own = factors[first + own_column() + c];
+            channel_sums band;
+#pragma unroll
+            for (int i = 0; i < OWN_ROWS; i++)
+                band.add_gradient(args.late, own, values[i / PIECE_ROWS][i % PIECE_ROWS + c],
+                                  operands.norm_input[i / PIECE_ROWS][i % PIECE_ROWS + c]);
+            sums[first / OUT_COLUMNS][c].first += band.first;
+            sums[first / OUT_COLUMNS][c].second += band.second;
+        }
+    }
+
+    METHOD void apply(const gemm_args &args, char *buffer, int first, const late_operands &operands) {
+        piece values[PIECES];
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+            values[p] = piece::from(buffer + place_of_piece(p), 0);
+#pragma unroll
+        for (int p = 0; CHANGES && p < PIECES; p++) {
+#pragma unroll
+            for (int w = 0; w < PIECE_WORDS; w++)
+                values[p].words.at[w] = changed_word(values[p].words.at[w], operands.residual[p].words.at[w],
+                                                     operands.relu_output[p].words.at[w]);
+            *(piece::words_t *)(buffer + place_of_piece(p)) = values[p].words;
+        }
+        if (GRADIENT_SUMS)
+            add_gradients(args, values, first, operands);
+        else if (STATISTICS && operands.has_piece(PIECES - 1))
+            add_statistics<true>(values, first, operands);
+        else if (STATISTICS)
+            add_statistics<false>(values, first, operands);
+    }
+
+    /* Adds up the sharers' sums as one part, in the buffers. The first sharer has the most values, so moving
+     * the others' sums to its centre cancels little. A consumer's threads call it together. */
+    METHOD void leave(const gemm_args &args, const item &corner, int part, char *buffers, int barrier) {
+        struct tables {
+            float2 sums[SHARERS][WIDTH];
+            float centres[WIDTH], counts[SHARERS];
+        } &all = *(tables *)buffers;
+        static_assert(!NORM_SUMS || sizeof all <= STORER_BYTES);
+        const auto for_own_columns = [&](auto visit) {
+#pragma unroll
+            for (int i = 0; i < BAND_BUFFERS * OWN_COLUMNS; i++)
+                if (const int column = i / OWN_COLUMNS * OUT_COLUMNS + own_column() + i % OWN_COLUMNS;
+                    column < WIDTH)
+                    visit(column, sums[i / OWN_COLUMNS][i % OWN_COLUMNS]);
+            barrier_sync(barrier, WARPGROUP);
+        };
+        barrier_sync(barrier, WARPGROUP);
+        if (own_column() == 0)
+            all.counts[sharer()] = count;
+        for_own_columns([&](int column, channel_sums &own) {
+            if (sharer() == 0)
+                all.centres[column] = own.centre;
+        });
+        for_own_columns([&](int column, channel_sums &own) {
+            if (STATISTICS)
+                own.move_to(all.centres[column], count);
+            all.sums[sharer()][column] = {own.first, own.second};
+        });
+#pragma unroll 1
+        for (int column = threadIdx.x % WARPGROUP;
+             column < lesser(WIDTH, args.columns.length - corner.column); column += WARPGROUP) {
+            float4 total = {0, 0, all.centres[column], 0};
+#pragma unroll
+            for (int i = 0; i < SHARERS; i++) {
+                total.x += all.sums[i][column].x;
+                total.y += all.sums[i][column].y;
+                total.w += all.counts[i];
+            }
+            const int64_t channel = (int64_t)corner.group * args.columns.length + corner.column + column;
+            ((float4 *)args.late.partials)[channel * args.late.parts + part] = total;
+        }
+    }
+};

@@ -1,0 +1,94 @@
+#include "plan/group.h"
+
+#include "base/error.h"
+#include "plan/shared_copy.h"
+#include "tensor/edits.h"
+#include "tensor/overlap.h"
+
+static bool overlaps(const cg_tensor *result, const cg_tensor *operand, const cg_edits *edits) {
+    if (!edits)
+        return cg_tensors_overlap(result, operand);
+    const cg_tensor memory = cg_operand_memory(operand, edits);
+    return cg_tensors_overlap(result, &memory);
+}
+
+static bool spoils(const cg_tensor *result, const cg_conv *other) {
+    const cg_pass pass = other->pass;
+    return cg_tensors_overlap(result, &other->result) ||
+           (cg_pass_reads_input(pass) && overlaps(result, &other->input, other->input_edits)) ||
+           (cg_pass_reads_weight(pass) && overlaps(result, &other->weight, other->weight_edits)) ||
+           (cg_pass_reads_grad_output(pass) &&
+            overlaps(result, &other->grad_output, other->grad_output_edits)) ||
+           cg_tensors_overlap(result, &other->residual) || cg_tensors_overlap(result, &other->relu_output);
+}
+
+cg_status cg_group_check(int32_t count, const cg_conv *const *convs, cg_call_group *self) {
+    if (count < 0 || count > CG_MAX_TOGETHER)
+        return CG_FAIL(CG_INVALID_VALUE, "count is %d, but must be from 0 to %d", count, CG_MAX_TOGETHER);
+    if (!convs)
+        return CG_FAIL(CG_INVALID_VALUE, "convs is NULL");
+    self->count = count;
+    for (int i = 0; i < count; i++)
+        CG_TRY(cg_call_check(convs[i], &self->calls[i]));
+    cg_shared_copy_find(self);
+    return CG_OK;
+}
+
+cg_status cg_group_check_apart(const cg_call_group *self) {
+    for (int i = 0; i < self->count; i++)
+        for (int other = 0; other < self->count; other++)
+            if (other != i && spoils(&self->calls[i].conv->result, self->calls[other].conv))
+                return CG_FAIL(
+                    CG_INVALID_VALUE,
+                    "the result of convs[%d] overlaps a tensor of convs[%d], but must have memory of "
+                    "its own",
+                    i, other);
+    return CG_OK;
+}
+
+cg_status cg_group_begin(int32_t count, const cg_conv *const *convs, bool runs_now, cg_plan **plans,
+                         cg_call_group *self) {
+    if (!plans)
+        return CG_FAIL(CG_INVALID_VALUE, "plans is NULL, but must point to where the plans go");
+    for (int i = 0; i < count && count <= CG_MAX_TOGETHER; i++)
+        plans[i] = NULL;
+    CG_TRY(cg_group_check(count, convs, self));
+    for (int i = 0; i < count; i++)
+        self->calls[i].runs_now = runs_now;
+    return runs_now ? cg_group_check_apart(self) : CG_OK;
+}
+
+cg_status cg_group_plan(cg_call_group *self, void *stream, cg_plan **plans) {
+    cg_status status = cg_fused_plan(self, stream, plans);
+    for (int i = 0; i < self->count && status == CG_OK; i++)
+        status = plans[i] ? CG_OK : cg_plan_call(&self->calls[i], stream, &plans[i]);
+    for (int i = 0; i < self->count && status != CG_OK; i++) {
+        cg_plan_destroy(plans[i]);
+        plans[i] = NULL;
+    }
+    return status;
+}
+
+size_t cg_group_workspace(const cg_call_group *self, cg_plan *const *plans) {
+    size_t bytes = 0;
+    for (int i = 0; i < self->count; i++)
+        bytes = cg_plan_workspace(plans[i]) > bytes ? cg_plan_workspace(plans[i]) : bytes;
+    return bytes;
+}
+
+cg_status cg_group_run(cg_call_group *self, cg_plan *const *plans, void *workspace, size_t workspace_bytes,
+                       void *stream) {
+    unsigned followers = 0;
+    CG_TRY(cg_fused_attach(self, plans, &followers));
+    for (int i = 0; i < self->count; i++) {
+        if (!cg_set_has(followers, i))
+            CG_TRY(cg_plan_match(plans[i], &self->calls[i]));
+        CG_TRY(cg_plan_check_workspace(plans[i], workspace, workspace_bytes));
+    }
+    CG_TRY(cg_shared_copy_make(self, workspace, stream));
+    for (int round = 0; round < 2; round++)
+        for (int i = 0; i < self->count; i++)
+            if (!cg_set_has(followers, i) && (self->calls[i].problem.epilogue.late.sums != 0) == round)
+                CG_TRY(cg_plan_run_matched(plans[i], &self->calls[i], workspace, stream));
+    return CG_OK;
+}
