@@ -59,8 +59,8 @@ typedef struct cg_problem {
     bool compact_columns; /* likewise for w's second axis and x's channel selection; groups is 1 */
     bool allow_tf32;      /* set only for float32 on a GPU */
     bool deterministic;
-    bool allow_winograd; /* set only on the CPU */
-    bool unused[1];
+    bool allow_winograd;   /* set only on the CPU */
+    bool relu_output_is_x; /* of a fused gradient of x: the two are one tensor, so it is read once */
 } cg_problem;
 
 /* The view that the problem writes. */
@@ -110,6 +110,7 @@ static inline void cg_problem_unfuse(cg_problem *problem) {
     if (cg_problem_fuses_x(problem))
         problem->epilogue = (cg_epilogue){0};
     problem->fused = (cg_fused_gradients){0};
+    problem->relu_output_is_x = false;
 }
 
 enum { CG_PROBLEM_VIEWS = 2 * CG_OPERAND_VIEWS + CG_EPILOGUE_VIEWS + 5 };

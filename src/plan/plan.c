@@ -88,6 +88,7 @@ cg_status cg_plan_match(const cg_plan *plan, cg_call *call) {
         views[i]->alignment = planned_views[i]->alignment;
     }
     problem->threads = planned.threads;
+    problem->relu_output_is_x &= planned.relu_output_is_x;
     restore_numbers(&planned.x, &problem->x);
     restore_numbers(&planned.y, &problem->y);
     cg_problem stripped = *problem;

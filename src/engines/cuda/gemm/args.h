@@ -45,7 +45,6 @@ typedef struct gemm_args {
     cg_late_args late;
     int64_t line_stride, group_stride, batch_stride;
     cg_divisor kinds;
-    int32_t relu_output_is_x; /* backward.cu then has it in shared memory */
 
     /* For sum.cu. */
     float *partials; /* [items][tile_rows][tile_columns] */

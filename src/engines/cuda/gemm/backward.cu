@@ -11,7 +11,8 @@ typedef operand<false, GEMM_BAND_ROWS> y_by_pixel; /* each box of the same */
 typedef operand<true, WIDTH> right;                /* x, and the filters */
 
 constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES;
-constexpr int PIXEL_REGISTERS = WEIGHT_CONSUMERS > 1 ? 136 : CONSUMER_REGISTERS; /* what the others leave */
+constexpr int PIXEL_REGISTERS = /* what the others leave */
+    WEIGHT_CONSUMERS > 1 ? 512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS : CONSUMER_REGISTERS;
 
 static_assert(LINE == GEMM_BAND_ROWS && STAGE_BYTES == y_by_channel::BYTES + right::BYTES);
 static_assert(RESIDENT_BYTES >= BUFFERS_AT + STORER_BYTES + FACTORS_BYTES);
@@ -61,7 +62,7 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
             sums.add<y_by_pixel, right>(y + box * y_by_pixel::BYTES, filters_at(box));
         products_wait<0>();
         sums.pin_all();
-        if (!RELU_GRADIENT)
+        if (!RELU_OUTPUT_IS_X)
             release_stage(next);
         sums.make_exact<false>([&](float sum, int row, int column) {
             element_index index;
@@ -72,7 +73,7 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
         out.store<false>(
             args, args.terms, sums.at[0], self, stage * LINE, [](float sum, int) { return sum; },
             next.memory() + y_by_channel::BYTES);
-        if (RELU_GRADIENT) /* its last barrier has come after every reading of x */
+        if (RELU_OUTPUT_IS_X) /* its last barrier has come after every reading of x */
             release_stage(next);
     }
     out.end(args, self, 0, 1);

@@ -16,6 +16,9 @@ static const struct {
     int producer, consumer, fused_producer, fused_consumer;
 } registers[] = {[2] = {56, 224, 56, 224}, [3] = {32, 160, 40, 168}};
 
+/* Consumers with few sums leave it more, for the late steps. */
+enum { FEW_SUMS_WIDTH = 128, FEW_SUMS_REGISTERS = 136 };
+
 /* Threads share a sum while each has some partials to add, until enough of them are busy to fill a card. */
 enum { MOST_TEAM_BITS = 4, LEAST_THREAD_SPLITS = 4, ENOUGH_THREADS = 1 << 17, THREAD_SUMS = 4 };
 
@@ -46,7 +49,10 @@ static void define_ring(cg_defines *defines, const cg_gemm_tiling *t, int64_t co
     cg_define(defines, "PRODUCER_REGISTERS",
               fused ? registers[consumers].fused_producer : registers[consumers].producer);
     cg_define(defines, "CONSUMER_REGISTERS",
-              fused ? registers[consumers].fused_consumer : registers[consumers].consumer);
+              fused ? (consumers > 2 && t->bands * t->width <= FEW_SUMS_WIDTH
+                           ? FEW_SUMS_REGISTERS
+                           : registers[consumers].fused_consumer)
+                    : registers[consumers].consumer);
 }
 
 static cg_status compile(const cg_gemm_product *product, state *self) {
@@ -76,6 +82,7 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "OUT_BUFFERS", t->out_buffers);
     cg_define(&defines, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
     cg_late_define(&defines, &problem->epilogue.late);
+    cg_define(&defines, "RELU_OUTPUT_IS_X", problem->relu_output_is_x);
     cg_define(&defines, "PREFETCH", getenv("PF") ? atoi(getenv("PF")) : 64);
     return fused ? cg_kernel_get(gpu, "engines/cuda/gemm/backward.cu", "gemm_backward", &defines,
                                  &self->multiply)

@@ -13,7 +13,8 @@ constexpr int OWN_COLUMNS = D_TRANSPOSED ? 1 : PIECE_VALUES, PIECE_ROWS = PIECE_
 constexpr int SHARERS = WARPGROUP * OWN_COLUMNS / OUT_COLUMNS;
 constexpr int OWN_ROWS = GEMM_BAND_ROWS / SHARERS, PIECES = OWN_ROWS / PIECE_ROWS;
 constexpr int BAND_BUFFERS = (WIDTH + OUT_COLUMNS - 1) / OUT_COLUMNS;
-constexpr bool READS_IMAGES = CHANGES || GRADIENT_SUMS;
+constexpr bool READS_IMAGES = CHANGES || GRADIENT_SUMS,
+               READS_RELU_OUTPUT = RELU_GRADIENT && !RELU_OUTPUT_IS_X;
 
 /* Short lines lie two in a row of banks, so there a warp's two sharers take turns. */
 constexpr int ROW_STEP = D_TRANSPOSED ? PIECE_ROWS : GEMM_LINE_BYTES / OUT_LINE_BYTES;
@@ -56,55 +57,75 @@ DEVICE void prefetch_images(const gemm_args &args, const gemm_axis &rows, const 
         const int64_t offset = offset_in_image(args, corner.group, down, column);
         if (RESIDUAL)
             prefetch(args.late.residual + offset);
-        if (RELU_GRADIENT && !args.relu_output_is_x)
+        if (READS_RELU_OUTPUT)
             prefetch(args.late.relu_output + offset);
         if (GRADIENT_SUMS)
             prefetch(args.late.norm_input + offset);
     }
 }
 
-/* A thread's pieces of the other images. Those beyond the result's edge are zero. */
+/* Past the L1 cache, as nothing reads it twice. */
+DEVICE piece load_piece(const char *from) {
+#if D_TRANSPOSED
+    const uint4 words = __ldcg((const uint4 *)from);
+    return {{{words.x, words.y, words.z, words.w}}};
+#else
+    return {{{__ldcg((const uint32_t *)from)}}};
+#endif
+}
+
+/* A thread's pieces of the other images. Those beyond the last row are zero, and columns beyond
+ * the last stand for it. */
 struct late_operands {
     int rows; /* of its own, counted from the first, that are inside */
     piece residual[PIECES], relu_output[PIECES], norm_input[PIECES];
 
     METHOD bool has_piece(int p) const { return p * ROW_STEP < rows; }
 
-    METHOD void read(const gemm_args &args, const char *first, bool wanted, piece (&pieces)[PIECES]) const {
-        const int64_t step = D_TRANSPOSED ? PIECE_BYTES : ROW_STEP * args.line_stride;
+    METHOD bool is_whole() const { return has_piece(PIECES - 1); }
+
+    template <bool Whole> METHOD void read(const char *first, uint32_t step, piece (&pieces)[PIECES]) const {
+        first = settled(first);
 #pragma unroll
-        for (int p = 0; p < PIECES; p++)
-            pieces[p] = wanted && has_piece(p) ? piece::from(first + p * step, 0) : piece{};
+        for (uint32_t p = 0; p < PIECES; p++)
+            pieces[p] = Whole || has_piece(p) ? load_piece(first + (uint64_t)p * step) : piece{};
     }
 
-    /* For the buffer that starts at column `first` of the item. `x` is NULL, or the band of a stage that
-     * holds relu_output. The loads are waited for when they are used. */
+    template <bool Whole> METHOD void read_all(const gemm_args &args, int64_t offset) {
+        const uint32_t step =
+            D_TRANSPOSED ? PIECE_BYTES : after_barrier(ROW_STEP * (uint32_t)args.line_stride);
+        if (RESIDUAL)
+            read<Whole>(args.late.residual + offset, step, residual);
+        if (READS_RELU_OUTPUT)
+            read<Whole>(args.late.relu_output + offset, step, relu_output);
+        if (GRADIENT_SUMS)
+            read<Whole>(args.late.norm_input + offset, step, norm_input);
+    }
+
+    /* For the buffer that starts at column `first` of the item. The loads are waited for when they are used.
+     */
     DEVICE late_operands fetch(const gemm_args &args, const gemm_axis &rows, const item &corner,
-                               int first_row, int first, const char *x) {
+                               int first_row, int first) {
         late_operands self;
         const position down = position::on(rows, corner.row + first_row + own_row());
         self.rows = down.batch < rows.batches ? rows.length - down.offset : 0;
-        const int column = corner.column + first + own_column();
-        const bool inside = column < args.columns.length && first + own_column() < WIDTH;
+        const int column = lesser(corner.column + first + own_column(), args.columns.length - OWN_COLUMNS);
         const int64_t offset = offset_in_image(args, corner.group, down, column);
-        if (RESIDUAL)
-            self.read(args, args.late.residual + offset, inside, self.residual);
-        if (GRADIENT_SUMS)
-            self.read(args, args.late.norm_input + offset, inside, self.norm_input);
-        if (RELU_GRADIENT && x && args.relu_output_is_x) {
-            const int own = first + own_column();
-#pragma unroll
-            for (int p = 0; p < PIECES; p++)
-                self.relu_output[p] = piece::from(
-                    x + own / LINE * GEMM_BAND_BYTES +
-                        swizzled<GEMM_LINE_BYTES>(own_row() + p * ROW_STEP, own % LINE * OUT_ELEMENT),
-                    0);
-        } else if (RELU_GRADIENT) {
-            self.read(args, args.late.relu_output + offset, inside, self.relu_output);
-        }
+        if (self.is_whole())
+            self.read_all<true>(args, offset);
+        else
+            self.read_all<false>(args, offset);
         return self;
     }
 };
+
+/* In a band of x that a stage holds. */
+DEVICE piece piece_of_x(const char *x, int first, int p) {
+    const int column = first + own_column();
+    return piece::from(x + column / LINE * GEMM_BAND_BYTES +
+                           swizzled<GEMM_LINE_BYTES>(own_row() + p * ROW_STEP, column % LINE * OUT_ELEMENT),
+                       0);
+}
 
 DEVICE uint32_t changed_word(uint32_t word, uint32_t residual, uint32_t relu_output) {
     if constexpr (OUT_ELEMENT == 2) {
@@ -166,22 +187,26 @@ struct late_steps {
         }
     }
 
-    METHOD void apply(const gemm_args &args, char *buffer, int first, const late_operands &operands) {
-        piece values[PIECES];
+    /* `x` is read if RELU_OUTPUT_IS_X. */
+    METHOD void apply(const gemm_args &args, char *buffer, int first, const late_operands &operands,
+                      const char *x) {
+        piece values[PIECES], outputs[PIECES];
 #pragma unroll
-        for (int p = 0; p < PIECES; p++)
+        for (int p = 0; p < PIECES; p++) {
             values[p] = piece::from(buffer + place_of_piece(p), 0);
+            outputs[p] = RELU_OUTPUT_IS_X ? piece_of_x(x, first, p) : operands.relu_output[p];
+        }
 #pragma unroll
         for (int p = 0; CHANGES && p < PIECES; p++) {
 #pragma unroll
             for (int w = 0; w < PIECE_WORDS; w++)
                 values[p].words.at[w] = changed_word(values[p].words.at[w], operands.residual[p].words.at[w],
-                                                     operands.relu_output[p].words.at[w]);
+                                                     outputs[p].words.at[w]);
             *(piece::words_t *)(buffer + place_of_piece(p)) = values[p].words;
         }
         if (GRADIENT_SUMS)
             add_gradients(args, values, first, operands);
-        else if (STATISTICS && operands.has_piece(PIECES - 1))
+        else if (STATISTICS && operands.is_whole())
             add_statistics<true>(values, first, operands);
         else if (STATISTICS)
             add_statistics<false>(values, first, operands);

@@ -131,6 +131,7 @@ static bool has_suitable_late_steps(const cg_problem *problem) {
                             cg_view_pixels(image) * cg_dtype_bytes(image->dtype) % CG_MAX_ALIGNMENT == 0;
     return !cg_problem_late_steps(problem) ||
            (image->dtype == cg_problem_dtype(problem) && has_pieces &&
+            cg_abs(merged_stride(image, true)) <= MOST_POSITIONS / CG_MAX_ALIGNMENT &&
             cg_late_images_follow(&epilogue->late, image) &&
             (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT));
 }
@@ -255,9 +256,6 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
     args->line_stride = d->strides[1] * cg_dtype_bytes(d->dtype);
     args->group_stride = d->strides[2] * cg_dtype_bytes(d->dtype);
     args->batch_stride = d->strides[3] * cg_dtype_bytes(d->dtype);
-    args->relu_output_is_x =
-        cg_problem_fuses_x(problem) &&
-        cg_same_bytes(&problem->epilogue.late.images[CG_LATE_RELU_OUTPUT], &problem->x.view, sizeof(cg_view));
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;
     args->result_type = (int32_t)problem->w.dtype;

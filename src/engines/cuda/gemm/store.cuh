@@ -12,7 +12,7 @@ struct storer {
 
     DEVICE bool leads() { return threadIdx.x % WARPGROUP == 0; }
 
-    /* `finish(sum, column)` gives the value that is rounded. `x` is as for late_operands::fetch. */
+    /* `finish(sum, column)` gives the value that is rounded. `x` is as for late_steps::apply. */
     template <bool Paired, class Finish>
     METHOD void store(const gemm_args &args, const gemm_axis &rows, const float (&sums)[BAND_SUMS],
                       const item &corner, int first_row, Finish finish, const char *x = nullptr) {
@@ -20,7 +20,7 @@ struct storer {
         for (int first = 0; first < WIDTH; first += OUT_COLUMNS) {
             char *buffer = buffers + turn * GEMM_BAND_BYTES;
             turn = (turn + 1) % OUT_BUFFERS;
-            const late_operands operands = late_operands::fetch(args, rows, corner, first_row, first, x);
+            const late_operands operands = late_operands::fetch(args, rows, corner, first_row, first);
 #pragma unroll
             for (int column = first; column < lesser(first + OUT_COLUMNS, WIDTH); column += 16) {
                 float values[8];
@@ -31,7 +31,7 @@ struct storer {
             }
             if (CHANGES) {
                 barrier_sync(barrier, WARPGROUP);
-                late.apply(args, buffer, first, operands);
+                late.apply(args, buffer, first, operands, x);
             }
             expose_to_stores();
             if (leads())
@@ -41,7 +41,7 @@ struct storer {
                 send(args, rows, corner.row + first_row, corner.column + first, corner.group,
                      shared_address(buffer));
             if (NORM_SUMS && !CHANGES)
-                late.apply(args, buffer, first, operands);
+                late.apply(args, buffer, first, operands, x);
         }
     }
 
