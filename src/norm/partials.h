@@ -4,7 +4,7 @@
 #define CG_NORM_PARTIALS_H
 
 /* Statistics are the sums of x - centre and of its square, over `count` values whose mean is near `centre`.
- * Gradient sums are those of dy and of dy * (x - mean), and use no more. Where one is not finite, the norm
+ * Gradient sums are those of dy and of dy * (x - mean), with a centre of 0. Where one is not finite, the norm
  * sums that channel again. */
 typedef struct cg_partial_sums {
     float first, second, centre, count;

@@ -25,6 +25,7 @@ typedef struct chain_case {
     unsigned flags;
     cg_activation activation;
     const char *variant;
+    int64_t halved; /* 1 for a stride of 2 */
 } chain_case;
 
 enum { SOURCE, FILTERS, IMAGE, PLAIN, RESIDUAL, OUTPUT, NORM_INPUT, NORM_RESULT, GRAD_FILTERS, IMAGES };
@@ -39,6 +40,10 @@ typedef struct chain {
 } chain;
 
 static int64_t pixels_of(const chain_case *t) { return t->size * t->size; }
+
+static int64_t source_size(const chain_case *t) {
+    return t->backward ? (t->size + t->halved) >> t->halved : t->size << t->halved;
+}
 
 /* Small integers, so that every kernel's convolution is exact. */
 static void fill(const chain_case *t, int which, array *a, rng *r) {
@@ -66,7 +71,8 @@ static void create_arrays(chain *c, rng *r) {
                   inputs = t->backward ? t->channels : t->others;
     const int64_t filters[] = {outputs, inputs / t->groups, t->taps, t->taps};
     for (int i = 0; i < ARRAYS; i++) {
-        const int64_t image[] = {t->samples, i == SOURCE ? t->others : t->channels, t->size, t->size};
+        const int64_t size = i == SOURCE ? source_size(t) : t->size;
+        const int64_t image[] = {t->samples, i == SOURCE ? t->others : t->channels, size, size};
         c->of[i] = i >= IMAGES
                        ? array_create(CG_FLOAT32, 1, &t->channels)
                        : array_create(t->dtype, 4, i == FILTERS || i == GRAD_FILTERS ? filters : image);
@@ -86,8 +92,10 @@ static cg_conv plain_conv(const chain *c) {
     conv.result = c->of[PLAIN].tensor;
     conv.groups = t->groups;
     conv.allow_tf32 = true;
-    for (int axis = 0; axis < 2; axis++)
+    for (int axis = 0; axis < 2; axis++) {
         conv.padding_before[axis] = conv.padding_after[axis] = t->taps / 2;
+        conv.stride[axis] = 1 + t->halved;
+    }
     return conv;
 }
 
@@ -262,6 +270,19 @@ static const chain_case known[] = {
     {true, CG_FLOAT16, 6, 32, 16, 9, 3, 1, 0, CG_SILU},
 };
 
+static const chain_case depthwise[] = {
+    {false, CG_BFLOAT16, 9, 50, 50, 11, 3, 50, 0, CG_RELU},
+    {true, CG_FLOAT16, 9, 34, 34, 13, 3, 34, WITH_WEIGHT, CG_RELU, .halved = 1},
+};
+
+static chain_case as_depthwise(chain_case t, rng *r) {
+    t.groups = t.others = t.channels = t.channels - 2 * random_between(r, 0, 3);
+    t.taps = ONE_OF(r, 3, 3, 5);
+    t.halved = percent(r, 30);
+    t.flags &= ONLY_SUMS | WITH_WEIGHT;
+    return t;
+}
+
 /* All are within the reach of the family "gemm". */
 static chain_case draw(rng *r) {
     static const char *const variants[] = {NULL, NULL, "1", "2", "3", "5"};
@@ -344,7 +365,13 @@ int main(int argc, char **argv) {
         CHECK(run_case(known[i], &r) == has_gemm);
     for (int i = 0; i < count; i++)
         run_case(draw(&r), &r);
-    if (has_gemm) {
+    const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;
+    CHECK_OK(cg_override("kernel", on_gpu ? "depthwise-sliding" : NULL));
+    for (size_t i = 0; i < COUNT_OF(depthwise); i++)
+        CHECK(run_case(depthwise[i], &r) == on_gpu);
+    for (int i = 0; i < count / 2; i++)
+        run_case(as_depthwise(draw(&r), &r), &r);
+    if (on_gpu) {
         CHECK_OK(cg_override("kernel", "direct"));
         CHECK(!run_case(known[3], &r));
     }

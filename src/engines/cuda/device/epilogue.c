@@ -1,6 +1,7 @@
 #include "engines/cuda/device/epilogue.h"
 
 #include "base/integer.h"
+#include "engines/cuda/device/index.h"
 #include "tensor/backend.h"
 
 void cg_late_define(cg_defines *defines, const cg_late_steps *late) {
@@ -15,6 +16,8 @@ size_t cg_late_sums_bytes(const cg_late_steps *late, int64_t channels, int64_t p
     const int64_t bytes = late->sums ? channels * parts * (int64_t)sizeof(cg_partial_sums) : 0;
     return (size_t)cg_round_up(bytes, CG_WORKSPACE_ALIGNMENT);
 }
+
+double cg_late_seconds(const cg_late_steps *late) { return late->sums ? CG_LAUNCH_SECONDS : 0; }
 
 static cg_late_vector vector_of(const cg_late_steps *late, int which) {
     const cg_view *view = &late->vectors[which];

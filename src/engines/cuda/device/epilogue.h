@@ -20,6 +20,9 @@ void cg_late_define(cg_defines *defines, const cg_late_steps *late);
 size_t cg_late_sums_bytes(const cg_late_steps *late, int64_t channels, int64_t parts);
 cg_late_args cg_late_args_of(const cg_late_steps *late, int64_t parts, void *workspace);
 
+/* What the norm then takes to merge the parts. */
+double cg_late_seconds(const cg_late_steps *late);
+
 /* Whether every image that they read has the result's strides, and is as well aligned. */
 bool cg_late_images_follow(const cg_late_steps *late, const cg_view *result);
 

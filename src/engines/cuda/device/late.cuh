@@ -39,6 +39,12 @@ struct channel_sums {
         second = fmaf(term, centred, second);
     }
 
+    /* Gradient sums. Long ones are more accurate when they grow by a few terms at a time. */
+    METHOD void add(const channel_sums &more) {
+        first += more.first;
+        second += more.second;
+    }
+
     METHOD void move_to(float to, float count) {
         const float step = to - centre, moved = fmaf(-count, step, first);
         second = fmaf(-step, first + moved, second);

@@ -2,6 +2,7 @@
  * and the memory's. */
 #include <math.h>
 
+#include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
 #include "engines/cuda/gemm/tiling.h"
 #include "nvidia/fitted.h"
@@ -28,7 +29,6 @@ CG_FITTED(CACHE_OVER_MEMORY, 4.31);
 /* What a consumer's late steps take for each line of D: to sum it, and for each image that they read. */
 CG_FITTED(SUMMED_LINE_CYCLES, 3);
 CG_FITTED(LATE_IMAGE_CYCLES, 3);
-CG_FITTED(MERGE_SECONDS, 3e-06); /* the norm's, for the sums' parts */
 
 CG_FITTED(SUM_SECONDS, 4.9e-06);
 CG_FITTED(PARTIAL_WEIGHT, 1.77);
@@ -126,8 +126,7 @@ double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) 
         seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)t->workspace +
                                   scattered * SCATTERED_WEIGHT_BYTES * (double)cg_view_count(&problem->w)) /
                                      gpu->bytes_per_second;
-    if (problem->epilogue.late.sums)
-        seconds += MERGE_SECONDS;
+    seconds += cg_late_seconds(&problem->epilogue.late);
     if (product->repacked.dtype != CG_ABSENT)
         seconds += cg_cuda_backend.copy_seconds(&(cg_queue){problem->device},
                                                 2 * (double)(t->partials_at - t->repacked_at));

@@ -182,8 +182,7 @@ struct late_steps {
             for (int i = 0; i < OWN_ROWS; i++)
                 band.add_gradient(args.late, own, values[i / PIECE_ROWS][i % PIECE_ROWS + c],
                                   operands.norm_input[i / PIECE_ROWS][i % PIECE_ROWS + c]);
-            sums[first / OUT_COLUMNS][c].first += band.first;
-            sums[first / OUT_COLUMNS][c].second += band.second;
+            sums[first / OUT_COLUMNS][c].add(band);
         }
     }
 

@@ -1,18 +1,18 @@
 /* Takes the place of norm.cu's norm_sums and norm_gather where a convolution has taken the sums. A warp
  * merges the parts of a channel, in double. Its constants are norm.cu's, and all the values count as one
  * split. */
+#include "engines/cuda/device/partials.cuh"
 #if BACKWARD
 #include "engines/cuda/norm/backward.cuh"
 #else
 #include "engines/cuda/norm/forward.cuh"
 #endif
 
-/* The warp's sums of `term(part)`. */
-template <class Term>
-DEVICE pair<double> add_parts(const cg_norm_args &args, const channel_role &task, Term term) {
+/* The warp's sums, about `centre`. */
+DEVICE pair<double> add_parts(const cg_norm_args &args, const channel_role &task, float centre) {
     constexpr int AT_ONCE = 9; /* two parts for each multiprocessor take one round of loads */
     const float4 *parts = (const float4 *)args.given_sums + task.channel * args.given_parts;
-    pair<double> total = {0, 0};
+    merged_sums total = {centre};
 #pragma unroll 1
     for (int i = task.helper; i < (task.real ? args.given_parts : 0); i += AT_ONCE * WARP) {
         float4 loaded[AT_ONCE];
@@ -20,19 +20,16 @@ DEVICE pair<double> add_parts(const cg_norm_args &args, const channel_role &task
         for (int k = 0; k < AT_ONCE; k++)
             loaded[k] = i + k * WARP < args.given_parts ? parts[i + k * WARP] : float4{};
 #pragma unroll
-        for (const float4 &each : loaded) {
-            const pair<double> own = term(cg_partial_sums{each.x, each.y, each.z, each.w});
-            total = {total.first + own.first, total.second + own.second};
-        }
+        for (const float4 &each : loaded)
+            total.add(each);
     }
-    return add_lanes(total, WARP);
+    return add_lanes({total.first, total.second}, WARP);
 }
 
 #if BACKWARD
 DEVICE totals merge_parts(const cg_norm_args &args, const channel_role &task) {
     const sum pivot = task.owner ? pivot_of(args, task.channel, activation_input::of(args, task.channel)) : 0;
-    const pair<double> sums =
-        add_parts(args, task, [](cg_partial_sums part) { return pair<double>{part.first, part.second}; });
+    const pair<double> sums = add_parts(args, task, 0);
     const totals own = {sums.first, pivot == pivot ? sums.second : pivot};
     const bool must = task.owner && !own.fits();
     return __syncthreads_or(must) ? sum_exactly(args, blockIdx.x, 0, must, own) : own;
@@ -40,10 +37,7 @@ DEVICE totals merge_parts(const cg_norm_args &args, const channel_role &task) {
 #else
 DEVICE totals merge_parts(const cg_norm_args &args, const channel_role &task) {
     const sum centre = task.real ? args.given_sums[task.channel * args.given_parts].centre : 0;
-    const pair<double> sums = add_parts(args, task, [&](cg_partial_sums part) {
-        const double step = (double)part.centre - centre, first = part.first + part.count * step;
-        return pair<double>{first, part.second + step * (part.first + first)};
-    });
+    const pair<double> sums = add_parts(args, task, centre);
     const sum mean = (sum)(centre + sums.first / args.count), pivot = fabs(mean) <= 0x1p120F ? mean : 0;
     cg_moments moments = cg_moments_of_sums(args.count, (double)centre - pivot, sums.first, sums.second);
     if (!cg_is_finite(sums.second))

@@ -3,6 +3,7 @@
 #define CG_CUDA_SLIDING_ARGS_H
 
 #include "engines/cuda/device/epilogue_args.h"
+#include "engines/cuda/device/late_args.h"
 #include "engines/cuda/reduce/split_k_args.h"
 
 /* A thread's floats of a table in shared memory start this far apart, so in different banks. */
@@ -30,6 +31,7 @@ typedef struct sliding_args {
     const char *filters;
     int64_t filter_strides[3]; /* channel, row and column */
     cg_epilogue_args epilogue;
+    cg_late_args late; /* its norm_input has the result's strides */
     cg_gradient_args weight_gradient, bias_gradient;
     cg_exact_args exact;
 } sliding_args;

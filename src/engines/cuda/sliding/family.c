@@ -39,6 +39,7 @@ static cg_defines defines_of(const cg_sliding_layer *layer, const cg_sliding_til
     cg_define(&defines, "BIAS_AGE", bias ? -layer->rows.origin : 0);
     cg_define(&defines, "BIAS_COLUMN", bias ? -layer->columns.origin : 0);
     cg_define(&defines, "EPILOGUE", cg_epilogue_code(&layer->problem->epilogue));
+    cg_late_define(&defines, &layer->problem->epilogue.late);
     cg_define(&defines, "VECTOR", layer->vector);
     cg_define(&defines, "STRIP", t->strip);
     cg_define(&defines, "AHEAD", t->ahead);
@@ -59,6 +60,7 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     CG_TRY(cg_gradient_prepare(problem, layer.sums ? (int)t->splits : 1, &self.adder));
     CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = t->workspace;
+    prepared->parts = problem->epilogue.late.sums ? t->splits : 0;
     (void)snprintf(prepared->detail, sizeof prepared->detail,
                    "p%d, %d ahead, %dx%d threads, %dx%d blocks, %d rows", (int)t->strip, (int)t->ahead,
                    (int)t->lanes, (int)t->members, (int)t->tiles, (int)t->splits, (int)t->run_rows);
@@ -100,10 +102,12 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
         .all_rows = (int32_t)layer.all_rows,
         .filters = filters->data,
         .filter_strides = {filters->strides[CG_N], filters->strides[CG_H], filters->strides[CG_W]},
-        .epilogue = cg_epilogue_args_of(&problem->epilogue)};
+        .epilogue = cg_epilogue_args_of(&problem->epilogue),
+        .late = cg_late_args_of(&problem->epilogue.late, t->splits, workspace)};
     cg_exact_of(problem, &args.exact);
     if (layer.sums)
-        cg_gradients_of(problem, (int)t->splits, workspace, &args.weight_gradient, &args.bias_gradient);
+        cg_gradients_of(problem, (int)t->splits, (char *)workspace + t->gradients_at, &args.weight_gradient,
+                        &args.bias_gradient);
     const cg_launch launch = {(uint32_t)(t->tiles * t->splits), (uint32_t)t->threads,
                               (uint32_t)t->shared_bytes, .early = true};
     CG_TRY(cg_kernel_launch(self->kernel, launch, &args, stream));
@@ -115,5 +119,5 @@ const cg_family cg_cuda_sliding_family = {.name = "depthwise-sliding",
                                           .prepare = prepare,
                                           .run = run,
                                           .release = free,
-                                          .epilogue = CG_EPILOGUE_BIAS,
+                                          .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_SUMS,
                                           .fuses_gradients = true};

@@ -10,10 +10,15 @@
  * and BIAS_COLUMN columns from a patch's first is added up too. Those sums are left for reduce/split_k.cu. */
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/sliding/filters.cuh"
+#include "engines/cuda/sliding/norm_sums.cuh"
 
 static_assert(DATA || !SUMS, "the weight's gradient comes with the patches of x");
 
 typedef float patch_values[PATCH_H][PATCH_W][VECTOR];
+
+DEVICE word word_of(const float (&values)[VECTOR]) {
+    return {{{VECTOR > 1 ? pack<TYPE>(values[0], values[VECTOR - 1]) : __float_as_uint(values[0])}}};
+}
 
 struct slider {
     filter_values filter, filter_sums = {};
@@ -110,21 +115,33 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     if (WRITES)
         read_filters(args, self, own.filter);
 
+    norm_sums for_norm;
+    for_norm.begin(args, self);
+
     bool suspect = false;
 #pragma unroll 1
     for (int32_t done = 0; rows > 0 && done < rows + AGES - 1;) {
 #pragma unroll
         for (step_words &words : ring) {
             own.step(words, within(done - BIAS_AGE, rows));
-            loader.fetch(args, words);
+            if (!GRADIENT_SUMS)
+                loader.fetch(args, words);
             const patch_values &complete = own.sums[AGES - 1];
 #pragma unroll
-            for (int h = 0; WRITES && h < PATCH_H; h++)
-                result.for_row(args.result, within(done - (AGES - 1), rows), oldest.sample,
-                               oldest.step * PATCH_H + h, [&](int w, char *to, bool exists) {
-                                   if (exists)
-                                       store_packet<TYPE>(to, 0, complete[h][w]);
-                               });
+            for (int h = 0; WRITES && h < PATCH_H; h++) {
+                word row[PATCH_W];
+                const bool stored =
+                    result.for_row(args.result, within(done - (AGES - 1), rows), oldest.sample,
+                                   oldest.step * PATCH_H + h, [&](int w, char *to, bool exists) {
+                                       row[w] = word_of(complete[h][w]);
+                                       if (exists)
+                                           *(word::words_t *)to = row[w].words;
+                                   });
+                if (NORM_SUMS && stored)
+                    for_norm.add(args, row, words.norm_input[h], result.inside);
+            }
+            if (GRADIENT_SUMS)
+                loader.fetch(args, words);
             suspect |= WRITES && are_suspect(complete);
             oldest.advance(args);
             done++;
@@ -136,6 +153,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
         leave_sums(args, self, own.filter_sums[h], args.weight_gradient, TAPS, h * TAPS_W);
     if (BIAS)
         leave_sums(args, self, own.bias_sums, args.bias_gradient, 1, 0);
+    if (NORM_SUMS)
+        for_norm.leave(args, self);
     if (suspect)
         recompute(args);
 }

@@ -92,20 +92,24 @@ template <int Count> struct strip {
 /* The loads of a step, which are waited for when they are used. */
 struct step_words {
     word source[WINDOW_H][WINDOW_W], x[PATCH_H][PATCH_W];
+    word norm_input[PATCH_H][PATCH_W]; /* of the patch that the step completes */
     bool has_source;
 };
 
 /* It runs AHEAD steps before the arithmetic. */
 struct step_loader {
     strip<WINDOW_W> source;
-    strip<PATCH_W> x;
+    strip<PATCH_W> x, norm_input;
     cursor at;
     int32_t left; /* of the run's rows; negative while its last ones are completed */
 
     DEVICE step_loader of(const sliding_args &args, const thread_place &self) {
+        sliding_image beside = args.result;
+        beside.data = (char *)args.late.norm_input;
         return {strip<WINDOW_W>::of(args.source, self.channel,
                                     args.column_origin + self.column * columns_axis::DOWN),
                 strip<PATCH_W>::of(args.x, self.channel, self.column * columns_axis::UP),
+                strip<PATCH_W>::of(beside, self.channel, self.column * columns_axis::UP),
                 cursor::at(args, self.begin), self.end > self.begin ? self.end - self.begin : -AGES};
     }
 
@@ -118,6 +122,10 @@ struct step_loader {
 #pragma unroll
         for (int h = 0; SUMS && h < PATCH_H; h++)
             x.fetch(args.x, left > 0, at.sample, at.step * PATCH_H + h, to.x[h]);
+#pragma unroll
+        for (int h = 0; GRADIENT_SUMS && h < PATCH_H; h++)
+            norm_input.fetch(args.result, left > 1 - AGES, at.sample, (at.step - (AGES - 1)) * PATCH_H + h,
+                             to.norm_input[h]);
         at.advance(args);
         left--;
     }

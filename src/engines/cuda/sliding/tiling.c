@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/reduce/split_k.h"
 #include "engines/cuda/sliding/args.h"
 #include "nvidia/fitted.h"
@@ -76,7 +77,8 @@ bool cg_sliding_layer_of(const cg_problem *problem, cg_sliding_layer *layer) {
     }
     if (problem->groups % layer->vector != 0 || !has_words(x, layer->vector) ||
         !has_words(y, layer->vector) ||
-        (layer->result && (layer->result->dtype != dtype || !has_words(layer->result, layer->vector))))
+        (layer->result && (layer->result->dtype != dtype || !has_words(layer->result, layer->vector) ||
+                           !cg_late_images_follow(&problem->epilogue.late, layer->result))))
         return false;
     layer->words = problem->groups / layer->vector;
     layer->ages = layer->rows.span / layer->rows.down + 1;
@@ -93,22 +95,29 @@ bool cg_sliding_layer_of(const cg_problem *problem, cg_sliding_layer *layer) {
 typedef struct step {
     int64_t window, patch; /* words */
     int64_t passes, products;
+    int64_t norm_words; /* that gradient sums load */
 } step;
 
 static step step_of(const cg_sliding_layer *layer, int64_t strip) {
     const int64_t passes = layer->sums + (layer->result != NULL);
-    return (step){layer->rows.down * ((strip - 1) * layer->columns.down + layer->columns.span + 1),
-                  layer->rows.up * strip * layer->columns.up, passes,
-                  passes * strip * cg_view_pixels(&layer->problem->w) * layer->vector};
+    const int64_t patch = layer->rows.up * strip * layer->columns.up;
+    return (step){layer->rows.down * ((strip - 1) * layer->columns.down + layer->columns.span + 1), patch,
+                  passes, passes * strip * cg_view_pixels(&layer->problem->w) * layer->vector,
+                  patch * cg_late_reads(&layer->problem->epilogue.late)};
 }
 
 static double step_instructions(const cg_sliding_layer *layer, const step *work, const cg_gpu *gpu) {
     CG_FITTED(STEP_INSTRUCTIONS, 34.4);
     CG_FITTED(WORD_INSTRUCTIONS, 1.05);
+    CG_FITTED(STATISTICS_INSTRUCTIONS, 6); /* for each value */
+    CG_FITTED(GRADIENT_SUM_INSTRUCTIONS, 10);
+    const double summing = work->norm_words
+                               ? GRADIENT_SUM_INSTRUCTIONS
+                               : (layer->problem->epilogue.late.sums ? STATISTICS_INSTRUCTIONS : 0);
     const double unpacking = cg_dtype_bytes(layer->source->dtype) == 2 ? (double)layer->vector : 0;
     const double with_source =
         fmin((double)layer->source->shape[CG_H] / (double)(layer->rows.down * layer->period), 1);
-    return STEP_INSTRUCTIONS +
+    return STEP_INSTRUCTIONS + summing * (double)(work->patch * layer->vector) +
            (WORD_INSTRUCTIONS + unpacking) * (double)(work->window + work->passes * work->patch) +
            with_source * (double)work->products * WARP * SCHEDULERS / gpu->float32_lanes;
 }
@@ -140,7 +149,8 @@ static double seconds_of(const cg_sliding_layer *layer, const cg_sliding_tiling 
     const double result = layer->result ? (double)cg_view_bytes(layer->result) : 0;
     const double bytes =
         cg_problem_bytes(problem) +
-        result * (RESULT_WEIGHT - (work.passes == 1) + cut_pixels * CUT_RESULT_WEIGHT) +
+        result *
+            (RESULT_WEIGHT - (work.passes == 1) + (work.norm_words > 0) + cut_pixels * CUT_RESULT_WEIGHT) +
         HALO_WEIGHT * (double)cg_view_bytes(layer->source) * (double)(layer->ages - 1) / (double)t->run_rows;
     const double memory = BYTE_WEIGHT * bytes / gpu->bytes_per_second * gpu->cycles_per_second *
                           (t->tiles > 1 ? 1 + (RUN_BYTES + cuts * CUT_SECTOR_BYTES) / (double)run : 1);
@@ -148,7 +158,7 @@ static double seconds_of(const cg_sliding_layer *layer, const cg_sliding_tiling 
                            (double)(work.passes * cg_view_pixels(&problem->w) * layer->vector) /
                            (double)t->members;
     const double cycles = filters + sqrt(hypot(hypot(issue * issue, latency * latency), memory * memory));
-    return START_SECONDS + cycles / gpu->cycles_per_second +
+    return START_SECONDS + cg_late_seconds(&problem->epilogue.late) + cycles / gpu->cycles_per_second +
            (layer->sums ? SUM_SECONDS + cg_gradient_seconds(problem, (int)t->splits) : 0);
 }
 
@@ -159,7 +169,10 @@ static int64_t most_threads(const cg_sliding_layer *layer, int64_t strip, int64_
     const step work = step_of(layer, strip);
     const int64_t held =
         work.passes * layer->vector * (cg_view_pixels(&layer->problem->w) + layer->ages * work.patch);
-    const int64_t registers = BOOKKEEPING_REGISTERS + held + ahead * (work.window + layer->sums * work.patch);
+    const int64_t for_norm =
+        layer->problem->epilogue.late.sums ? (work.norm_words ? 6 : 4) * layer->vector + 2 : 0;
+    const int64_t registers = BOOKKEEPING_REGISTERS + held + for_norm +
+                              ahead * (work.window + layer->sums * work.patch + work.norm_words);
     if (work.products * ahead > MOST_PRODUCTS || work.window / layer->rows.down > MOST_COLUMNS)
         return 0;
     for (size_t i = 0; i < CG_COUNT_OF(BLOCK_THREADS); i++)
@@ -184,7 +197,12 @@ static bool share_out(const cg_sliding_layer *layer, size_t limit, cg_sliding_ti
     t->shared_bytes = (int64_t)sizeof(float) *
                       cg_max(layer->result ? t->lanes * SLIDING_PITCH(layer->vector * taps) : 0,
                              layer->sums ? t->threads * SLIDING_PITCH(layer->vector * row_taps) : 0);
-    t->workspace = layer->sums ? cg_gradients_workspace(problem, (int)t->splits) : 0;
+    const cg_late_steps *late = &problem->epilogue.late;
+    if (late->sums)
+        t->shared_bytes =
+            cg_max(t->shared_bytes, t->threads * layer->vector * (int64_t)sizeof(cg_partial_sums));
+    t->gradients_at = cg_late_sums_bytes(late, problem->groups, t->splits);
+    t->workspace = t->gradients_at + (layer->sums ? cg_gradients_workspace(problem, (int)t->splits) : 0);
     return t->workspace <= limit && t->shared_bytes <= gpu->shared_per_block &&
            t->tiles * t->splits < MOST_POSITIONS;
 }

@@ -21,7 +21,7 @@ typedef struct cg_sliding_tiling {
     int64_t strip, ahead, most_threads; /* these specialise the kernel */
     int64_t strips, tiles, lanes, members, threads, splits, run_rows;
     int64_t shared_bytes;
-    size_t workspace;
+    size_t gradients_at, workspace; /* after the norm's sums */
     double seconds;
 } cg_sliding_tiling;
 
