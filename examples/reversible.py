@@ -36,11 +36,10 @@ class Reversible(torch.autograd.Function):
         for index in reversed(range(len(weights))):
             weight, changed, kept = weights[index], index % 2, 1 - index % 2
             b, da = halves[kept], gradients[changed]
-            active = b > 0
-            relu = cg.lazy(b, scale=active)
+            relu = cg.lazy(b, scale=b > 0)
             cg.conv(relu, -weight, padding=1, out=halves[changed], accumulate=True)  # undoes the block
             cg.conv_weight(relu, weight.shape, da, padding=1, out=dweights[index])
-            gradients[kept].addcmul_(cg.conv_input(b.shape, weight, da, padding=1), active)
+            gradients[kept].add_(cg.conv_input(b.shape, weight, da, padding=1, relu_output=b))
         return dx, dweights
 
 

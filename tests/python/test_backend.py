@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import convgrad as cg
 import convgrad.nn
-from convgrad._backend import FUSIONS, rewrite
+from convgrad._backend import FUSIONS, rewrite, stores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -37,6 +38,9 @@ class Traced:
         return aot_autograd(fw_compiler=self._note, keep_inference_input_mutations=True)(module, inputs)
 
     def _note(self, module, _):
+        stores.join(module.graph, self.allowed)
+        stable_topological_sort(module.graph)
+        module.recompile()
         calls = [each for each in module.graph.nodes if each.op == "call_function"]
         self.operators += [
             str(each.args[0] if "auto_functional" in str(each.target) else each.target) for each in calls
@@ -125,12 +129,16 @@ def random_chain(rng, converted):
             nn.GroupNorm(rng.choice([1, 2, 4]), 4),
         ]
     )
-    activation, add, padding = rng.choice(ACTIVATIONS), rng.choice([None, *SUMS]), rng.choices(range(3), k=2)
+    activation, add, padding = (
+        rng.choice(ACTIVATIONS),
+        rng.choice([None, *SUMS]),
+        rng.choice([(0, 0), rng.choices(range(3), k=2)]),
+    )
 
     def body(self, x):
         y = self.norm(self.conv(x))
         y = activation(y if add is None else add(y, self.other(x)))
-        return self.other(F.pad(y, padding))
+        return self.other(F.pad(y, padding)) if any(padding) else self.conv(y) + y
 
     model = Block(body, norm, rank, bias=rng.random() < 0.6).train(rng.random() < 0.7)
     x = torch.randn(3, 4, *(5, 6, 2)[:rank])
@@ -141,7 +149,7 @@ def random_chain(rng, converted):
 @pytest.mark.parametrize("seed", range(28))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
-    forbid = [(), *zip(FUSIONS)][seed // 2 % 7] if seed >= 14 else ()
+    forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]
     traced = check(model.to(device), x.to(device), backend=Traced(forbid), converted=seed % 2, steps=2)
     assert not traced.has("aten.convolution", "native_batch_norm", "native_group_norm")
     assert traced.has("constant_pad") <= ("padding" in forbid)
@@ -161,6 +169,53 @@ def test_a_residual_block_is_left_with_no_elementwise_step(converted, caplog):
     traced = check(model, image(), converted=converted)
     assert not traced.has("relu", "threshold")
     assert {"bn3: batch norm + residual + relu", "downsample.1: batch norm + bias"} <= set(caplog.messages)
+
+
+def two_blocks(last=True):
+    resnet = pytest.importorskip("torchvision").models.resnet
+    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2), nn.BatchNorm2d(8, track_running_stats=False))
+    model = nn.Sequential(
+        resnet.BasicBlock(4, 4), resnet.Bottleneck(4, 2, 2, shortcut), resnet.BasicBlock(8, 8)
+    )
+    return model.to(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("forbid", [(), ["statistics"], ["gradient_sums"], ["skip"]], ids=str)
+def test_each_convolution_is_joined_with_the_norm_that_reads_it(forbid, device, caplog):
+    last = not forbid
+    x = image(device).to(memory_format=torch.channels_last if last else torch.contiguous_format)
+    traced = check(two_blocks(last).to(device), x, backend=Traced(forbid), steps=2)
+    counts = [
+        traced.operators.count(f"convgrad.{name}.default")
+        for name in ("conv_batch_norm", "conv_norm_backward")
+    ]
+    assert counts == [
+        8 * ("statistics" not in forbid),
+        ("gradient_sums" not in forbid) * (4 if "skip" in forbid else 6),
+    ]
+    assert caplog.text.count("skip + relu") == 2 * (last or "statistics" in forbid)
+
+
+def _norm_of_itself(self, x):
+    y = self.conv(x)
+    return F.batch_norm(y, None, None, y.mean((0, 2, 3)), training=True)
+
+
+def _three_readers(self, x):
+    z = (self.norm(x) + x.cos()).relu()
+    return self.conv(z) * self.other(z) + z
+
+
+def _broadcast_gradient(self, x):
+    z = self.norm(x)
+    return self.conv(z) + z.sum()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("body", [_norm_of_itself, _three_readers, _broadcast_gradient])
+def test_joining_keeps_every_other_reader(body, dynamic):
+    check(Block(body), image(), dynamic=dynamic)
 
 
 def _read_before(self, x):
@@ -333,9 +388,21 @@ def test_through_inductor_and_its_caches(device, monkeypatch, tmp_path):
     for hits in (0, 1):
         torch.compiler.reset()
         before = counters["autograd_cache_hit"]
-        model = Block(residual, bias=True).to(device)
+        model = nn.Sequential(
+            Block(residual, bias=True), Block(lambda self, x: self.norm(self.conv(x)) + x)
+        ).to(device)
         check(model, image(device), backend="convgrad", mode="reduce-overhead", steps=4)
         assert counters["autograd_cache_hit"] - before == hits
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inductor_takes_the_joined_calls_after_a_pass_of_the_users(device, caplog):
+    seen = []
+    options = {"post_grad_custom_post_pass": seen.append}
+    x = image(device).to(memory_format=torch.channels_last)
+    check(two_blocks().to(device), x, backend="convgrad", options=options, dynamic=True, steps=2)
+    assert len(seen) == 2
+    assert caplog.text.count("skip + relu") == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

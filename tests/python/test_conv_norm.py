@@ -1,0 +1,114 @@
+"""A convolution's residual, relu_output and norm. tests/c/test_conv_norm.c goes through the kernels."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import convgrad as cg
+from support.targets import every_engine
+
+
+def operands(device, last, dtype=torch.float64):
+    torch.manual_seed(0)
+    images = [torch.randn(3, 8, 6, 7, device=device).to(dtype) for _ in range(4)]
+    layout = torch.channels_last if last else torch.contiguous_format
+    return *[each.to(memory_format=layout) for each in images], torch.randn(8, 8, 3, 3, device=device).to(
+        dtype
+    )
+
+
+@every_engine
+@pytest.mark.parametrize("limit", [None, 9000])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_residual_and_relu_output_are_the_separate_steps(target, dtype, limit):
+    x, dy, skip, z, w = operands(target.device, limit is None, dtype)
+    z[0, :, 0, :5] = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf])
+    skip[0, :, 0, 0], skip = torch.nan, skip.transpose(2, 3).contiguous().transpose(2, 3) if limit else skip
+    options = {"padding": 1, "engine": target.engine, "workspace_limit": limit and limit * x.itemsize}
+    for call in (partial(cg.conv, x, w, w[:, 0, 0, 0]), partial(cg.conv_input, x.shape, w, dy)):
+        expected = torch.where(z <= 0, 0, call(**options) + skip)
+        assert_close(call(residual=skip, relu_output=z, **options), expected, equal_nan=True)
+
+
+@every_engine
+def test_a_sum_without_terms_still_gets_them(target):
+    x, dy, skip, z, w = operands(target.device, False)
+    nothing = cg.lazy(dy, samples=[])
+    found = cg.conv_input(x.shape, w, nothing, padding=1, residual=skip, relu_output=z, engine=target.engine)
+    assert_close(found, skip * (z > 0))
+
+
+@every_engine
+@pytest.mark.parametrize("last", [False, True])
+def test_every_norm_may_follow(target, last):
+    x, dy, y, z, w = operands(target.device, last)
+    options = {"padding": 1, "engine": target.engine}
+    for norm in (
+        cg.batch_norm_statistics,
+        partial(cg.batch_norm, training=True, activation="silu", residual=z),
+        partial(cg.group_norm, num_groups=2),
+    ):
+        output = cg.conv(x, w, **options)
+        assert_close(cg.conv(x, w, norm=norm, **options), (output, norm(output)))
+    for norm, (_, mean, invstd) in (
+        (partial(cg.batch_norm_backward, training=True), cg.batch_norm(y, None, None, training=True)),
+        (cg.batch_norm_backward_sums, cg.batch_norm(y, None, None, training=True)),
+        (cg.group_norm_backward, cg.group_norm(y, 4)),
+    ):
+        norm = partial(norm, input=y, mean=mean, invstd=invstd, activation="relu")
+        dx, *others = cg.conv_backward(x, w, dy, **options)
+        expected = ((dx + z, *others), norm(dx + z))
+        assert_close(cg.conv_backward(x, w, dy, residual=z, norm=norm, **options), expected)
+
+
+def test_numpy_arrays_and_explain():
+    x, w = np.arange(24.0).reshape(2, 2, 6), np.ones((3, 2, 1))
+    y, (mean, var) = cg.conv(x, w, norm=cg.batch_norm_statistics)
+    assert np.allclose([mean, var], [y.mean((0, 2)), y.var((0, 2))])
+    assert cg.explain(cg.conv, x, w, norm=cg.batch_norm_statistics).kernel.count(" + ") == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "words"),
+    [
+        ({"norm": torch.relu}, TypeError, "norm has type"),
+        ({"norm": partial(cg.group_norm, 2)}, TypeError, "keywords alone"),
+        ({"norm": cg.group_norm}, TypeError, "num_groups"),
+        ({"norm": partial(cg.group_norm, num_groups=3)}, ValueError, "cannot be divided"),
+        ({"residual": torch.ones(8)}, ValueError, "residual has shape"),
+        ({"relu_output": torch.ones(3, 8, 6, 7)}, TypeError, "relu_output is float32"),
+        ({"residual": torch.ones(3, 8, 6, 7).double(), "accumulate": True}, ValueError, "accumulate"),
+    ],
+)
+def test_a_wrong_call_writes_nothing(keywords, error, words):
+    x, out, _, _, w = operands("cpu", False)
+    before = out.clone()
+    with pytest.raises(error, match=words):
+        cg.conv(x, w, padding=1, out=out, **keywords)
+    assert torch.equal(out, before)
+
+
+def test_a_norm_needs_a_batch_and_the_inputs_gradient():
+    x, dy, _, _, w = operands("cpu", False)
+    with pytest.raises(ValueError, match="no batch axis"):
+        cg.conv(x[0], w, norm=cg.batch_norm_statistics)
+    with pytest.raises(ValueError, match="nothing to read"):
+        cg.conv_backward(x, w, dy, padding=1, mask=(False, True, True), norm=cg.batch_norm_statistics)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"benchmark": True}], ids=str)
+def test_a_large_pointwise_layer_takes_the_sums_with_the_same_bits(options):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("its kernels need sm_90")
+    x = torch.randn(64, 56, 56, 64, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2) + 3
+    w = torch.rand(256, 64, 1, 1, device="cuda", dtype=torch.bfloat16)
+    call = (cg.conv, x, w), {"norm": cg.batch_norm_statistics, **options}
+    (y, found), (_, again) = (cg.conv(x, w, **call[1]) for _ in range(2))
+    assert "the norm's sums" in cg.explain(*call[0], **call[1]).kernel
+    assert_close(found, again, rtol=0, atol=0)
+    var, mean = torch.var_mean(y.double(), (0, 2, 3), correction=0)
+    assert_close(found, (mean.float(), var.float()), rtol=1e-5, atol=0)
