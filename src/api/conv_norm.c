@@ -97,6 +97,8 @@ cg_status cg_conv_norm_prepare(int32_t count, const cg_conv *const *convs, const
                                cg_plan **plans, cg_norm_plan *norm_plan) {
     chain self;
     CG_TRY(plan_chain(count, convs, norm, false, stream, plans, &self));
+    if (!norm_plan)
+        return CG_FAIL(CG_INVALID_VALUE, "norm_plan is NULL, but must point to where the plan goes");
     CG_TRY(cg_norm_call_prepare(&self.norm, norm_plan));
     norm_plan->workspace = self.workspace;
     return CG_OK;

@@ -4,6 +4,8 @@
 #include "plan/plan.h"
 
 cg_status cg_norm_prepare(const cg_norm *norm, cg_norm_plan *plan) {
+    if (!plan)
+        return CG_FAIL(CG_INVALID_VALUE, "plan is NULL, but must point to where the plan goes");
     cg_norm_call self;
     CG_TRY(cg_norm_call_check(norm, NULL, &self));
     return cg_norm_call_prepare(&self, plan);

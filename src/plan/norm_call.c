@@ -146,8 +146,6 @@ void cg_norm_call_expect_parts(cg_norm_call *self, int64_t parts) {
 }
 
 cg_status cg_norm_call_prepare(cg_norm_call *self, cg_norm_plan *plan) {
-    if (!plan)
-        return CG_FAIL(CG_INVALID_VALUE, "plan is NULL, but must point to where the plan goes");
     *plan = (cg_norm_plan){self->engine->id, cg_norm_call_workspace(self), "nothing"};
     return enter_and_perform(self, NULL, plan);
 }
