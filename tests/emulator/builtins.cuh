@@ -124,7 +124,6 @@ template <class T, class U> static inline T atomicOr(T *place, U bits) {
 
 template <class T> static inline T __ldg(const T *place) { return *place; }
 template <class T> static inline T __ldcs(const T *place) { return *place; }
-template <class T> static inline T __ldcg(const T *place) { return *place; }
 template <class T, class U> static inline auto min(T a, U b) { return a < b ? a : b; }
 template <class T, class U> static inline auto max(T a, U b) { return a > b ? a : b; }
 

@@ -25,9 +25,7 @@ static cg_late_vector vector_of(const cg_late_steps *late, int which) {
 }
 
 cg_late_args cg_late_args_of(const cg_late_steps *late, int64_t parts, void *workspace) {
-    return (cg_late_args){late->images[CG_LATE_RESIDUAL].data,
-                          late->images[CG_LATE_RELU_OUTPUT].data,
-                          late->images[CG_LATE_NORM_INPUT].data,
+    return (cg_late_args){late->images[CG_LATE_NORM_INPUT].data,
                           vector_of(late, CG_LATE_MEAN),
                           vector_of(late, CG_LATE_INVSTD),
                           vector_of(late, CG_LATE_WEIGHT),

@@ -12,7 +12,7 @@ typedef struct cg_late_vector {
 } cg_late_vector;
 
 typedef struct cg_late_args {
-    const char *residual, *relu_output, *norm_input;
+    const char *norm_input;
     cg_late_vector mean, invstd, weight, bias;
     cg_partial_sums *partials;
     int32_t parts;

@@ -11,7 +11,8 @@ enum {
     GEMM_LINE_BYTES = 128, /* of a box that is loaded, and so of a stage along the summed axis */
     GEMM_BAND_ROWS = 64,   /* of one wgmma */
     GEMM_BAND_BYTES = GEMM_BAND_ROWS * GEMM_LINE_BYTES,
-    GEMM_SUM_THREADS = 256
+    GEMM_SUM_THREADS = 256,
+    GEMM_MOST_IMAGES = 3
 };
 
 /* Batches of `length` positions, which start `padded` apart so that no box has parts of two. */
@@ -28,7 +29,8 @@ typedef struct gemm_window {
 
 typedef struct gemm_args {
     cg_tensor_map a, b, d;
-    cg_tensor_map filters; /* of backward.cu, whose d is the input's gradient */
+    cg_tensor_map filters;                  /* of backward.cu, whose d is the input's gradient */
+    cg_tensor_map images[GEMM_MOST_IMAGES]; /* those that the late steps read */
     gemm_axis rows, columns, terms;
     gemm_window windows[CG_EXACT_SPATIAL]; /* the fastest axis first */
     int32_t group_channels;                /* of the operand that they slide over */
@@ -40,10 +42,8 @@ typedef struct gemm_args {
 
     cg_epilogue_args epilogue;
 
-    /* The late steps' images have D's strides, here in bytes. With sums, a block meets one of the `kinds` of
-     * columns in all its items. */
+    /* With sums for a norm, a block meets one of the `kinds` of columns in all its items. */
     cg_late_args late;
-    int64_t line_stride, group_stride, batch_stride;
     cg_divisor kinds;
 
     /* For sum.cu. */

@@ -10,12 +10,13 @@ typedef operand<true, TILE_ROWS> y_by_channel;
 typedef operand<false, GEMM_BAND_ROWS> y_by_pixel; /* each box of the same */
 typedef operand<true, WIDTH> right;                /* x, and the filters */
 
-constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES;
+constexpr int FILTER_BYTES = RESIDENT_STAGES * right::BYTES;
+typedef storers<FILTER_BYTES, 1> stores;
 constexpr int PIXEL_REGISTERS = /* what the others leave */
     WEIGHT_CONSUMERS > 1 ? 512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS : CONSUMER_REGISTERS;
 
 static_assert(LINE == GEMM_BAND_ROWS && STAGE_BYTES == y_by_channel::BYTES + right::BYTES);
-static_assert(RESIDENT_BYTES >= BUFFERS_AT + STORER_BYTES + FACTORS_BYTES);
+static_assert(RESIDENT_BYTES >= stores::END);
 
 DEVICE uint32_t filters_at(int box) { return shared_address(resident_memory()) + box * right::BYTES; }
 
@@ -25,7 +26,7 @@ DEVICE void produce(const gemm_args &args, const item &self) {
     for (int box = 0; box < RESIDENT_STAGES; box++)
         right::load(args, args.filters, filters_at(box), next.full(), self.group, args.columns, self.column,
                     {0, box * LINE});
-    int further_bytes = BUFFERS_AT;
+    int further_bytes = FILTER_BYTES;
 #pragma unroll 1
     for (int stage = self.first_stage; stage < self.end_stage; stage++, next.advance(), further_bytes = 0) {
         const uint32_t to = shared_address(next.claim());
@@ -45,15 +46,18 @@ DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) 
     sums.leave(args, blockIdx.x, first_row);
 }
 
+DEVICE void produce_images(const gemm_args &args, const item &self) {
+    image_ring images = stores::images(0);
+#pragma unroll 1
+    for (int stage = self.first_stage; stage < self.end_stage; stage++)
+        images.fill(args, args.terms, self, stage * LINE);
+}
+
 DEVICE void store_pixels(const gemm_args &args, const item &self) {
-    prefetch_images<1>(args, args.terms, self, self.first_stage * LINE);
-    storer out = {resident_memory() + BUFFERS_AT, 1,
-                  late_steps::begin(args, self, resident_memory() + BUFFERS_AT + STORER_BYTES, 1)};
+    storer out = stores::begin(args, self, 0);
     ring next;
 #pragma unroll 1
     for (int stage = self.first_stage; stage < self.end_stage; stage++, next.advance()) {
-        if (stage + 1 < self.end_stage)
-            prefetch_images<1>(args, args.terms, self, (stage + 1) * LINE);
         const uint32_t y = shared_address(next.acquire());
         tile_sums<1> sums;
         sums.pin_all();
@@ -81,6 +85,7 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     gemm_backward(const __grid_constant__ gemm_args args) {
+    stores::start();
     const bool produces = ring_start(1, CONSUMER_THREADS / WARP);
     join_stream();
     const item self = item::of(args, blockIdx.x, TILE_ROWS, WIDTH);
@@ -88,6 +93,8 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
         become_producer();
         if (threadIdx.x == CONSUMER_THREADS)
             produce(args, self);
+        else if (ring_to_fill(1) == 0)
+            produce_images(args, self);
     } else if (const int consumer = consumer_number(); consumer < WEIGHT_CONSUMERS) {
         become_consumer();
         sum_weights(args, self, consumer * BANDS * GEMM_BAND_ROWS);

@@ -43,3 +43,17 @@ template <bool Paired> DEVICE void put_in_buffer(char *buffer, int column, const
         }
     }
 }
+
+/* Calls visit(coordinates, offset in the buffer) for each box of the buffer with this corner. */
+template <class Visit>
+DEVICE void for_each_box(const gemm_args &args, const gemm_axis &rows, int row, int column, int group,
+                         Visit visit) {
+    const position across = position::on(args.columns, column);
+#pragma unroll
+    for (int box = 0; box < OUT_BOXES; box++) {
+        const position down = position::on(rows, row + box * OUT_LINE);
+        const int at[] = {(D_TRANSPOSED ? down : across).offset, (D_TRANSPOSED ? across : down).offset, group,
+                          down.batch + across.batch};
+        visit(at, box * OUT_BOX_BYTES);
+    }
+}

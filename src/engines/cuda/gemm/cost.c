@@ -104,8 +104,7 @@ static double memory_bytes(const cg_problem *problem) {
     for (int s = 0; s < CG_MAX_SPATIAL; s++)
         read *= fmin(1, (double)problem->w.shape[CG_D + s] / (double)problem->stride[s]);
     const double y = (double)cg_view_bytes(&problem->y.view), w = (double)cg_view_bytes(&problem->w);
-    const double late = (cg_late_reads(&problem->epilogue.late) - problem->relu_output_is_x) *
-                        (double)cg_view_bytes(cg_problem_image(problem));
+    const double late = (double)cg_gemm_images(problem) * (double)cg_view_bytes(cg_problem_image(problem));
     if (problem->op == CG_OP_WEIGHT)
         return READ_WEIGHT * (x * read + y + w + late) + WRITE_WEIGHT * x * cg_problem_fuses_x(problem);
     const bool data = problem->op == CG_OP_DATA;

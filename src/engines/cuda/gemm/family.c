@@ -83,7 +83,7 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
     cg_late_define(&defines, &problem->epilogue.late);
     cg_define(&defines, "RELU_OUTPUT_IS_X", problem->relu_output_is_x);
-    cg_define(&defines, "PREFETCH", getenv("PF") ? atoi(getenv("PF")) : 64);
+    cg_define(&defines, "SLOTS", t->slots);
     return fused ? cg_kernel_get(gpu, "engines/cuda/gemm/backward.cu", "gemm_backward", &defines,
                                  &self->multiply)
                  : cg_kernel_get(gpu, "engines/cuda/gemm/product.cu", "gemm_product", &defines,
@@ -123,6 +123,16 @@ static cg_status map_operand(const cg_gemm_product *product, const cg_gemm_matri
                                 (int)(matrix->transposed ? cg_gemm_line(product) : tile), true, map);
 }
 
+/* Or an image with its strides. */
+static cg_status map_result(const cg_gemm_product *product, const cg_gemm_tiling *t, char *data,
+                            cg_tensor_map *map) {
+    cg_mapped_tensor d = product->d.tensor;
+    d.data = data;
+    return product->d.transposed ? cg_tensor_map_encode(&d, GEMM_LINE_BYTES, (int)t->out_columns, false, map)
+                                 : cg_tensor_map_encode(&d, (int)(t->out_columns * cg_dtype_bytes(d.dtype)),
+                                                        GEMM_BAND_ROWS, false, map);
+}
+
 static cg_status map_tensors(const cg_gemm_product *product, const cg_gemm_tiling *t, gemm_args *args) {
     CG_TRY(map_operand(product, &product->a, cg_gemm_tile_rows(t), &args->a));
     CG_TRY(map_operand(product, &product->b, t->width, &args->b));
@@ -130,11 +140,12 @@ static cg_status map_tensors(const cg_gemm_product *product, const cg_gemm_tilin
         CG_TRY(map_operand(product, &(cg_gemm_matrix){product->filters, true}, t->width, &args->filters));
     else if (t->partials)
         return CG_OK;
-    const cg_mapped_tensor *d = &product->d.tensor;
-    return product->d.transposed
-               ? cg_tensor_map_encode(d, GEMM_LINE_BYTES, (int)t->out_columns, false, &args->d)
-               : cg_tensor_map_encode(d, (int)(t->out_columns * cg_dtype_bytes(d->dtype)), GEMM_BAND_ROWS,
-                                      false, &args->d);
+    CG_TRY(map_result(product, t, product->d.tensor.data, &args->d));
+    cg_tensor_map *next = args->images;
+    for (int i = 0; i < CG_LATE_IMAGES; i++)
+        if (cg_gemm_loads_image(product->problem, i))
+            CG_TRY(map_result(product, t, product->problem->epilogue.late.images[i].data, next++));
+    return CG_OK;
 }
 
 static cg_status run(const void *opaque, const cg_problem *problem, void *workspace, void *stream) {

@@ -2,19 +2,16 @@
  *
  * A thread takes PIECES pieces of each buffer, all in the same OWN_COLUMNS columns, so that its sums need few
  * registers. A piece is one word of a row, or with D_TRANSPOSED 16 bytes of a column. SHARERS threads have
- * the same columns. The other images come straight from global memory, which has been prefetched. */
+ * the same columns. */
 #pragma once
 
-#include "engines/cuda/device/late.cuh"
-#include "engines/cuda/gemm/buffer.cuh"
+#include "engines/cuda/gemm/images.cuh"
 
 constexpr int PIECE_WORDS = D_TRANSPOSED ? PIECE_BYTES / 4 : 1, PIECE_VALUES = PIECE_WORDS * 4 / OUT_ELEMENT;
 constexpr int OWN_COLUMNS = D_TRANSPOSED ? 1 : PIECE_VALUES, PIECE_ROWS = PIECE_VALUES / OWN_COLUMNS;
 constexpr int SHARERS = WARPGROUP * OWN_COLUMNS / OUT_COLUMNS;
 constexpr int OWN_ROWS = GEMM_BAND_ROWS / SHARERS, PIECES = OWN_ROWS / PIECE_ROWS;
 constexpr int BAND_BUFFERS = (WIDTH + OUT_COLUMNS - 1) / OUT_COLUMNS;
-constexpr bool READS_IMAGES = CHANGES || GRADIENT_SUMS,
-               READS_RELU_OUTPUT = RELU_GRADIENT && !RELU_OUTPUT_IS_X;
 
 /* Short lines lie two in a row of banks, so there a warp's two sharers take turns. */
 constexpr int ROW_STEP = D_TRANSPOSED ? PIECE_ROWS : GEMM_LINE_BYTES / OUT_LINE_BYTES;
@@ -34,90 +31,14 @@ DEVICE int own_row() {
 
 DEVICE uint32_t place_of_piece(int p) { return place_in_buffer(own_row() + p * ROW_STEP, own_column()); }
 
-/* In bytes. */
-DEVICE int64_t offset_in_image(const gemm_args &args, int group, position down, int column) {
-    return (D_TRANSPOSED ? column : down.offset) * args.line_stride +
-           (D_TRANSPOSED ? down.offset : column) * OUT_ELEMENT + group * args.group_stride +
-           (D_TRANSPOSED ? down.batch * args.batch_stride : 0);
+DEVICE piece piece_in(const char *buffer, int p) { return piece::from(buffer + place_of_piece(p), 0); }
+
+/* How many of a thread's pieces are inside. */
+DEVICE int pieces_inside(const gemm_axis &rows, int first_row) {
+    const position down = position::on(rows, first_row + own_row());
+    const int left = down.batch < rows.batches ? greater(rows.length - down.offset, 0) : 0;
+    return lesser((left + ROW_STEP - 1) / ROW_STEP, PIECES);
 }
-
-/* Starts to bring the images' part of Bands bands into the L2 cache. A consumer's threads call it. */
-template <int Bands>
-DEVICE void prefetch_images(const gemm_args &args, const gemm_axis &rows, const item &corner, int first_row) {
-    constexpr int RUN = PREFETCH / OUT_ELEMENT, ROWS = Bands * GEMM_BAND_ROWS;
-    constexpr int RUNS = ((D_TRANSPOSED ? ROWS : WIDTH) + RUN - 1) / RUN,
-                  COUNT = RUNS * (D_TRANSPOSED ? WIDTH : ROWS);
-#pragma unroll 2
-    for (int i = threadIdx.x % WARPGROUP; READS_IMAGES && PREFETCH < 999 && i < COUNT; i += WARPGROUP) {
-        const int along = (uint32_t)i % RUNS * RUN, across = (uint32_t)i / RUNS;
-        const position down = position::on(rows, corner.row + first_row + (D_TRANSPOSED ? along : across));
-        const int column = corner.column + (D_TRANSPOSED ? across : along);
-        if (!down.is_on(rows) || column >= args.columns.length)
-            continue;
-        const int64_t offset = offset_in_image(args, corner.group, down, column);
-        if (RESIDUAL)
-            prefetch(args.late.residual + offset);
-        if (READS_RELU_OUTPUT)
-            prefetch(args.late.relu_output + offset);
-        if (GRADIENT_SUMS)
-            prefetch(args.late.norm_input + offset);
-    }
-}
-
-/* Past the L1 cache, as nothing reads it twice. */
-DEVICE piece load_piece(const char *from) {
-#if D_TRANSPOSED
-    const uint4 words = __ldcg((const uint4 *)from);
-    return {{{words.x, words.y, words.z, words.w}}};
-#else
-    return {{{__ldcg((const uint32_t *)from)}}};
-#endif
-}
-
-/* A thread's pieces of the other images. Those beyond the last row are zero, and columns beyond
- * the last stand for it. */
-struct late_operands {
-    int rows; /* of its own, counted from the first, that are inside */
-    piece residual[PIECES], relu_output[PIECES], norm_input[PIECES];
-
-    METHOD bool has_piece(int p) const { return p * ROW_STEP < rows; }
-
-    METHOD bool is_whole() const { return has_piece(PIECES - 1); }
-
-    template <bool Whole> METHOD void read(const char *first, uint32_t step, piece (&pieces)[PIECES]) const {
-        first = settled(first);
-#pragma unroll
-        for (uint32_t p = 0; p < PIECES; p++)
-            pieces[p] = Whole || has_piece(p) ? load_piece(first + (uint64_t)p * step) : piece{};
-    }
-
-    template <bool Whole> METHOD void read_all(const gemm_args &args, int64_t offset) {
-        const uint32_t step =
-            D_TRANSPOSED ? PIECE_BYTES : after_barrier(ROW_STEP * (uint32_t)args.line_stride);
-        if (RESIDUAL)
-            read<Whole>(args.late.residual + offset, step, residual);
-        if (READS_RELU_OUTPUT)
-            read<Whole>(args.late.relu_output + offset, step, relu_output);
-        if (GRADIENT_SUMS)
-            read<Whole>(args.late.norm_input + offset, step, norm_input);
-    }
-
-    /* For the buffer that starts at column `first` of the item. The loads are waited for when they are used.
-     */
-    DEVICE late_operands fetch(const gemm_args &args, const gemm_axis &rows, const item &corner,
-                               int first_row, int first) {
-        late_operands self;
-        const position down = position::on(rows, corner.row + first_row + own_row());
-        self.rows = down.batch < rows.batches ? rows.length - down.offset : 0;
-        const int column = lesser(corner.column + first + own_column(), args.columns.length - OWN_COLUMNS);
-        const int64_t offset = offset_in_image(args, corner.group, down, column);
-        if (self.is_whole())
-            self.read_all<true>(args, offset);
-        else
-            self.read_all<false>(args, offset);
-        return self;
-    }
-};
 
 /* In a band of x that a stage holds. */
 DEVICE piece piece_of_x(const char *x, int first, int p) {
@@ -156,13 +77,10 @@ struct late_steps {
         return {table};
     }
 
-    /* If Whole, all of the thread's rows are inside. */
-    template <bool Whole>
-    METHOD void add_statistics(const piece (&values)[PIECES], int first, const late_operands &operands) {
-        const auto exists = [&](int i) { return Whole || operands.has_piece(i / PIECE_ROWS); };
-        const int pieces =
-            Whole ? PIECES : lesser((greater(operands.rows, 0) + ROW_STEP - 1) / ROW_STEP, PIECES);
-        const float after = count + (float)(pieces * PIECE_ROWS);
+    /* If Whole, all of the pieces are `inside`. */
+    template <bool Whole> METHOD void add_statistics(const piece (&values)[PIECES], int first, int inside) {
+        const auto exists = [&](int i) { return Whole || i / PIECE_ROWS < inside; };
+        const float after = count + (float)((Whole ? PIECES : inside) * PIECE_ROWS);
 #pragma unroll
         for (int c = 0; c < OWN_COLUMNS; c++)
             sums[first / OUT_COLUMNS][c].add_values<OUT_TYPE, OWN_ROWS>(
@@ -173,7 +91,7 @@ struct late_steps {
 
     /* What lies beyond the result's edge is zero in the buffer too, so it adds nothing. */
     METHOD void add_gradients(const gemm_args &args, const piece (&values)[PIECES], int first,
-                              const late_operands &operands) {
+                              const piece (&inputs)[PIECES]) {
 #pragma unroll
         for (int c = 0; c < OWN_COLUMNS; c++) {
             const norm_factors own = factors[first + own_column() + c];
@@ -181,34 +99,40 @@ struct late_steps {
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
                 band.add_gradient(args.late, own, values[i / PIECE_ROWS][i % PIECE_ROWS + c],
-                                  operands.norm_input[i / PIECE_ROWS][i % PIECE_ROWS + c]);
+                                  inputs[i / PIECE_ROWS][i % PIECE_ROWS + c]);
             sums[first / OUT_COLUMNS][c].add(band);
         }
     }
 
-    /* `x` is read if RELU_OUTPUT_IS_X. */
-    METHOD void apply(const gemm_args &args, char *buffer, int first, const late_operands &operands,
+    /* On the buffer that starts at column `first`, with its `slot` of images. `x` is read if
+     * RELU_OUTPUT_IS_X. */
+    METHOD void apply(const gemm_args &args, char *buffer, int first, int inside, const char *slot,
                       const char *x) {
-        piece values[PIECES], outputs[PIECES];
+        piece values[PIECES], inputs[PIECES];
 #pragma unroll
         for (int p = 0; p < PIECES; p++) {
-            values[p] = piece::from(buffer + place_of_piece(p), 0);
-            outputs[p] = RELU_OUTPUT_IS_X ? piece_of_x(x, first, p) : operands.relu_output[p];
-        }
-#pragma unroll
-        for (int p = 0; CHANGES && p < PIECES; p++) {
+            values[p] = piece_in(buffer, p);
+            const piece residual = RESIDUAL ? piece_in(slot + RESIDUAL_IMAGE * BUFFER_BYTES, p) : piece{};
+            const piece output = RELU_OUTPUT_IS_X    ? piece_of_x(x, first, p)
+                                 : READS_RELU_OUTPUT ? piece_in(slot + RELU_IMAGE * BUFFER_BYTES, p)
+                                                     : piece{};
 #pragma unroll
             for (int w = 0; w < PIECE_WORDS; w++)
-                values[p].words.at[w] = changed_word(values[p].words.at[w], operands.residual[p].words.at[w],
-                                                     outputs[p].words.at[w]);
-            *(piece::words_t *)(buffer + place_of_piece(p)) = values[p].words;
+                values[p].words.at[w] =
+                    changed_word(values[p].words.at[w], residual.words.at[w], output.words.at[w]);
         }
+#pragma unroll
+        for (int p = 0; GRADIENT_SUMS && p < PIECES; p++)
+            inputs[p] = piece_in(slot + NORM_IMAGE * BUFFER_BYTES, p);
+#pragma unroll
+        for (int p = 0; CHANGES && p < PIECES; p++)
+            *(piece::words_t *)(buffer + place_of_piece(p)) = values[p].words;
         if (GRADIENT_SUMS)
-            add_gradients(args, values, first, operands);
-        else if (STATISTICS && operands.is_whole())
-            add_statistics<true>(values, first, operands);
+            add_gradients(args, values, first, inputs);
+        else if (STATISTICS && inside == PIECES)
+            add_statistics<true>(values, first, inside);
         else if (STATISTICS)
-            add_statistics<false>(values, first, operands);
+            add_statistics<false>(values, first, inside);
     }
 
     /* Adds up the sharers' sums as one part, in the buffers. The first sharer has the most values, so moving

@@ -127,12 +127,8 @@ static bool has_suitable_types(const cg_problem *problem) {
 static bool has_suitable_late_steps(const cg_problem *problem) {
     const cg_epilogue *epilogue = &problem->epilogue;
     const cg_view *image = cg_problem_image(problem);
-    const bool has_pieces = image->strides[CG_C] == 1 ||
-                            cg_view_pixels(image) * cg_dtype_bytes(image->dtype) % CG_MAX_ALIGNMENT == 0;
     return !cg_problem_late_steps(problem) ||
-           (image->dtype == cg_problem_dtype(problem) && has_pieces &&
-            cg_abs(merged_stride(image, true)) <= MOST_POSITIONS / CG_MAX_ALIGNMENT &&
-            cg_late_images_follow(&epilogue->late, image) &&
+           (image->dtype == cg_problem_dtype(problem) && cg_late_images_follow(&epilogue->late, image) &&
             (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT));
 }
 
@@ -252,10 +248,6 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
         window->taps = args->taps[s] = cg_divisor_of(problem->w.shape[CG_D + s]);
     }
     args->epilogue = cg_epilogue_args_of(&problem->epilogue);
-    const cg_mapped_tensor *d = &product->d.tensor;
-    args->line_stride = d->strides[1] * cg_dtype_bytes(d->dtype);
-    args->group_stride = d->strides[2] * cg_dtype_bytes(d->dtype);
-    args->batch_stride = d->strides[3] * cg_dtype_bytes(d->dtype);
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;
     args->result_type = (int32_t)problem->w.dtype;

@@ -13,10 +13,10 @@ constexpr int TILE_ROWS = CONSUMERS / TURNS * BANDS * GEMM_BAND_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
 typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL> right;
 
-/* Resident memory holds B, then the consumers' buffers, their late steps' factors, what each one's sums
- * start from, and the turns' barriers. */
-constexpr int BUFFERS_AT = RESIDENT_STAGES * right::BYTES, FACTORS_AT = BUFFERS_AT + CONSUMERS * STORER_BYTES,
-              STARTS_AT = FACTORS_AT + CONSUMERS * FACTORS_BYTES;
+/* Resident memory holds B, then what the consumers store with, what each one's sums start from, and the
+ * turns' barriers. */
+typedef storers<RESIDENT_STAGES * right::BYTES, CONSUMERS> stores;
+constexpr int STARTS_AT = stores::END;
 constexpr int THREAD_STARTS = (WIDTH + WARPGROUP - 1) / WARPGROUP;
 
 static_assert(TURNS == 1 || (CONSUMERS == TURNS && !PARTIALS));
@@ -107,24 +107,29 @@ struct turn {
     }
 };
 
-DEVICE void prefetch_item(const gemm_args &args, int number, int first_row) {
-    if (READS_IMAGES && number < args.tiles)
-        prefetch_images<BANDS>(args, args.rows, item::of(args, number, TILE_ROWS, WIDTH), first_row);
+DEVICE int first_row_of(int consumer) { return consumer / TURNS * BANDS * GEMM_BAND_ROWS; }
+DEVICE int first_item_of(int consumer) { return blockIdx.x + consumer % TURNS * gridDim.x; }
+
+DEVICE void produce_images(const gemm_args &args, int consumer) {
+    image_ring images = stores::images(consumer);
+#pragma unroll 1
+    for (int number = first_item_of(consumer); number < args.tiles; number += TURNS * gridDim.x)
+#pragma unroll 1
+        for (int band = 0; band < BANDS; band++)
+            images.fill(args, args.rows, item::of(args, number, TILE_ROWS, WIDTH),
+                        first_row_of(consumer) + band * GEMM_BAND_ROWS);
 }
 
 DEVICE void consume(const gemm_args &args) {
-    const int consumer = consumer_number(), first_row = consumer / TURNS * BANDS * GEMM_BAND_ROWS;
-    const int first_item = blockIdx.x + consumer % TURNS * gridDim.x;
-    prefetch_item(args, first_item, first_row);
-    storer out = {resident_memory() + BUFFERS_AT + consumer * STORER_BYTES, 1 + consumer,
-                  late_steps::begin(args, item::of(args, blockIdx.x, TILE_ROWS, WIDTH),
-                                    resident_memory() + FACTORS_AT + consumer * FACTORS_BYTES, 1 + consumer)};
+    const int consumer = consumer_number(), first_row = first_row_of(consumer);
+    storer out = stores::begin(args, item::of(args, blockIdx.x, TILE_ROWS, WIDTH), consumer);
     float *table = (float *)(resident_memory() + STARTS_AT) + consumer * WIDTH;
     turn own = {consumer, consumer == 0};
     ring next;
     next.skip(consumer % TURNS * args.stages);
 #pragma unroll 1
-    for (int number = first_item; number < args.tiles * args.splits; number += TURNS * gridDim.x) {
+    for (int number = first_item_of(consumer); number < args.tiles * args.splits;
+         number += TURNS * gridDim.x) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
@@ -140,7 +145,6 @@ DEVICE void consume(const gemm_args &args) {
         sums.make_exact<IN_REGISTERS<left>>([&](float sum, int row, int column) {
             return exact_sum(args, sum, self.group, self.row + first_row + row, self.column + column);
         });
-        prefetch_item(args, number + TURNS * gridDim.x, first_row);
         if (EPILOGUE)
             share_starts(starts, table, out.barrier);
 #pragma unroll
@@ -162,12 +166,15 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
     }
     if (TURNS > 1 && threadIdx.x < TURNS)
         phase_init(turn::barrier_of(threadIdx.x), WARPGROUP / WARP);
+    stores::start();
     const bool produces = ring_start(1, CONSUMER_THREADS / TURNS / WARP);
     join_stream();
     if (produces) {
         become_producer();
         if (threadIdx.x == CONSUMER_THREADS)
             produce(args);
+        else if (const int own = ring_to_fill(CONSUMERS); own >= 0)
+            produce_images(args, own);
     } else {
         become_consumer();
         consume(args);

@@ -48,6 +48,16 @@ static inline int64_t cg_gemm_line(const cg_gemm_product *product) {
     return GEMM_LINE_BYTES / cg_dtype_bytes(product->a.tensor.dtype);
 }
 
+/* Whether the copy engine brings that image for the late steps. */
+static inline bool cg_gemm_loads_image(const cg_problem *problem, int image) {
+    return problem->epilogue.late.images[image].dtype != CG_ABSENT &&
+           !(image == CG_LATE_RELU_OUTPUT && problem->relu_output_is_x);
+}
+
+static inline int64_t cg_gemm_images(const cg_problem *problem) {
+    return cg_late_reads(&problem->epilogue.late) - problem->relu_output_is_x;
+}
+
 /* Sets all of `args` that does not depend on the tiling. */
 void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args);
 

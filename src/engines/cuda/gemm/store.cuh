@@ -8,6 +8,7 @@ struct storer {
     char *buffers;
     int barrier;
     late_steps late;
+    image_ring images;
     int turn = 0;
 
     DEVICE bool leads() { return threadIdx.x % WARPGROUP == 0; }
@@ -16,11 +17,12 @@ struct storer {
     template <bool Paired, class Finish>
     METHOD void store(const gemm_args &args, const gemm_axis &rows, const float (&sums)[BAND_SUMS],
                       const item &corner, int first_row, Finish finish, const char *x = nullptr) {
+        constexpr bool BEFORE_STORE = CHANGES || IMAGES > 0;
+        const int inside = STATISTICS ? pieces_inside(rows, corner.row + first_row) : 0;
 #pragma unroll
         for (int first = 0; first < WIDTH; first += OUT_COLUMNS) {
             char *buffer = buffers + turn * GEMM_BAND_BYTES;
             turn = (turn + 1) % OUT_BUFFERS;
-            const late_operands operands = late_operands::fetch(args, rows, corner, first_row, first);
 #pragma unroll
             for (int column = first; column < lesser(first + OUT_COLUMNS, WIDTH); column += 16) {
                 float values[8];
@@ -29,34 +31,26 @@ struct storer {
                     values[i] = finish(sums[column / 2 + i], column + column_of_sum(i));
                 put_in_buffer<Paired>(buffer, column - first, values);
             }
-            if (CHANGES) {
+            if (BEFORE_STORE) {
+                const char *slot = images.acquire();
                 barrier_sync(barrier, WARPGROUP);
-                late.apply(args, buffer, first, operands, x);
+                late.apply(args, buffer, first, inside, slot, x);
             }
             expose_to_stores();
             if (leads())
                 stores_wait<OUT_BUFFERS - 2>(); /* so the next buffer is free after the barrier */
             barrier_sync(barrier, WARPGROUP);
-            if (leads())
-                send(args, rows, corner.row + first_row, corner.column + first, corner.group,
-                     shared_address(buffer));
-            if (NORM_SUMS && !CHANGES)
-                late.apply(args, buffer, first, operands, x);
+            images.release(leads());
+            if (leads()) {
+                for_each_box(args, rows, corner.row + first_row, corner.column + first, corner.group,
+                             [&](const int (&at)[4], int offset) {
+                                 store_box(args.d, at, shared_address(buffer) + offset);
+                             });
+                stores_commit();
+            }
+            if (STATISTICS && !BEFORE_STORE)
+                late.apply(args, buffer, first, inside, nullptr, x);
         }
-    }
-
-    DEVICE void send(const gemm_args &args, const gemm_axis &rows, int row, int column, int group,
-                     uint32_t buffer) {
-        const position across = position::on(args.columns, column);
-#pragma unroll
-        for (int box = 0; box < OUT_BOXES; box++) {
-            const position down = position::on(rows, row + box * OUT_LINE);
-            store_box(args.d,
-                      {(D_TRANSPOSED ? down : across).offset, (D_TRANSPOSED ? across : down).offset, group,
-                       down.batch + across.batch},
-                      buffer + box * OUT_BOX_BYTES);
-        }
-        stores_commit();
     }
 
     /* Shared memory must outlive the stores. It is the block's storer number `own` of `count`. */
@@ -65,5 +59,30 @@ struct storer {
             stores_wait<0>();
         if (NORM_SUMS)
             late.leave(args, corner, (int)quotient(blockIdx.x, args.kinds) * count + own, buffers, barrier);
+    }
+};
+
+/* Where a block's Count storers keep their things in resident memory, from byte First on. */
+template <int First, int Count> struct storers {
+    static constexpr int SLOTS_AT = First + Count * STORER_BYTES, TABLES_AT = SLOTS_AT + Count * SLOTS_BYTES,
+                         TABLE_BYTES = SLOT_BARRIERS_BYTES + FACTORS_BYTES,
+                         END = TABLES_AT + Count * TABLE_BYTES;
+
+    DEVICE char *table(int own) { return resident_memory() + TABLES_AT + own * TABLE_BYTES; }
+
+    DEVICE image_ring images(int own) {
+        return {resident_memory() + SLOTS_AT + own * SLOTS_BYTES, shared_address(table(own))};
+    }
+
+    /* The whole block calls it, before ring_start. */
+    DEVICE void start() {
+        if (IMAGES > 0 && threadIdx.x < Count)
+            images(threadIdx.x).start();
+    }
+
+    /* A consumer's threads call it together. */
+    DEVICE storer begin(const gemm_args &args, const item &corner, int own) {
+        return {resident_memory() + First + own * STORER_BYTES, 1 + own,
+                late_steps::begin(args, corner, table(own) + SLOT_BARRIERS_BYTES, 1 + own), images(own)};
     }
 };

@@ -8,9 +8,10 @@ enum {
     MOST_THREAD_COLUMNS = 256, /* of all its bands: 128 sums */
     MOST_FUSED_WIDTH = 128,
     MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
-    MOST_LATE_COLUMNS =
-        128,           /* of a thread that reads several images for the late steps, or is one of three */
-    FACTOR_BYTES = 16, /* of a norm_factors */
+    MOST_LATE_COLUMNS = 128,   /* of each of three consumers, which have few registers for the late steps */
+    FACTOR_BYTES = 16,         /* of a norm_factors */
+    LEAST_SLOTS = 2,
+    MOST_SLOTS = 8,
     WIDTH_STEP = 16,
     NARROW_OUT_COLUMNS = 32,
     MORE_COLUMN_TILES = 4, /* counts that are tried, from the least on */
@@ -59,6 +60,19 @@ static const cg_gpu *gpu_of(const cg_gemm_product *product) {
     return cg_gpu_get(product->problem->device.index);
 }
 
+/* Each storer's slots, so that the two kinds of ring hold as much of the work ahead. */
+static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling *t, int64_t slot_bytes,
+                            int64_t room) {
+    const bool fused = cg_problem_fuses_x(product->problem);
+    const int64_t storers = cg_gemm_storers(t, product->problem);
+    const int64_t images = slot_bytes * cg_ceil_div(t->width, t->out_columns) *
+                           (fused ? 1 : cg_gemm_tile_rows(t) / GEMM_BAND_ROWS),
+                  operands = t->stage_bytes * (fused ? 1 : t->term_stages);
+    const int64_t share = cg_min(room * images / (images + operands),
+                                 room - LEAST_STAGES * (t->stage_bytes + STAGE_BARRIER_BYTES));
+    return cg_clamp(share / (storers * (slot_bytes + STAGE_BARRIER_BYTES)), LEAST_SLOTS, MOST_SLOTS);
+}
+
 /* Gives the ring what the rest leaves. False if that is too little. */
 static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     const bool fused = cg_problem_fuses_x(product->problem);
@@ -72,16 +86,23 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
                                 : 0;
     const int64_t tables = storers * (starts + factors);
     t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
-    for (t->out_buffers = MOST_BUFFERS;; t->out_buffers /= 2) {
+    const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_BAND_ROWS * t->out_columns *
+                               cg_dtype_bytes(product->d.tensor.dtype);
+    for (t->out_buffers = slot_bytes ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
         t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES +
                             tables + (t->turns > 1 ? STAGE_BARRIER_BYTES : 0);
+        t->slots = slot_bytes ? choose_slots(product, t, slot_bytes,
+                                             gpu_of(product)->shared_per_block - t->resident_bytes)
+                              : 0;
+        t->resident_bytes += storers * t->slots * (slot_bytes + STAGE_BARRIER_BYTES);
         t->stages = cg_min((gpu_of(product)->shared_per_block - t->resident_bytes) /
                                (t->stage_bytes + STAGE_BARRIER_BYTES),
                            MOST_STAGES);
         const bool enough = t->stages > LEAST_STAGES &&
                             (t->stages * t->stage_bytes >= ENOUGH_RING_BYTES || t->term_stages < t->stages);
         if (enough || t->out_buffers == LEAST_BUFFERS)
-            return t->stages >= LEAST_STAGES && t->stages * t->stage_bytes >= LEAST_RING_BYTES;
+            return t->stages >= LEAST_STAGES &&
+                   t->stages * t->stage_bytes + storers * t->slots * slot_bytes >= LEAST_RING_BYTES;
     }
 }
 
@@ -156,9 +177,7 @@ static void try_widths(search *self, const cg_gemm_product *product, int64_t con
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t rows = padded(product, product->rows), columns = padded(product, product->columns),
                   line = cg_gemm_line(product);
-    const cg_late_steps *late = &product->problem->epilogue.late;
-    const bool crowded =
-        !fused && (cg_late_reads(late) > 1 || (consumers > 2 && cg_problem_late_steps(product->problem)));
+    const bool crowded = consumers > 2 && cg_problem_late_steps(product->problem);
     const int64_t widest =
         cg_min((crowded ? MOST_LATE_COLUMNS : MOST_THREAD_COLUMNS) / bands,
                fused ? MOST_FUSED_WIDTH : (consumers > 2 ? MOST_WIDTH_OF_THREE : MOST_THREAD_COLUMNS));

@@ -13,6 +13,7 @@ typedef struct cg_gemm_tiling {
     int64_t stages, stage_bytes;       /* of the ring */
     int64_t resident_stages, resident_bytes;
     int64_t out_columns, out_buffers;
+    int64_t slots;                              /* of each ring of images; 0 without any */
     size_t repacked_at, partials_at, workspace; /* after the late steps' sums */
     double seconds;
 } cg_gemm_tiling;
