@@ -50,6 +50,12 @@ foreach(arch 80 90)
 endforeach()
 add_emulated_test(dense_samples 90 kernel=dense-weight pass=weight per_sample=1 plain=1 count=12 scale=4 seed=8)
 add_emulated_test(dense_thin 90 kernel=dense-image layer=thin plain=1 type=bf16 count=15 scale=4 seed=7)
+foreach(kernel_pass "image;forward" "weight;weight")
+    list(GET kernel_pass 0 kernel)
+    list(GET kernel_pass 1 pass)
+    add_emulated_test(dense_folded_${pass} 90 kernel=dense-${kernel} type=bf16 n=2 c=3 k=16 pass=${pass} size=21x24 taps=3
+                      stride=2 pad=1 layout=last plant=nan+inf)
+endforeach()
 add_emulated_test(dense_parts 90 kernel=dense-image type=bf16 n=2 c=20 k=12 pass=input size=300 taps=48 pad=5)
 foreach(stride 1 2 3)
     add_emulated_test(dense_odd_rows_${stride} 90 kernel=dense-image type=f32 tf32=1 n=2 c=7 k=9 pass=input size=23x251

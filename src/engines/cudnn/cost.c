@@ -14,6 +14,7 @@ typedef struct factors {
 
 CG_FITTED(START_SECONDS, 6.7e-6);
 CG_FITTED(WEIGHT_START_SECONDS, 15e-6);
+CG_FITTED(WEIGHT_PRODUCT_START_SECONDS, 11e-6);
 CG_FITTED(COPY_SECONDS, 6.5e-6);
 /* Of the lesser of the two times. Its plain matrix products overlap them best. */
 CG_FITTED(UNHIDDEN_SHARE, 0.57);
@@ -50,7 +51,8 @@ CG_FITTED(DILATED_WEIGHT_PENALTY, 2.0);
 CG_FITTED(STRIDED_DATA_PENALTY, 1.28);
 CG_FITTED(NARROW_PRODUCT_PENALTY, 1.37);
 CG_FITTED(GROUPED_PRODUCT_PENALTY, 4); /* its first suggestion for such a layer is poor */
-CG_FITTED(WIDE_PRODUCT_SHARE, 0.75);   /* of a 16-bit weight gradient whose tiles fill the card */
+CG_FITTED(WEIGHT_PRODUCT_BYTES, 1.12); /* of a pointwise weight gradient in channels-last */
+CG_FITTED(WIDE_PRODUCT_SHARE, 0.85);   /* of a 16-bit weight gradient whose tiles fill the card */
 CG_FITTED(LONG_FILTER_PENALTY, 2.4);
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
@@ -188,6 +190,8 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
                                                          : (by_sample ? TF32_BY_SAMPLE_PENALTY : TF32_SHARE);
     if (by_sample && cg_min(inputs, outputs) <= NARROW_TILE)
         result.bytes *= NARROW_PRODUCT_PENALTY;
+    if (problem->op == CG_OP_WEIGHT && !by_sample && is_matrix_product(problem, layer))
+        result.bytes *= WEIGHT_PRODUCT_BYTES;
     if (problem->groups > 1 && cg_view_pixels(&problem->w) == 1)
         result.bytes *= GROUPED_PRODUCT_PENALTY;
     return result;
@@ -230,8 +234,11 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
                  memory = factor.bytes * read_share(problem) * traffic;
     const double unhidden = is_matrix_product(problem, layer) ? PRODUCT_UNHIDDEN_SHARE : UNHIDDEN_SHARE;
     const double copying = copying_seconds(problem, layer, gpu);
-    const double total = (problem->op == CG_OP_WEIGHT ? WEIGHT_START_SECONDS : START_SECONDS) + copying +
-                         fmax(math, memory) + unhidden * fmin(math, memory);
+    const bool plain_product = is_matrix_product(problem, layer) && layer->layout == CG_CHANNELS_LAST;
+    const double total =
+        (problem->op == CG_OP_WEIGHT ? (plain_product ? WEIGHT_PRODUCT_START_SECONDS : WEIGHT_START_SECONDS)
+                                     : START_SECONDS) +
+        copying + fmax(math, memory) + unhidden * fmin(math, memory);
     const bool wide_product = problem->op == CG_OP_WEIGHT && cg_dtype_bytes(layer->dtype) == 2 &&
                               layer->layout == CG_CHANNELS_LAST && cg_view_pixels(&problem->w) == 1 &&
                               problem->groups == 1 && cg_view_count(&problem->w) >= WIDE_PRODUCT_WEIGHTS;

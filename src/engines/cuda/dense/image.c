@@ -3,6 +3,7 @@
 #include "base/integer.h"
 #include "engines/cuda/dense/image_args.h"
 #include "engines/cuda/dense/image_tiling.h"
+#include "engines/cuda/dense/search.h"
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/exact.h"
 #include "engines/cuda/families.h"
@@ -25,7 +26,10 @@ static cg_selection_lists lists_of(const cg_problem *problem) {
 }
 
 /* A bundle's channels must stay in place, so a selection among them is left to staging. */
-static bool find_tiling(const cg_problem *problem, int variant, cg_image_tiling *tiling, size_t *workspace) {
+static bool find_tiling(const cg_problem *given, int variant, cg_image_tiling *tiling, size_t *workspace) {
+    cg_problem folded = *given;
+    cg_fold_channels(&folded);
+    const cg_problem *problem = &folded;
     const cg_selection_lists selected = lists_of(problem);
     if (cg_problem_reduces(problem) || !cg_tile_serves(problem) ||
         cg_problem_result(problem)->dtype == CG_FLOAT64 || problem->w.shape[CG_D] > MOST_DEPTH_TAPS ||
@@ -83,6 +87,7 @@ static void define_pixel_tile(cg_defines *defines, const cg_image_tiling *t, con
 
 static cg_status compile(state *s, const cg_problem *problem) {
     cg_problem merged = *problem;
+    cg_fold_channels(&merged);
     cg_tile_merge_pixels(&merged);
     const cg_image_layer layer = cg_image_layer_of(&merged);
     cg_defines defines = {0};
@@ -147,6 +152,7 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     const state *s = opaque;
     const cg_image_tiling *t = &s->tiling;
     cg_problem merged = *problem;
+    cg_fold_channels(&merged);
     cg_tile_merge_pixels(&merged);
     const cg_image_layer layer = cg_image_layer_of(&merged);
     dense_image_args args = arguments_for(t, &layer);

@@ -90,3 +90,26 @@ cg_problem cg_nominal_problem(const cg_problem *merged, bool sequence) {
     }
     return nominal;
 }
+
+static void fold(cg_view *view) {
+    view->shape[CG_W] *= view->shape[CG_C];
+    view->strides[CG_W] = view->strides[CG_C];
+    view->shape[CG_C] = 1;
+    view->strides[CG_C] = 0;
+}
+
+int cg_fold_channels(cg_problem *problem) {
+    enum { MOST_CHANNELS = 7 };
+    cg_view *x = &problem->x.view, *w = &problem->w;
+    const int64_t channels = x->shape[CG_C];
+    if ((problem->op != CG_OP_FORWARD && problem->op != CG_OP_WEIGHT) || channels > MOST_CHANNELS ||
+        problem->groups > 1 || problem->dilation[2] > 1 || !cg_operand_is_plain(&problem->x) ||
+        x->strides[CG_C] != 1 || x->strides[CG_W] != channels || w->shape[CG_W] == 1 ||
+        w->strides[CG_W] != channels * w->strides[CG_C])
+        return 1;
+    fold(x);
+    fold(w);
+    problem->stride[2] *= channels;
+    problem->pad[2] *= channels;
+    return (int)channels;
+}

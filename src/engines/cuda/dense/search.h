@@ -30,4 +30,9 @@ int64_t cg_expected_channels(const cg_selection *selection, int64_t channels);
 /* For the same reason, a sequence's copies have the widest size or the narrowest asynchronous one. */
 int cg_sequence_vector(int vector, cg_dtype dtype);
 
+/* A few channels that come last make too short a run to copy. But a row of such pixels is a longer row of one
+ * channel, over which a longer filter moves in longer strides. This gives x and w that form where it can, and
+ * returns how many channels it has so folded; else 1. */
+int cg_fold_channels(cg_problem *problem);
+
 #endif

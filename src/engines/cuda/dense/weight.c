@@ -1,6 +1,7 @@
 /* The family "dense-weight": weight gradients on tensor cores (weight.cu). */
 #include "base/error.h"
 #include "base/integer.h"
+#include "engines/cuda/dense/search.h"
 #include "engines/cuda/dense/weight_sum.h"
 #include "engines/cuda/device/edit.h"
 #include "engines/cuda/device/exact.h"
@@ -62,7 +63,10 @@ static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg
     return count;
 }
 
-static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) {
+static bool estimate(const cg_problem *given, size_t limit, cg_estimate *out) {
+    cg_problem folded = *given;
+    cg_fold_channels(&folded);
+    const cg_problem *problem = &folded;
     cg_weight_tiling tilings[2];
     if (find_tilings(problem, limit, 0, tilings) == 0)
         return false;
@@ -135,7 +139,10 @@ static cg_status compile(state *s, const cg_problem *problem) {
     return lists_bytes(problem) > 0 ? cg_selection_lists_prepare(gpu, &s->resolve) : CG_OK;
 }
 
-static cg_status prepare(const cg_problem *problem, size_t limit, int variant, cg_prepared *prepared) {
+static cg_status prepare(const cg_problem *given, size_t limit, int variant, cg_prepared *prepared) {
+    cg_problem folded = *given;
+    cg_fold_channels(&folded);
+    const cg_problem *problem = &folded;
     state s = {0};
     const cg_weight_tiling *t = &s.tiling;
     cg_weight_tiling tilings[2];
@@ -202,7 +209,10 @@ static cg_status pack(const state *s, const cg_problem *problem, const int32_t *
     return cg_kernel_launch(s->pack, launch, &args, stream);
 }
 
-static cg_status run(const void *opaque, const cg_problem *problem, void *workspace, void *stream) {
+static cg_status run(const void *opaque, const cg_problem *given, void *workspace, void *stream) {
+    cg_problem folded = *given;
+    const int folded_channels = cg_fold_channels(&folded);
+    const cg_problem *problem = &folded;
     const state *s = opaque;
     const cg_weight_tiling *t = &s->tiling;
     cg_problem merged = *problem;
@@ -210,7 +220,8 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     cg_selection_lists selected = lists_of(problem);
     char *packed = workspace ? (char *)workspace + cg_selection_lists_bytes(&selected) : NULL;
     dense_weight_args args = arguments_for(t, &merged, packed);
-    cg_exact_of(problem, &args.exact);
+    cg_exact_of(given, &args.exact);
+    args.folded_channels = folded_channels;
 
     CG_TRY(cg_selection_lists_resolve(s->resolve, &selected, workspace, stream));
     args.x.selected = selected.lists[0].list;

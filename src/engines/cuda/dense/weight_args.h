@@ -45,6 +45,7 @@ typedef struct dense_weight_args {
     int32_t bias_column; /* where the columns start that have met all of y */
 
     cg_exact_args exact;
+    int32_t folded_channels; /* see dense/search.h; `exact` has them unfolded */
 } dense_weight_args;
 
 typedef struct dense_weight_pack_args {

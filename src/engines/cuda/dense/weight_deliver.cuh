@@ -6,7 +6,6 @@
 #pragma once
 
 #include "engines/cuda/dense/weight_multiply.cuh"
-#include "engines/cuda/device/exact.cuh"
 #include "engines/cuda/device/ring.cuh"
 
 constexpr int BLOCK_TAPS = BLOCK_D * BLOCK_H * BLOCK_W, FILTER_WEIGHTS = BLOCK_TAPS * TILE_C;
@@ -64,8 +63,7 @@ DEVICE void recompute_filters(const dense_weight_args &args, const weight_corner
             float &sum = filters[(k - corner.y_channel) * FILTER_PITCH + weight];
             if (__all_sync(ALL_LANES, is_finite(sum)))
                 continue;
-            const double exact =
-                exact_gradient(args.exact, corner.sample, {{k, at.column, at.d, at.h, at.w}}, false);
+            const double exact = exact_weight(args, corner.sample, k, at.column, at.d, at.h, at.w, false);
             __syncwarp();
             if (threadIdx.x % WARP == 0)
                 sum = (float)exact;

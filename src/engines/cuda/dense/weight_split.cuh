@@ -10,6 +10,7 @@
 #pragma once
 
 #include "engines/cuda/dense/weight_args.h"
+#include "engines/cuda/device/exact.cuh"
 #include "engines/cuda/device/types.cuh"
 
 constexpr int TAP_GROUPS_D = (TAPS_D + BLOCK_D - 1) / BLOCK_D;
@@ -48,4 +49,11 @@ DEVICE weight_split tf32x3_weights(const dense_weight_args &args) {
     split.samples = args.per_sample ? 1 : samples;
     split.splits = split.tiles * split.results ? args.blocks / (split.tiles * split.results) : 0;
     return split;
+}
+
+/* As exact_gradient, for a weight as the kernels number it. */
+DEVICE double exact_weight(const dense_weight_args &args, int sample, int k, int column, int d, int h, int w,
+                           bool bias) {
+    const int folded = args.folded_channels;
+    return exact_gradient(args.exact, sample, {{k, column + w % folded, d, h, w / folded}}, bias);
 }

@@ -6,7 +6,6 @@
  * zero, and products across the groups of a bundle are never looked at. With BIAS, the last blocks overwrite
  * the bias gradient, a warp for each channel. */
 #include "engines/cuda/dense/weight_split.cuh"
-#include "engines/cuda/device/exact.cuh"
 #include "engines/cuda/selection/list.cuh"
 
 /* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
@@ -107,7 +106,7 @@ DEVICE float total_of(const float *sums, uint32_t block_runs) {
 /* Out of line, so that its registers are its own. */
 static __device__ __noinline__ float exact_sum(const dense_weight_args &args, int sample, int k, int column,
                                                tap_index tap, bool bias) {
-    return (float)exact_gradient(args.exact, sample, {{k, column, tap.d, tap.h, tap.w}}, bias);
+    return (float)exact_weight(args, sample, k, column, tap.d, tap.h, tap.w, bias);
 }
 
 /* A warp takes one weight at a time. An exact sum goes to the first lane, and zero to the others. */

@@ -24,7 +24,8 @@ CG_FITTED(LATENCY, 1500);
 CG_FITTED(STALL, 800);
 CG_FITTED(BLOCK_CYCLES, 2500);
 CG_FITTED(ROUND_CYCLES, 900);
-CG_FITTED(FILTER_WORD_CYCLES, 100); /* for each word of the filters that a thread stages */
+CG_FITTED(CHANNELS_LAST_CYCLES, 4000); /* more for a block's start */
+CG_FITTED(FILTER_WORD_CYCLES, 100);    /* for each word of the filters that a thread stages */
 
 /* What a halo costs next to new data, as it comes from the L2 cache. */
 CG_FITTED(HALO_SHARE, 0.35);
@@ -201,7 +202,8 @@ void cg_depthwise_forecast(const cg_problem *problem, size_t limit, cg_depthwise
     const tile_cost tile =
         cost_of_tile(problem, tiling, gpu->bytes_per_second / gpu->multiprocessors / cycles_per_second);
     const double overhead =
-        BLOCK_CYCLES + FILTER_WORD_CYCLES * tiling->filter_bytes / 4 / tiling->threads +
+        BLOCK_CYCLES + tiling->config.last * CHANNELS_LAST_CYCLES +
+        FILTER_WORD_CYCLES * tiling->filter_bytes / 4 / tiling->threads +
         weight * ROUND_CYCLES *
             (double)cg_ceil_div(cg_config_part_values(&tiling->config), CG_DEPTHWISE_ROUND);
     const int64_t slots = (int64_t)tiling->resident * gpu->multiprocessors;
