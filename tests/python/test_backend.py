@@ -8,16 +8,13 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import convgrad as cg
 import convgrad.nn
-from convgrad._backend import FUSIONS, rewrite, stores
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from convgrad._backend import FUSIONS
+from support.backend import DEVICES, Traced, step
 
 
 @pytest.fixture(autouse=True)
@@ -25,42 +22,6 @@ def _fresh(caplog):
     torch.compiler.reset()
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, "convgrad.backend")
-
-
-class Traced:
-    """The backend up to Inductor. It notes the operators of both passes."""
-
-    def __init__(self, forbid=()):
-        self.allowed, self.operators = set(FUSIONS) - set(forbid), []
-
-    def __call__(self, module, inputs):
-        rewrite(module, self.allowed)
-        return aot_autograd(fw_compiler=self._note, keep_inference_input_mutations=True)(module, inputs)
-
-    def _note(self, module, _):
-        stores.join(module.graph, self.allowed)
-        stable_topological_sort(module.graph)
-        module.recompile()
-        calls = [each for each in module.graph.nodes if each.op == "call_function"]
-        self.operators += [
-            str(each.args[0] if "auto_functional" in str(each.target) else each.target) for each in calls
-        ]
-        return torch._functorch.aot_autograd.make_boxed_func(module)
-
-    def has(self, *words):
-        return any(word in each for each in self.operators for word in words)
-
-
-def step(model, run, *inputs, autocast=False):
-    """The output, every gradient and every buffer."""
-    model.zero_grad()
-    inputs = [each.detach().clone().requires_grad_() for each in inputs]
-    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
-        output = run(*inputs)
-    weights = torch.arange(output.numel()).reshape(output.shape).cos().to(output.device)
-    (output * weights).sum().backward()
-    gradients = [each.grad for each in (*inputs, *model.parameters())]
-    return [output.detach(), *gradients, *[each.clone() for each in model.buffers()]]
 
 
 def check(model, *inputs, backend=None, converted=False, steps=1, **keywords):
@@ -146,7 +107,7 @@ def random_chain(rng, converted):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
     forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]

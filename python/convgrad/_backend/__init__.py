@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, norms, steps, stores
+from convgrad._backend import convolutions, graph, layouts, norms, steps, stores
 from convgrad._torch import private
 
 FUSIONS = (
@@ -22,6 +22,7 @@ FUSIONS = (
     "counter",
     "padding",
     "rounding",
+    "layout",
     "statistics",
     "gradient_sums",
     "skip",
@@ -50,8 +51,10 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     for body in graph.checkpointed(module):
         rewrite(body, allowed)
     graph.forget_reshaped(module.graph)
+    layouts.drop_idle_copies(module.graph)
     convolutions.replace(module.graph, allowed)
     norms.replace(module.graph, allowed)
+    layouts.settle(module.graph, "layout" in allowed)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)
     module.recompile()

@@ -60,7 +60,7 @@ def label(node: Node) -> str:
     return path or node.name
 
 
-def _first(node: Node) -> Any:
+def first_argument(node: Node) -> Any:
     return node.args[0] if node.args else node.kwargs.get("input")
 
 
@@ -97,7 +97,7 @@ def make_ready(number: Any, place: Node) -> bool:
 
 def is_in_place(node: Node) -> bool:
     """Whether it gives its first argument, changed or not."""
-    return isinstance(example(node), Tensor) and example(node) is example(_first(node))
+    return isinstance(example(node), Tensor) and example(node) is example(first_argument(node))
 
 
 def _written(node: Node) -> Iterable[Any]:
@@ -109,17 +109,21 @@ def _written(node: Node) -> Iterable[Any]:
         return node.all_input_nodes
     switched = node.kwargs.get("inplace") or any(each is True for each in node.args[1:])
     writes = name.endswith("_") or name in _ASSIGNMENTS or (switched and is_in_place(node))
-    return private.flatten(_first(node)) if writes else ()
+    return private.flatten(first_argument(node)) if writes else ()
 
 
 class Writes:
     """Tells which values the graph changes anywhere, as it is now."""
 
     def __init__(self, graph: Graph) -> None:
-        self._memories = _memories(each for node in graph.nodes for each in _written(node))
+        self._last = {each: node for node in graph.nodes for each in _memories(_written(node))}
+
+    def last(self, value: Any) -> Node | None:
+        """The last node that may change it."""
+        return max((self._last[each] for each in _memories([value]) if each in self._last), default=None)
 
     def __contains__(self, value: Any) -> bool:
-        return not self._memories.isdisjoint(_memories([value]))
+        return self.last(value) is not None
 
 
 def can_move(start: Node, end: Node, read: Iterable[Any] = (), updated: Iterable[Any] = ()) -> bool:
@@ -142,7 +146,7 @@ def readers(value: Node) -> list[Node]:
     """In order. Those after an in-place operation read its result, and are made to say so."""
     users = sorted(value.users)
     for index, user in enumerate(users):
-        if _first(user) is value and is_in_place(user):
+        if first_argument(user) is value and is_in_place(user):
             for later in users[index + 1 :]:
                 later.replace_input_with(value, user)
             return users[: index + 1]
@@ -170,7 +174,7 @@ def substitute(chain: list[Node], place: Node, step: Callable[..., Any], argumen
 
 def forget_reshaped(graph: Graph) -> None:
     """An example whose shape was changed in place does not tell what its node gave."""
-    changed = {id(example(_first(node))) for node in graph.nodes if name_of(node) in _RESHAPING}
+    changed = {id(example(first_argument(node))) for node in graph.nodes if name_of(node) in _RESHAPING}
     for node in graph.nodes:
         if node.op.startswith("call") and id(example(node)) in changed:
             node.meta[_EXAMPLE] = [example(node)]

@@ -164,21 +164,6 @@ def _result_dtype(chain: _Chain) -> torch.dtype:
     return narrow if rounded else example(value).dtype  # type: ignore[no-any-return]
 
 
-def _keep_layout(step: Node, writes: Writes) -> None:
-    """convgrad's norms keep their input's layout, and some of PyTorch's do not. A view may rely on that, so
-    all readers but convolutions get the layout that was traced."""
-    others = [each for each in step.users if step in writes or not _is_input_of_convolution(step, each)]
-    if not others:
-        return
-    strides = [private.traced_value(each) for each in example(step).stride()]
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    with step.graph.inserting_after(step):
-        laid_out = step.graph.call_function(steps.in_order, (step, order))
-    laid_out.meta = dict(step.meta)
-    for each in others:
-        each.replace_input_with(step, laid_out)
-
-
 def replace(graph: Graph, allowed: set[str]) -> None:
     writes = Writes(graph)
     for node in list(graph.nodes):
@@ -196,6 +181,3 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])
         LOG.info("%s: %s", label(node), "; ".join([made, *chain.remarks]))
         substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | {"dtype": _result_dtype(chain)})
-    writes = Writes(graph)
-    for step in graph.find_nodes(op="call_function", target=steps.norm):
-        _keep_layout(step, writes)

@@ -14,7 +14,7 @@ from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
 from convgrad._torch.norm_formulas import Vector, sum_dtype
 from convgrad._torch.operation import Tensors
-from convgrad._torch.outline import Outlines
+from convgrad._torch.outline import Outlines, is_channels_last
 
 __all__ = ["convolution", "in_order", "norm", "round_all"]
 
@@ -69,6 +69,8 @@ def convolution(
     )
     batched = input.ndim == weight.ndim
     input = input.to(dtype) if batched else input.to(dtype).unsqueeze(0)
+    if channels_last and not is_channels_last(input):
+        input = in_order(input, [0, *range(2, input.ndim), 1])
     output: Tensor = forward(input, weight, None, bias, rounded_weight, rounded_bias)
     return output if batched else output.squeeze(0)
 

@@ -1,0 +1,124 @@
+"""The backend runs a channels-first network in channels-last, and nobody can tell."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from convgrad._backend import layouts
+from support.backend import DEVICES, Traced, step
+
+
+@pytest.fixture(autouse=True)
+def _fresh(caplog, monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, "convgrad.backend")
+    monkeypatch.setattr(layouts, "FASTER_LAST", {("cpu", 4), *layouts.FASTER_LAST})
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+class Network(nn.Module):
+    """`body` gets the stem's output. A long tail makes the change of layout pay."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.stem, self.conv, self.norm = nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.tail = nn.Sequential(nn.Conv2d(4, 128, 1), nn.ReLU(True), nn.MaxPool2d(2))
+        self.body = body
+
+    def forward(self, x):
+        y = self.body(self, self.stem(x))
+        return self.tail(y).mean((2, 3))
+
+
+def check(model, x, backend=None, **keywords):
+    ours, backend = copy.deepcopy(model), backend or Traced()
+    found = step(ours, torch.compile(ours, backend=backend, **keywords), x)
+    expected = step(model, model, x)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert found[0].stride() == expected[0].stride()
+    assert all(each.grad is None or each.grad.is_contiguous() for each in ours.parameters())
+    return backend
+
+
+def _block(self, y):
+    z = self.conv(y.contiguous())
+    z += y
+    z = F.interpolate(F.avg_pool2d(F.relu(self.norm(z)), 2), size=y.shape[2:])
+    return torch.cat([z, y], 2).sigmoid() * z.mean((2, 3), keepdim=True)
+
+
+def _viewed_after_a_change(self, y):
+    y.tanh_()
+    return self.conv(y) + y.view(3, -1).flip(1).view_as(y)
+
+
+def _changed_after_a_view(self, y):
+    flat = y.view(3, -1)
+    y.mul_(2)
+    return self.conv(y) + flat.flip(1).view_as(y)
+
+
+def _changed_through_a_view(self, y):
+    y.flatten(1)[:, ::3] = 0
+    return y
+
+
+def _changed_without_gradient(self, y):
+    with torch.no_grad():
+        y.clamp_(-0.5, 0.5)
+        scale = y.view(-1)[5]
+    return y.view(3, -1).view_as(y) * scale
+
+
+def _added_to_a_slice(self, y):
+    whole = y.new_zeros(3, 8, *y.shape[2:])
+    part = whole[:, 2:6]
+    part += y
+    return whole[:, :4]
+
+
+def _by_strides(self, y):
+    return (y * 2).as_strided(y.shape, (1, 3, 12, 2))
+
+
+BODIES = [
+    _viewed_after_a_change,
+    _changed_after_a_view,
+    _changed_through_a_view,
+    _changed_without_gradient,
+    _added_to_a_slice,
+    _by_strides,
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_reader_that_could_tell_gets_the_traced_layout(body, caplog):
+    check(Network(body), torch.randn(3, 2, 8, 8), fullgraph=True)
+    assert "convolutions run in channels-last" in caplog.text
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_the_input_is_copied(dynamic, caplog):
+    traced = check(Network(_block), torch.randn(3, 2, 8, 8), fullgraph=True, dynamic=dynamic)
+    assert "3 convolutions run in channels-last" in caplog.messages
+    assert traced.operators.count("aten.empty_permuted.default") == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_caller_gets_the_traced_layout_from_inductor(device, caplog):
+    model = nn.Sequential(nn.Conv2d(2, 64, 3), nn.BatchNorm2d(64), nn.ReLU(True), nn.Conv2d(64, 4, 1))
+    options = {"force_disable_caches": True}
+    check(model.to(device), torch.randn(3, 2, 8, 8, device=device), "convgrad", options=options)
+    assert "2 convolutions run in channels-last" in caplog.messages
+
+
+def test_the_layout_stays_where_copies_would_cost_more(caplog):
+    check(nn.Conv2d(4, 4, 3), torch.randn(3, 4, 8, 8))
+    check(Network(_block), torch.randn(3, 2, 8, 8), Traced(["layout"]))
+    assert caplog.text.count("the layout stays") == 1
+    assert "channels-last" not in caplog.text
