@@ -291,7 +291,8 @@ static void add_families(const cg_request *request, const cg_engine_info *engine
             add_family(request, engine->id, *family, routes);
 }
 
-/* The routes on which the late steps are sweeps of their own. */
+/* The routes on which the late steps are sweeps of their own. The sums take a second launch, to add their
+ * parts. */
 static void add_late_apart(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
     const cg_problem *problem = &request->problem;
     const cg_late_steps *late = &problem->epilogue.late;
@@ -300,7 +301,7 @@ static void add_late_apart(const cg_request *request, const cg_engine_info *engi
     const double bytes = (double)cg_view_bytes(cg_problem_image(problem));
     const int norm_reads = late->sums == CG_EPILOGUE_GRADIENT_SUMS, reads = cg_late_reads(late) - norm_reads;
     const double changing = reads ? backend->copy_seconds(&queue, (2 + reads) * bytes) : 0,
-                 summing = late->sums ? backend->copy_seconds(&queue, (1 + norm_reads) * bytes) : 0;
+                 summing = late->sums ? 2 * backend->copy_seconds(&queue, (1 + norm_reads) * bytes / 2) : 0;
     cg_request plain = *request;
     plain.problem.epilogue.late = (cg_late_steps){0};
     cg_routes found;

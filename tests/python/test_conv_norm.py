@@ -34,6 +34,16 @@ def test_residual_and_relu_output_are_the_separate_steps(target, dtype, limit):
 
 
 @every_engine
+@pytest.mark.parametrize("last", [False, True])
+def test_the_residual_may_be_part_of_a_concatenation(target, last):
+    x, _, skip, z, w = operands(target.device, last, torch.float32)
+    x, skip, z = (torch.cat([each, each], 2) for each in (x, skip, z))
+    for part in (torch.cat([z, skip], 1)[:, 8:], torch.cat([z, skip], 3)[..., 7:], skip[:1].expand_as(z)):
+        found = cg.conv(x, w, padding=1, residual=part, engine=target.engine)
+        assert_close(found, cg.conv(x, w, padding=1, engine=target.engine) + part)
+
+
+@every_engine
 def test_a_sum_without_terms_still_gets_them(target):
     x, dy, skip, z, w = operands(target.device, False)
     nothing = cg.lazy(dy, samples=[])

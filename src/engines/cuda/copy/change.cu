@@ -1,14 +1,16 @@
 /* The late steps that change a result, for the families that do not apply them. A thread takes a packet of
- * READ elements of TYPE. If that is more than one, all images are dense and alike. */
+ * READ elements of TYPE, along the first of AXES axes. */
 #include "engines/cuda/copy/change_args.h"
 #include "engines/cuda/device/index.cuh"
 #include "engines/cuda/device/late.cuh"
 
 DEVICE int64_t offset_in(const cg_change_args &args, const cg_change_image &image, int64_t number) {
-    int64_t offset = READ > 1 ? number * READ : 0;
+    int64_t offset = 0;
 #pragma unroll
-    for (int axis = 0; READ == 1 && axis < CG_CHANGE_AXES; axis++)
-        offset += take_digit(number, args.lengths[axis]) * image.strides[axis];
+    for (int axis = 0; axis < AXES; axis++) {
+        const int64_t digit = axis + 1 < AXES ? take_digit(number, args.lengths[axis]) : number;
+        offset += digit * (axis == 0 && READ > 1 ? READ : image.strides[axis]);
+    }
     return offset;
 }
 

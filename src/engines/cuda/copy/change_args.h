@@ -11,7 +11,7 @@ typedef struct cg_change_image {
     int64_t strides[CG_CHANGE_AXES];
 } cg_change_image;
 
-/* The fastest axis comes first. */
+/* The fastest axis comes first, and its length is in packets. */
 typedef struct cg_change_args {
     cg_change_image result, residual, relu_output;
     cg_divisor lengths[CG_CHANGE_AXES];
