@@ -108,28 +108,53 @@ CG_PLAIN cg_block_levels cg_levels_of(cg_extremes block, int storage) {
     return levels;
 }
 
-/* Half of the step, inverted, so that no distance overflows. A step too small for that counts as none. */
-CG_PLAIN float cg_levels_per_half(cg_block_levels levels) {
-    const float step = cg_float_of(cg_bits_of(levels.step) & ~CG_SIGN_BIT);
-    return step >= 0x1p-126F ? 2 / step : 0;
+/* Rounding is to levels in fixed point: in a float from 256 on, these low bits are the fraction. */
+enum { CG_FRACTION_BITS = 15, CG_LEVEL_ORIGIN = 256 };
+
+/* The elements of each octet in memory share a draw of cg_noise, from which each derives its own fraction. */
+enum { CG_OCTET = 8 };
+
+CG_PLAIN unsigned cg_fraction_noise(unsigned draw, int place) {
+    const unsigned pair = place < 2 ? draw : cg_scramble(draw + (unsigned)(place / 2) * CG_GOLDEN_BITS);
+    return place % 2 ? pair >> (32 - CG_FRACTION_BITS) : pair & ((1U << CG_FRACTION_BITS) - 1);
 }
 
-CG_PLAIN unsigned cg_encode(float value, cg_block_levels levels, int storage, unsigned noise) {
-    const unsigned step = cg_bits_of(levels.step),
-                   highest = cg_highest_level(storage, (step & CG_SIGN_BIT) != 0);
-    if ((cg_bits_of(value) & CG_INFINITY_BITS) == CG_INFINITY_BITS)
-        return highest + (cg_bits_of(value) == (CG_INFINITY_BITS | step << 31) ? 1 : 2);
-    const float level = (value / 2 - levels.least / 2) * cg_levels_per_half(levels);
-    const unsigned below = (unsigned)(int)level,
-                   code = below + (cg_uniform(noise) < level - (float)(int)below);
+/* Takes a value to its level. It works on halves, so that no distance overflows. */
+typedef struct cg_level_map {
+    float half_least, levels_per_half;
+} cg_level_map;
+
+/* A step too small to invert counts as none. */
+CG_PLAIN cg_level_map cg_level_map_of(cg_block_levels levels) {
+    const float step = cg_float_of(cg_bits_of(levels.step) & ~CG_SIGN_BIT);
+    const cg_level_map map = {levels.least / 2, step >= 0x1p-126F ? 2 / step : 0};
+    return map;
+}
+
+CG_PLAIN unsigned cg_encode_finite(float value, cg_level_map map, unsigned highest, unsigned noise) {
+    const float level = fmaf(value / 2 - map.half_least, map.levels_per_half, CG_LEVEL_ORIGIN);
+    const unsigned code = (cg_bits_of(level) - cg_bits_of(CG_LEVEL_ORIGIN) + noise) >> CG_FRACTION_BITS;
     return code < highest ? code : highest;
+}
+
+CG_PLAIN bool cg_has_others(cg_block_levels levels) { return (cg_bits_of(levels.step) & CG_SIGN_BIT) != 0; }
+
+CG_PLAIN unsigned cg_encode(float value, cg_block_levels levels, int storage, unsigned noise) {
+    const unsigned highest = cg_highest_level(storage, cg_has_others(levels));
+    if ((cg_bits_of(value) & CG_INFINITY_BITS) == CG_INFINITY_BITS)
+        return highest + (cg_bits_of(value) == (CG_INFINITY_BITS | cg_bits_of(levels.step) << 31) ? 1 : 2);
+    return cg_encode_finite(value, cg_level_map_of(levels), highest, noise);
+}
+
+CG_PLAIN float cg_decode_finite(unsigned code, cg_block_levels levels) {
+    return fmaf((float)(int)code, fabsf(levels.step), levels.least);
 }
 
 CG_PLAIN float cg_decode_level(unsigned code, cg_block_levels levels, int storage) {
     const unsigned step = cg_bits_of(levels.step), highest = cg_highest_level(storage, true);
-    if ((step & CG_SIGN_BIT) && code > highest)
+    if (cg_has_others(levels) && code > highest)
         return cg_float_of(code == highest + 1 ? CG_INFINITY_BITS | step << 31 : CG_NAN_BITS);
-    return fmaf((float)(int)code, cg_float_of(step & ~CG_SIGN_BIT), levels.least);
+    return cg_decode_finite(code, levels);
 }
 
 CG_PLAIN float cg_decode_byte(unsigned code, int storage) {

@@ -96,6 +96,33 @@ static void test_channels(cg_dtype dtype, int64_t rows, int64_t channels, int64_
         array_destroy(all[i]);
 }
 
+/* Several bands, of which the second has a NaN and the last is higher. */
+static void test_same_as_the_host(cg_dtype dtype, cg_storage storage, int64_t rows, int64_t channels) {
+    array source = array_create(dtype, 2, (int64_t[]){rows, channels});
+    for (int64_t i = 0; i < source.count; i++)
+        source.values[i] = (double)random_between(&generator, -999, 999) / (double)(1 + i % channels);
+    source.values[BLOCK * channels] = NAN;
+    source = placed(source, 0);
+    cg_tensor packed = source.tensor;
+    array held = pack(&packed, source.count, storage, 7), result = like(&source), expected = like(&source);
+    CHECK(cg_unpack(&held.tensor, storage, &result.tensor, NULL) == CG_OK && array_fetch(&result));
+
+    cg_tensor on_host[] = {source.tensor, held.tensor};
+    const buffer *const images[] = {&source.storage, &held.storage};
+    for (size_t i = 0; i < COUNT_OF(on_host); i++) {
+        on_host[i].device = (cg_device){CG_DEVICE_CPU};
+        on_host[i].data = images[i]->image + images[i]->start;
+    }
+    CHECK_OK(cg_pack(&on_host[0], storage, 7, NULL, &on_host[1], NULL));
+    CHECK(buffer_is_intact(&held.storage, 0, held.storage.bytes));
+    unpack(&packed, storage, &expected);
+    for (int64_t i = 0; i < source.count; i++)
+        CHECK(are_same(result.values[i], expected.values[i]));
+    array *const all[] = {&source, &held, &result, &expected};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        array_destroy(all[i]);
+}
+
 static void test_mask(cg_dtype dtype, int64_t count, int64_t layout) {
     static const double outputs[] = {0, 1, 6, NAN, 0.5, -2, 7};
     array output = array_create(dtype, 1, &count), gradient = array_create(dtype, 1, &count);
@@ -172,6 +199,9 @@ int main(int argc, char **argv) {
     test_channels(CG_BFLOAT16, 191, 24, 0);
     test_channels(CG_BFLOAT16, 64, 12, 0);
     test_channels(CG_FLOAT64, 130, 19, LAYOUT_OFFSET);
+    test_same_as_the_host(CG_BFLOAT16, CG_PACKED_4, 7 * BLOCK + 11, 24);
+    test_same_as_the_host(CG_FLOAT32, CG_PACKED_8, 4L * BLOCK, 40);
+    test_same_as_the_host(CG_BFLOAT16, CG_PACKED_4, 13 * BLOCK + 3, 1);
     test_mask(CG_FLOAT16, 2101, 0);
     test_mask(CG_FLOAT64, 19, LAYOUT_OFFSET);
     test_refusals();

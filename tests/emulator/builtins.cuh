@@ -161,6 +161,8 @@ static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selecto
 static inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+static inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
+static inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 static inline float fabsf(float value) { return __builtin_fabsf(value); }
 static inline float fabs(float value) { return __builtin_fabsf(value); }
 static inline float floor(float value) { return __builtin_floorf(value); }

@@ -124,6 +124,28 @@ static void compile_together(const char *kernel, int count, const char *layer) {
     call_destroy(c);
 }
 
+/* An input's gradient with all the late steps. A family that applies none leaves them to sweeps. */
+static void compile_late(const char *kernel) {
+    call *c = call_from("pass=input type=bf16 n=32 c=128 k=64 size=28x28 taps=1 layout=last");
+    CHECK_OK(cg_override("kernel", kernel));
+    c->conv.result.data = NULL;
+    c->conv.residual = c->conv.relu_output = c->conv.result;
+    cg_norm norm = CG_NORM_INIT;
+    norm.pass = CG_NORM_BACKWARD;
+    norm.training = true;
+    norm.input = norm.grad_output = norm.result = c->conv.result;
+    norm.mean = cg_dense_tensor(NULL, CG_FLOAT32, 1, (int64_t[]){128});
+    norm.mean.device = device_in_use();
+    norm.invstd = norm.mean;
+    cg_plan *plan = NULL;
+    cg_norm_plan whole;
+    CHECK_OK(cg_conv_norm_prepare(1, (const cg_conv *[]){&c->conv}, &norm, NULL, &plan, &whole));
+    CHECK(!strstr(cg_plan_kernel(plan), "the norm's sums") == (strcmp(kernel, "gemm") != 0));
+    CHECK_OK(cg_override("kernel", NULL));
+    cg_plan_destroy(plan);
+    call_destroy(c);
+}
+
 /* No plan of this engine holds the copy between layouts. It is compiled, and the emulator refuses its launch.
  */
 static void compile_transpose(void) {
@@ -167,13 +189,16 @@ static void compile_nonlinear(void) {
 
 /* The emulator refuses the launches, once they have compiled. */
 static void compile_packing(void) {
-    enum { CHANNELS = 8, COUNT = 64 * CHANNELS };
+    enum { COUNT = 64 * 8 };
     static _Alignas(16) char memory[COUNT * 2], room[COUNT];
-    cg_tensor values = cg_dense_tensor(memory, CG_BFLOAT16, 2, (int64_t[]){COUNT / CHANNELS, CHANNELS}),
-              codes = cg_dense_tensor(room, CG_BOOL, 1, (int64_t[]){cg_packed_bytes(CG_PACKED_4, COUNT)});
-    values.device = codes.device = device_in_use();
-    CHECK(cg_pack(&values, CG_PACKED_4, 0, NULL, &codes, NULL) != CG_OK &&
-          strstr(cg_last_error(), "launching"));
+    cg_tensor values,
+        codes = cg_dense_tensor(room, CG_BOOL, 1, (int64_t[]){cg_packed_bytes(CG_PACKED_4, COUNT)});
+    for (int64_t channels = 4; channels <= 8; channels *= 2) {
+        values = cg_dense_tensor(memory, CG_BFLOAT16, 2, (int64_t[]){COUNT / channels, channels});
+        values.device = codes.device = device_in_use();
+        CHECK(cg_pack(&values, CG_PACKED_4, 0, NULL, &codes, NULL) != CG_OK &&
+              strstr(cg_last_error(), "launching"));
+    }
     CHECK(cg_unpack(&codes, CG_PACKED_4, &values, NULL) != CG_OK && strstr(cg_last_error(), "launching"));
     cg_tensor packed = values;
     packed.data = room;
@@ -192,8 +217,11 @@ int main(void) {
     compile_norm();
     compile_group_norm();
     compile_together(NULL, 3, "pass=weight type=bf16 n=8 c=32 k=32 groups=32 size=28x28 taps=3 pad=1");
-    if (arch == HOPPER)
+    if (arch == HOPPER) {
         compile_together("gemm", 2, "pass=weight type=bf16 n=32 c=64 k=128 size=56x56 taps=1 layout=last");
+        compile_late("gemm");
+    }
+    compile_late("cudnn");
     compile_transpose();
     compile_recompute();
     compile_packing();

@@ -43,6 +43,13 @@ def test_the_mean_over_fresh_noise_is_the_tensor(dtype, device):
     assert abs((mean - x).mean()) < 0.002
 
 
+def test_neighbours_are_rounded_independently(device):
+    x = torch.full((16384, 64), 1.5, device=device)
+    x[:, 0], x[:, 1] = 0, 3
+    ups = cg.pack(x.flatten(), 2, seed=0).materialize().view_as(x)[:, 8:24]
+    assert_close(ups.T.corrcoef(), torch.eye(16, device=device), rtol=0, atol=0.035)
+
+
 @pytest.mark.parametrize(
     "shape", [(2, 16, 8, 8), (3, 6, 9, 11), (1, 35, 8, 9), (2, 12, 9, 7), (130, 8, 1, 1)], ids=str
 )

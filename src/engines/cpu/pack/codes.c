@@ -60,11 +60,15 @@ static void pack_slot(const cg_packing *job, int64_t first, const double *values
     const cg_noise_key key = cg_packing_key(job);
     const int bits = cg_code_bits(job->storage);
     unsigned char codes[CG_BLOCK_ELEMENTS] = {0};
-    for (int i = 0; i < count; i++)
+    unsigned draw = 0;
+    for (int i = 0; i < count; i++) {
+        if (i % CG_OCTET == 0)
+            draw = cg_noise(key, (uint64_t)(first + i) / CG_OCTET);
         codes[i * bits / CG_BYTE_BITS] |=
             cg_encode((float)values[i], table[cg_block_of(job->blocking, first + i)], job->storage,
-                      cg_noise(key, (uint64_t)(first + i)))
+                      cg_fraction_noise(draw, i % CG_OCTET))
             << i * bits % CG_BYTE_BITS;
+    }
     memcpy(job->codes + slot * bytes, codes, (size_t)bytes);
 }
 

@@ -5,30 +5,30 @@
 #include "engines/cuda/jit/kernel.h"
 #include "tensor/packing.h"
 
-enum { THREADS = 256, MOST_COLUMNS = 4 };
+enum { THREADS = 256 };
 
-static const char SOURCE[] = "engines/cuda/copy/pack.cu";
-
-cg_status cg_cuda_pack(const cg_queue *queue, const cg_packing *job) {
+static cg_status launch(const cg_queue *queue, const cg_packing *job, const char *source, const char *name,
+                        int64_t threads) {
     const cg_gpu *gpu = cg_gpu_get(queue->device.index);
-    const cg_kernel *kernel = NULL;
     cg_defines defines = {0};
     cg_define(&defines, "OPERATION", job->operation);
     cg_define(&defines, "TYPE", job->type);
     cg_define(&defines, "STORAGE", job->storage);
     cg_define(&defines, "THREADS", THREADS);
-    const cg_blocking *blocking = &job->blocking;
-    const int64_t columns = job->operation != CG_PACK || blocking->columns == 1     ? 0
-                            : job->aligned && blocking->columns % MOST_COLUMNS == 0 ? MOST_COLUMNS
-                                                                                    : 1;
-    cg_define(&defines, "COLUMNS", columns);
-    if (columns) {
-        CG_TRY(cg_kernel_get(gpu, SOURCE, "find_levels", &defines, &kernel));
-        const int64_t blocks = cg_ceil_div(blocking->bands * blocking->columns, THREADS * columns);
-        CG_TRY(
-            cg_kernel_launch(kernel, (cg_launch){cg_looping_grid(gpu, blocks), THREADS}, job, queue->stream));
-    }
-    CG_TRY(cg_kernel_get(gpu, SOURCE, "pack_codes", &defines, &kernel));
-    const int64_t blocks = cg_ceil_div(job->count, (int64_t)THREADS * CG_BYTE_BITS);
-    return cg_kernel_launch(kernel, (cg_launch){cg_looping_grid(gpu, blocks), THREADS}, job, queue->stream);
+    cg_define(&defines, "COLUMNS", job->operation == CG_PACK && job->blocking.columns > 1);
+    const cg_kernel *kernel = NULL;
+    CG_TRY(cg_kernel_get(gpu, source, name, &defines, &kernel));
+    const cg_launch grid = {cg_looping_grid(gpu, cg_ceil_div(threads, THREADS)), THREADS};
+    return cg_kernel_launch(kernel, grid, job, queue->stream);
+}
+
+cg_status cg_cuda_pack(const cg_queue *queue, const cg_packing *job) {
+    static const char general[] = "engines/cuda/copy/pack.cu";
+    const int64_t columns = job->blocking.columns, blocks = job->blocking.bands * columns;
+    const bool has_columns = (job->operation == CG_PACK || job->operation == CG_UNPACK) && columns > 1;
+    if (has_columns && columns % CG_OCTET == 0 && job->aligned && job->type != CG_FLOAT64)
+        return launch(queue, job, "engines/cuda/copy/pack_bands.cu", "pack_bands", blocks);
+    if (has_columns && job->operation == CG_PACK)
+        CG_TRY(launch(queue, job, general, "find_levels", blocks));
+    return launch(queue, job, general, "pack_codes", cg_ceil_div(job->count, CG_OCTET));
 }

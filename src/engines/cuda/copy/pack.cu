@@ -1,13 +1,13 @@
-/* A cg_packing. A thread takes eight elements, so it owns whole bytes of codes, and where there is one
- * column, eight neighbouring threads take one packed block.
+/* Any cg_packing. A thread takes an octet, and where there is one column, eight neighbouring threads take one
+ * packed block.
  *
- * Constants: the OPERATION, the values' TYPE, the STORAGE, a block's THREADS, and the COLUMNS that a thread
- * of find_levels takes, which is 0 if that does not run. */
-#include "engines/cuda/device/decode.cuh"
+ * Constants: the OPERATION, the values' TYPE, the STORAGE, a block's THREADS, and whether find_levels runs
+ * for several COLUMNS. */
+#include "engines/cuda/copy/octet.cuh"
 
 typedef sum_t<TYPE> sum;
 
-constexpr int OWN = CG_BYTE_BITS, TEAM = CG_BLOCK_ELEMENTS / OWN;
+constexpr int OWN = CG_OCTET, TEAM = CG_BLOCK_ELEMENTS / OWN;
 
 DEVICE cg_block_levels levels_of_team(int count, const sum (&values)[OWN]) {
     cg_extremes block = cg_no_extremes();
@@ -22,7 +22,35 @@ DEVICE cg_block_levels levels_of_team(int count, const sum (&values)[OWN]) {
     return cg_levels_of(block, STORAGE);
 }
 
-DEVICE void pack_own(const cg_packing &job, int64_t first, int count, const sum (&values)[OWN]) {
+/* Of one column. Returns false, having done nothing, unless the warp has whole blocks of finite values. */
+DEVICE bool pack_finite(const cg_packing &job, cg_noise_key key, int64_t first, int count,
+                        const sum (&values)[OWN]) {
+    finite_range block = {(float)values[0], (float)values[0]};
+    float witness = count < OWN;
+#pragma unroll
+    for (const sum value : values) {
+        block.add({(float)value, (float)value});
+        watch(witness, (float)value);
+    }
+    if (__any_sync(ALL_LANES, witness != 0))
+        return false;
+#pragma unroll
+    for (int distance = 1; distance < TEAM; distance *= 2)
+        block.add(block.of_lane_across(distance));
+    const cg_block_levels levels = cg_levels_of({block.least, block.most}, STORAGE);
+    if (threadIdx.x % TEAM == 0)
+        cg_packing_table(&job)[(uint64_t)first / CG_BLOCK_ELEMENTS] = levels;
+    const cg_level_map map = cg_level_map_of(levels);
+    encode_octet(job, key, (uint64_t)first / OWN, [&](int k, unsigned noise) {
+        return cg_encode_finite((float)values[k], map, cg_highest_level(STORAGE, false), noise);
+    });
+    return true;
+}
+
+DEVICE void pack_own(const cg_packing &job, cg_noise_key key, int64_t first, int count,
+                     const sum (&values)[OWN]) {
+    if (!COLUMNS && pack_finite(job, key, first, count, values))
+        return;
     cg_block_levels levels[OWN] = {}, *table = cg_packing_table(&job);
     if (!COLUMNS)
         levels[0] = levels_of_team(count, values);
@@ -33,21 +61,9 @@ DEVICE void pack_own(const cg_packing &job, int64_t first, int count, const sum 
         table[slot] = levels[0];
     if (COLUMNS)
         load_levels(table, job.blocking, first, levels);
-    const cg_noise_key key = cg_packing_key(&job);
-    const int bits = cg_code_bits(STORAGE);
-    uint64_t codes = 0;
-#pragma unroll
-    for (int k = 0; k < OWN; k++)
-        codes |= (uint64_t)(k < count ? cg_encode((float)values[k], levels[COLUMNS ? k : 0], STORAGE,
-                                                  cg_noise(key, first + k))
-                                      : 0)
-                 << k * bits;
-    if (bits == 8)
-        ((uint64_t *)job.codes)[first / OWN] = codes;
-    else if (bits == 4)
-        ((uint32_t *)job.codes)[first / OWN] = (uint32_t)codes;
-    else
-        ((uint16_t *)job.codes)[first / OWN] = (uint16_t)codes;
+    encode_octet(job, key, first / OWN, [&](int k, unsigned noise) {
+        return k < count ? cg_encode((float)values[k], levels[COLUMNS ? k : 0], STORAGE, noise) : 0;
+    });
 }
 
 DEVICE void save_own(const cg_packing &job, int64_t first, int count, const sum (&values)[OWN]) {
@@ -84,6 +100,7 @@ DEVICE void unpack_own(const cg_packing &job, int64_t first, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_constant__ cg_packing job) {
+    const cg_noise_key key = cg_packing_key(&job);
     for (int64_t start = (int64_t)blockIdx.x * THREADS * OWN; start < job.count;
          start += (int64_t)gridDim.x * THREADS * OWN) {
         const int64_t first = start + (int64_t)threadIdx.x * OWN;
@@ -105,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
                 values[k] = k < count ? load<TYPE>(job.values, first + k) : 0;
         }
         if (OPERATION == CG_PACK)
-            pack_own(job, first, count, values);
+            pack_own(job, key, first, count, values);
         else if (OPERATION == CG_SAVE_MASK && count > 0)
             save_own(job, first, count, values);
         else if (count > 0)
@@ -114,28 +131,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
 }
 
 #if COLUMNS
-/* It runs before pack_codes. A thread walks down its columns of one band. */
+/* It runs before pack_codes. A thread takes a block. */
 extern "C" __global__ void __launch_bounds__(THREADS) find_levels(const __grid_constant__ cg_packing job) {
     const int64_t columns = job.blocking.columns;
-    for (int64_t item = ((int64_t)blockIdx.x * THREADS + threadIdx.x) * COLUMNS;
-         item < job.blocking.bands * columns; item += (int64_t)gridDim.x * THREADS * COLUMNS) {
-        const int64_t band = item / columns, top = band * CG_BLOCK_ELEMENTS, column = item - band * columns;
-        const int rows = cg_band_rows(&job, band);
-        cg_extremes blocks[COLUMNS];
-#pragma unroll
-        for (cg_extremes &each : blocks)
-            each = cg_no_extremes();
-#pragma unroll 8
-        for (int row = 0; row < rows; row++) {
-            const auto own = fetched<TYPE, COLUMNS>::from(job.values, (top + row) * columns + column);
-#pragma unroll
-            for (int k = 0; k < COLUMNS; k++)
-                blocks[k] = cg_extremes_merge(blocks[k], cg_extremes_of((float)own[k]));
-        }
-#pragma unroll
-        for (int k = 0; k < COLUMNS; k++)
-            cg_packing_table(&job)[cg_block_at(job.blocking, top, column + k)] =
-                cg_levels_of(blocks[k], STORAGE);
+    for (int64_t item = (int64_t)blockIdx.x * THREADS + threadIdx.x; item < job.blocking.bands * columns;
+         item += (int64_t)gridDim.x * THREADS) {
+        const int64_t band = item / columns, column = item - band * columns;
+        cg_packing_table(&job)[cg_block_at(job.blocking, band * CG_BLOCK_ELEMENTS, column)] =
+            cg_levels_of(extremes_of_column(job, band, column), STORAGE);
     }
 }
 #endif
