@@ -107,7 +107,7 @@ def random_chain(rng, converted):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
     forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]
@@ -260,6 +260,21 @@ def _shared_convolution(self, x):
 def test_what_cannot_be_fused_is_right_and_logged(body, remark, caplog):
     check(Block(body, bias=True), image())
     assert remark in caplog.text
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 3), ceil_mode=True, dilation=2)], ids=str
+)
+def test_a_pool_lets_go_of_the_norms_output(pool, device):
+    model, x = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(True), pool).to(device), image(device)
+    check(model, x)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(each.shape) or each, lambda each: each
+    ):
+        torch.compile(model, backend=Traced())(x.double().requires_grad_())
+    assert saved.count(x.shape) == 1
 
 
 def test_a_view_gets_the_layout_that_was_traced():

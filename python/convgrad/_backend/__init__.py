@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, layouts, norms, steps, stores
+from convgrad._backend import convolutions, graph, layouts, norms, pools, steps, stores
 from convgrad._torch import private
 
 FUSIONS = (
@@ -22,6 +22,7 @@ FUSIONS = (
     "counter",
     "padding",
     "rounding",
+    "pool",
     "layout",
     "statistics",
     "gradient_sums",
@@ -54,6 +55,8 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     layouts.drop_idle_copies(module.graph)
     convolutions.replace(module.graph, allowed)
     norms.replace(module.graph, allowed)
+    if "pool" in allowed:
+        pools.replace(module.graph)
     layouts.settle(module.graph, "layout" in allowed)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)

@@ -48,7 +48,7 @@ _INDIFFERENT = {
 
 
 def _is_step(node: Node) -> bool:
-    return node.target in (steps.convolution, steps.norm)
+    return node.target in (steps.convolution, steps.norm, steps.max_pool)
 
 
 def _is_indifferent(reader: Node) -> bool:

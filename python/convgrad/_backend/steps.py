@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgrad._torch import conv, norm_calls, norm_saving, private
+from convgrad._torch import conv, keepers, norm_calls, norm_saving, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
 from convgrad._torch.norm_formulas import Vector, sum_dtype
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
-__all__ = ["convolution", "in_order", "norm", "round_all"]
+__all__ = ["convolution", "in_order", "max_pool", "norm", "round_all"]
 
 
 class _Rounded(conv.Forward):
@@ -120,6 +120,10 @@ def norm(
     if input_bias is not None and training and running_mean is not None and input.numel() > 0:
         running_mean.detach().add_(momentum * input_bias.detach())
     return output.to(dtype)
+
+
+def max_pool(input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
+    return keepers.pool_keeping_places(2, input, window, ceil_mode)
 
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:

@@ -123,7 +123,14 @@ def max_pool(
     if return_indices or widens or not _would_keep(input) or input.ndim not in (spatial + 1, spatial + 2):
         theirs: Any = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)[spatial - 1]
         return theirs(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    sizes = [_each_axis(each, spatial) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+    return pool_keeping_places(
+        spatial, input, (kernel_size, stride or kernel_size, padding, dilation), ceil_mode
+    )
+
+
+def pool_keeping_places(spatial: int, input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
+    """`window` is the kernel's size, the stride, the padding and the dilation."""
+    sizes = [_each_axis(each, spatial) for each in window]
     if spatial > 1:
         return _MaxPool.apply(input, (*sizes, ceil_mode))
     sizes = [[first, *rest] for first, rest in zip((1, 1, 0, 1), sizes, strict=True)]
