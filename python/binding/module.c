@@ -10,7 +10,8 @@
     (BIT(TRANSPOSED) | BIT(OUTPUT_PADDING) | BIT(OUT) | BIT(ACCUMULATE) | BIT(DTYPE) |                       \
      BIT(WORKSPACE_LIMIT) | BIT(ALLOW_TF32) | BIT(ALLOW_WINOGRAD) | BIT(DETERMINISTIC) | BIT(BENCHMARK) |    \
      BIT(ENGINE))
-#define IMAGE_OPTIONS (OPTIONS | BIT(RESIDUAL) | BIT(RELU_OUTPUT) | BIT(NORM))
+#define LATE_STEPS (BIT(RESIDUAL) | BIT(RELU_OUTPUT) | BIT(NORM))
+#define IMAGE_OPTIONS (OPTIONS | LATE_STEPS)
 #define PARAMETER_OPTIONS (OPTIONS | BIT(PER_SAMPLE) | BIT(COMPACT))
 
 /* Three tensors or sizes, then the geometry. */
@@ -53,7 +54,7 @@ static const cg_py_signature signatures[SIGNATURES] = {
                        {CG_GRAD_INPUT, CG_GRAD_WEIGHT, CG_GRAD_BIAS},
                        .required = 3,
                        POSITIONAL(INPUT, WEIGHT, GRAD_OUTPUT),
-                       .keywords = PARAMETER_OPTIONS | IMAGE_OPTIONS | BIT(MASK)},
+                       .keywords = PARAMETER_OPTIONS | LATE_STEPS | BIT(MASK)},
 };
 
 #define DEFINE_CALL(function, signature)                                                                     \

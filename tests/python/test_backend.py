@@ -277,6 +277,32 @@ def test_a_pool_lets_go_of_the_norms_output(pool, device):
     assert saved.count(x.shape) == 1
 
 
+def test_a_loss_may_be_part_of_the_graph():
+    check(Block(lambda self, x: (self.norm(self.conv(x)) * x).sum() + self.other(x).mean()), image())
+
+
+def test_an_exported_converted_model_is_compiled():
+    model = convgrad.nn.convert(
+        nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4), nn.BatchNorm2d(4).eval())
+    )
+    x = image().contiguous(memory_format=torch.channels_last)
+    program = torch.export.export(model, (x,)).module()
+    torch.testing.assert_close(
+        step(model, torch.compile(program, backend=Traced()), x), step(model, model, x)
+    )
+
+
+def _reads_statistics_first(self, x):
+    y = self.conv(x)
+    old = (self.norm.running_mean * 1.5 + self.norm.num_batches_tracked)[:, None, None]
+    return self.norm(y) + old
+
+
+@pytest.mark.parametrize("backend", ["inductor", "convgrad"])
+def test_inductor_reads_running_statistics_before_they_move(backend):
+    check(Block(_reads_statistics_first), image(), backend=backend, converted=backend == "inductor", steps=2)
+
+
 def test_a_view_gets_the_layout_that_was_traced():
     model = Block(lambda self, x: self.norm(x).relu().view(3, -1), nn.InstanceNorm2d(4))
     check(model, image().to(memory_format=torch.channels_last))

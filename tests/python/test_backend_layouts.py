@@ -37,10 +37,13 @@ class Network(nn.Module):
 
 def check(model, x, backend=None, **keywords):
     ours, backend = copy.deepcopy(model), backend or Traced()
-    found = step(ours, torch.compile(ours, backend=backend, **keywords), x)
+    compiled = torch.compile(ours, backend=backend, **keywords)
+    found = step(ours, compiled, x)
     expected = step(model, model, x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     assert found[0].stride() == expected[0].stride()
+    x = x.clone().requires_grad_()
+    assert torch.autograd.grad(compiled(x).sum(), x)[0].is_contiguous()
     assert all(each.grad is None or each.grad.is_contiguous() for each in ours.parameters())
     return backend
 
@@ -86,7 +89,33 @@ def _by_strides(self, y):
     return (y * 2).as_strided(y.shape, (1, 3, 12, 2))
 
 
+def _changed_by_a_truthy_flag(self, y):
+    F.hardtanh(y.view(3, -1), -0.1, 0.1, 1)
+    return y
+
+
+def _pooled_as_a_volume(self, y):
+    return F.max_pool3d(y, (1, 2, 1), 1)
+
+
+class _Flipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return y * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.view(3, -1).flip(1).view_as(grad)
+
+
+def _gradient_is_viewed(self, y):
+    return self.conv(y) + _Flipped.apply(y)
+
+
 BODIES = [
+    _changed_by_a_truthy_flag,
+    _pooled_as_a_volume,
+    _gradient_is_viewed,
     _viewed_after_a_change,
     _changed_after_a_view,
     _changed_through_a_view,

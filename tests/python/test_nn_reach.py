@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval, parametrize, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -522,6 +522,11 @@ PATCHED = {
     "batch norm function": (lambda: nn.BatchNorm1d(4), F, "batch_norm"),
     "group norm forward": (lambda: nn.GroupNorm(2, 4), nn.GroupNorm, "forward"),
     "group norm function": (lambda: nn.GroupNorm(2, 4), F, "group_norm"),
+    "instance norm method": (
+        lambda: nn.InstanceNorm1d(4),
+        nn.modules.instancenorm._InstanceNorm,
+        "_apply_instance_norm",
+    ),
     "instance norm function": (lambda: nn.InstanceNorm1d(4), F, "instance_norm"),
 }
 
@@ -553,6 +558,26 @@ def test_a_norms_activation_is_not_lost_with_the_module():
     model[1] = nn.Sequential(model[1])
     model[1][0].activation = None
     model[1][0] = nn.Identity()
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(4), lambda: nn.Conv1d(4, 4, 1)])
+def test_a_patch_that_takes_more_arguments_gets_them_or_is_refused(make, monkeypatch):
+    earlier, x = convert(make()), torch.randn(2, 4, 9)
+    monkeypatch.setattr(type(make()), "forward", lambda _, x, mask=None: x * mask)
+    assert_close(convert(make())(x, x.cos()), x * x.cos())
+    with pytest.raises(TypeError, match=r"revert the layer|positional arguments"):
+        earlier(x, x.cos())
+
+
+@pytest.mark.parametrize(
+    ("fold", "layer"), [(fuse_conv_bn_eval, nn.Conv1d(4, 4, 1)), (fuse_linear_bn_eval, nn.Linear(4, 4))]
+)
+def test_folding_refuses_to_lose_an_activation(fold, layer):
+    norm, x = copy.deepcopy(convgrad.nn.BatchNorm1d(4, activation="relu").eval()), torch.randn(2, 4, 4)
+    with pytest.raises(ValueError, match="would lose its activation"):
+        fold(layer.eval(), norm)
+    norm.activation = None
+    assert_close(fold(layer, norm)(x), norm(layer(x)))
 
 
 def test_a_subclass_takes_an_activation_later():

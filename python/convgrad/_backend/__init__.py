@@ -51,6 +51,7 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
         return
     for body in graph.checkpointed(module):
         rewrite(body, allowed)
+    graph.spell_out_defaults(module.graph)
     graph.forget_reshaped(module.graph)
     layouts.drop_idle_copies(module.graph)
     convolutions.replace(module.graph, allowed)

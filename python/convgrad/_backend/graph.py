@@ -1,6 +1,7 @@
 """What can be told of a graph that Dynamo captured. It still has in-place operations, views and changes of
 mode, so a value may be read later only where nothing in between can have changed it."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -100,6 +101,12 @@ def is_in_place(node: Node) -> bool:
     return isinstance(example(node), Tensor) and example(node) is example(first_argument(node))
 
 
+def _is_told_in_place(node: Node) -> bool:
+    """The functions that take `inplace` are written in Python."""
+    given = inspect.isfunction(node.target) and bind(node, inspect.signature(node.target).bind)
+    return bool(given and given.arguments.get("inplace")) and is_in_place(node)
+
+
 def _written(node: Node) -> Iterable[Any]:
     """The arguments that it may change, but for a norm's running statistics."""
     name = name_of(node)
@@ -107,8 +114,7 @@ def _written(node: Node) -> Iterable[Any]:
         return ()
     if not name or "out" in node.kwargs or name.startswith("_"):
         return node.all_input_nodes
-    switched = node.kwargs.get("inplace") or any(each is True for each in node.args[1:])
-    writes = name.endswith("_") or name in _ASSIGNMENTS or (switched and is_in_place(node))
+    writes = name.endswith("_") or name in _ASSIGNMENTS or _is_told_in_place(node)
     return private.flatten(first_argument(node)) if writes else ()
 
 
@@ -170,6 +176,13 @@ def substitute(chain: list[Node], place: Node, step: Callable[..., Any], argumen
     for each in reversed(chain):
         place.graph.erase_node(each)
     return node
+
+
+def spell_out_defaults(graph: Graph) -> None:
+    """An exported program leaves out the last arguments of convgrad's operators."""
+    for node in graph.nodes:
+        if name_of(node).startswith("convgrad.") and hasattr(node.target, "overloadpacket"):
+            node.args, node.kwargs = tuple(private.arguments_of(node).values()), {}
 
 
 def forget_reshaped(graph: Graph) -> None:

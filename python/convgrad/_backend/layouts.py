@@ -39,12 +39,8 @@ _INDIFFERENT = {
     *("div", "neg", "clamp", "float", "to", "mean", "sum", "cat", "concat", "pad", "interpolate"),
     *("relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish"),
     *("sigmoid", "hardsigmoid", "tanh", "dropout"),
-    *(
-        f"{name}{rank}d"
-        for name in ("dropout", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
-        for rank in (1, 2, 3)
-    ),
 }
+_SPATIAL = ("dropout", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
 
 
 def _is_step(node: Node) -> bool:
@@ -56,8 +52,10 @@ def _is_indifferent(reader: Node) -> bool:
     name = name_of(reader).removesuffix("_")
     if _is_step(reader) or name in ("size", "dim", "numel"):
         return True
-    is_plain = name in _INDIFFERENT and reader.kwargs.keys().isdisjoint(("out", "memory_format"))
-    return is_plain and is_served(reader) and (is_fresh(reader) or is_in_place(reader))
+    if not is_served(reader) or not reader.kwargs.keys().isdisjoint(("out", "memory_format")):
+        return False
+    is_known = name in _INDIFFERENT or name.removesuffix(f"{example(reader).ndim - 2}d") in _SPATIAL
+    return is_known and (is_fresh(reader) or is_in_place(reader))
 
 
 def _aliases(value: Node) -> list[Node]:
@@ -138,11 +136,24 @@ def drop_idle_copies(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _restore_gradients(graph: Graph, free: set[Node]) -> None:
+    """A hook or a custom backward pass may rely on the layout of a gradient that leaves the free values."""
+    for reader in sorted(free):
+        weight = reader.kwargs.get("weight")
+        for value in [each for each in reader.all_input_nodes if each not in free and each is not weight]:
+            tensor = example(value)
+            if is_served(value) and tensor.ndim > 3 and tensor.requires_grad and not is_channels_last(tensor):
+                with graph.inserting_before(reader):
+                    view = graph.call_function(steps.with_contiguous_gradient, (value,))
+                view.meta = dict(value.meta)
+                reader.replace_input_with(value, view)
+
+
 def settle(graph: Graph, may_change: bool) -> None:
     sources = set(graph.find_nodes(op="call_function", target=steps.norm))
-    if may_change:
-        sources.update(_make_channels_last(graph, sources))
-    for aliases, place, readers in _plan(graph, sources)[1]:
+    changed = _make_channels_last(graph, sources) if may_change else []
+    free, copies = _plan(graph, sources.union(changed))
+    for aliases, place, readers in copies:
         value = aliases[0]
         strides = [private.traced_value(each) for each in example(value).stride()]
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -152,3 +163,5 @@ def settle(graph: Graph, may_change: bool) -> None:
         for reader in readers:
             for each in aliases:
                 reader.replace_input_with(each, copy)
+    if changed:
+        _restore_gradients(graph, free.union(changed, (each.aliases[0] for each in copies)))

@@ -16,7 +16,7 @@ from convgrad._torch.norm_formulas import Vector, sum_dtype
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
-__all__ = ["convolution", "in_order", "max_pool", "norm", "round_all"]
+__all__ = ["convolution", "in_order", "max_pool", "norm", "round_all", "with_contiguous_gradient"]
 
 
 class _Rounded(conv.Forward):
@@ -128,6 +128,20 @@ def max_pool(input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:
     """With its axes in this order in memory, the slowest first."""
-    if tensor.permute(*order).is_contiguous():
+    if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0].contiguous()
+
+
+def with_contiguous_gradient(tensor: Tensor) -> Any:
+    return _ContiguousGradient.apply(tensor)

@@ -69,7 +69,7 @@ def _results(node: Node) -> list[tuple[Any, Node]]:
 
 def _join_forward(node: Node) -> None:
     is_wrapped = node.target is not norm.Training.operator
-    given = dict(node.kwargs) if is_wrapped else private.arguments_of(node)
+    given: dict[str, Any] = dict(node.kwargs) if is_wrapped else private.arguments_of(node)
     image = given.pop("input")
     if not _is_call(image, conv.Forward.operator) or not _can_join([image, node]):
         return
@@ -114,7 +114,7 @@ def _before_relu(value: Node) -> tuple[Node, Node] | None:
 def _is_input_gradient(value: Any) -> bool:
     if not (_is_call(value, operator.getitem) and _is_call(value.args[0], conv.Backward.operator)):
         return False
-    return [index for index, _ in _results(value.args[0])].count(0) == 1 and value.args[1] == 0  # type: ignore[no-any-return]
+    return [index for index, _ in _results(value.args[0])].count(0) == 1 and value.args[1] == 0
 
 
 def _terms(value: Node) -> tuple[Node, Node] | None:

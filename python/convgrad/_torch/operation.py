@@ -169,6 +169,7 @@ def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
 
 
 def _fake_kernel(kind: type[Operation], *arguments: Any) -> Any:
+    private.finish_earlier_reads(kind.operator)
     tensors = _pick(kind, arguments)
     like = next(each for each in tensors if each is not None)
     results = [each and each.empty(like) for each in kind.parse(*arguments).outlines(*tensors)]

@@ -276,7 +276,7 @@ ConvTransposeBase = _ConvTransposeNd
 BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
 NORM_BASES = (_BatchNorm, _InstanceNorm, nn.GroupNorm)
-CONV_FORWARD, CHECK_RANK = "_conv_forward", "_check_input_dim"
+CONV_FORWARD, INSTANCE_FORWARD, CHECK_RANK = "_conv_forward", "_apply_instance_norm", "_check_input_dim"
 # Entries of vars(module).
 PARAMETERS, BUFFERS, MODULES, FORWARD_HOOKS = "_parameters", "_buffers", "_modules", "_forward_hooks"
 
@@ -334,3 +334,17 @@ def accept_on_cpu(kind: type[nn.SyncBatchNorm]) -> None:
 def pause_gpu(cycles: int) -> None:
     """Lets the host run ahead. No public call keeps a stream busy without using the card's memory."""
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
+def finish_earlier_reads(operator: Any) -> None:
+    """Inductor puts pointwise work off until its result is needed. It learns what an operator writes only
+    after it has placed the call, so an earlier read would see the new value. Just before that it asks for the
+    results' shapes, and this then tells it."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    lowering: Any = state and state.V.graph
+    node = getattr(lowering, "current_node", None)
+    if node is None or node.target is not operator:
+        return
+    for parameter, value in zip(operator._schema.arguments, arguments_of(node).values(), strict=True):
+        if parameter.is_write and value is not None:
+            lowering.mark_buffer_mutated(lowering.env[value].get_name())

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 import torch
 from torch import nn
@@ -53,6 +53,11 @@ def _has_calls(module: nn.Module) -> bool:
     return isinstance(module, tuple(_REPLACEMENTS)) or _calls(module)
 
 
+def _is_patched_to_take_more(module: nn.Module) -> bool:
+    kinds: list[Any] = [ours for theirs, ours in _REPLACEMENTS.items() if isinstance(module, theirs)]
+    return any(each._unpatched.takes_more() for each in kinds)
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Why convert leaves it as it is."""
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
@@ -66,6 +71,8 @@ def obstacle(module: nn.Module) -> str | None:
     if not isinstance(module, Converted):
         if isinstance(module, ConvBase) and any(hasattr(module, name) for name in _settings.STEERING):
             return "it has an attribute with the name of one of convert's keywords"
+        if _is_patched_to_take_more(module):
+            return "PyTorch's class has been patched to take more arguments"
         if calls_script(cast("type", original_class(module))):
             return "it convolves in a TorchScript function"
         if _has_calls(module) and forbids_subclass(cast("type", type(module))):

@@ -1,5 +1,6 @@
 """What all norm modules share, and the group and instance norms: PyTorch's own, with another forward pass."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from convgrad.nn._normalization import group_norm, instance_norm
 from convgrad.nn._patches import Unpatched, run_patched
 from convgrad.nn._scan import has_attribute_in_code
 from convgrad.nn._settings import STEERING, set_save
+
+ACTIVATED: "weakref.WeakSet[Norm]" = weakref.WeakSet()  # the norms that have been given an activation
 
 
 class Norm(Converted):
@@ -35,6 +38,13 @@ class Norm(Converted):
     def _fuse(self, activation: Activation) -> None:
         activations.parse(activation)
         vars(self).update(activation=activation, _fused=activation)
+        if activation:
+            ACTIVATED.add(self)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._fused:
+            ACTIVATED.add(self)
 
     def _means_fused(self, activation: Any) -> bool:
         """Whether it is for the norm's kernels, and not for a subclass's own code."""
@@ -43,6 +53,11 @@ class Norm(Converted):
         return isinstance(activation, str | tuple) and not has_attribute_in_code(type(self), "activation")
 
     def _run_patched(self, input: Tensor, residual: Tensor | None) -> Tensor:
+        if residual is not None and self._unpatched.takes_more():
+            raise TypeError(
+                f"the second argument of {self} would be its residual, but PyTorch's class has been "
+                "patched to take one too; convgrad.nn.revert the layer"
+            )
         output = run_patched(self, super().forward, input)
         return unfused(output, self._fused, residual, BITS[self._convgrad_save])
 
@@ -97,7 +112,7 @@ class InstanceNorm(Norm, private.InstanceNormBase):
         check_tensor("input", input)
         private.check_rank(self, input)
         self._note(residual)
-        if self._unpatched.is_stale():
+        if self._unpatched.is_stale() or self._unpatched.has_stale_instance_forward():
             return self._run_patched(input, residual)
         batched = input.ndim == self._spatial + 2
         if not batched:

@@ -1,6 +1,7 @@
 """Programs patch PyTorch's own layers and functions, at any time. convgrad's layers override those, so they
 look for a patch on each call, and then run PyTorch's method."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from convgrad._torch.private import CONV_FORWARD
+from convgrad._torch.private import CONV_FORWARD, INSTANCE_FORWARD
 from convgrad.nn._route import Route
 from convgrad.nn._settings import has_settings, settings_of
 
@@ -26,10 +27,20 @@ class Unpatched:
         self.kind, self.name = kind, function
         self.forward = _if_pytorchs(kind.forward)
         self.conv_forward = _if_pytorchs(getattr(kind, CONV_FORWARD, None))
+        self.instance_forward = _if_pytorchs(getattr(kind, INSTANCE_FORWARD, None))
         self.function = _if_pytorchs(getattr(functional, function)) or getattr(torch, function)
 
     def is_stale(self) -> bool:
         return self.kind.forward is not self.forward or getattr(functional, self.name) is not self.function
+
+    def has_stale_instance_forward(self) -> bool:
+        return getattr(self.kind, INSTANCE_FORWARD) is not self.instance_forward
+
+    def takes_more(self) -> bool:
+        """Whether a patch of `forward` names arguments that PyTorch's does not."""
+        usual = 3 if "transpose" in self.name else 2
+        more = list(inspect.signature(self.kind.forward).parameters.values())[usual:]
+        return any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in more)
 
     def has_stale_conv_forward(self) -> bool:
         return (

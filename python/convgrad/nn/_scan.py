@@ -172,9 +172,9 @@ def reads_weights(kind: type) -> bool:
 
 
 def has_attribute_in_code(kind: type, attribute: str) -> bool:
-    """Whether a method that is not `__init__` names it."""
+    """Whether a method names it that does more than set or print it."""
     return any(
-        name != "__init__" and any(word == attribute for word, _ in _words(each.__code__))
+        name not in ("__init__", "extra_repr") and any(word == attribute for word, _ in _words(each.__code__))
         for name, each in _methods(kind)
     )
 

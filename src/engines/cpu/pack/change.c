@@ -23,7 +23,7 @@ typedef struct job {
         return output != 0 && (bits)(output - sign) > (infinity);                                            \
     }                                                                                                        \
     static void name(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count) {    \
-        typedef bits __attribute__((may_alias)) element;                                                     \
+        typedef bits element __attribute__((may_alias));                                                     \
         element *values = (element *)to;                                                                     \
         const element *outputs = (const element *)from;                                                      \
         if (to_stride == 1 && from_stride == 1) {                                                            \

@@ -162,7 +162,8 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
                       .split_stages = (int32_t)t->split_stages,
                       .late = cg_late_args_of(&problem->epilogue.late, cg_gemm_parts(t, problem), workspace),
                       .kinds = cg_divisor_of(cg_gemm_kinds(t)),
-                      .partials = t->partials ? (float *)((char *)workspace + t->partials_at) : NULL,
+                      .partials =
+                          workspace && t->partials ? (float *)((char *)workspace + t->partials_at) : NULL,
                       .tile_rows = cg_divisor_of(cg_gemm_tile_rows(t)),
                       .tile_columns = cg_divisor_of(t->width)};
     cg_gemm_describe(&product, &args);

@@ -61,10 +61,9 @@ static const cg_gpu *gpu_of(const cg_gemm_product *product) {
 }
 
 /* Each storer's slots, so that the two kinds of ring hold as much of the work ahead. */
-static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling *t, int64_t slot_bytes,
-                            int64_t room) {
+static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling *t, int64_t storers,
+                            int64_t slot_bytes, int64_t room) {
     const bool fused = cg_problem_fuses_x(product->problem);
-    const int64_t storers = cg_gemm_storers(t, product->problem);
     const int64_t images = slot_bytes * cg_ceil_div(t->width, t->out_columns) *
                            (fused ? 1 : cg_gemm_tile_rows(t) / GEMM_BAND_ROWS),
                   operands = t->stage_bytes * (fused ? 1 : t->term_stages);
@@ -91,9 +90,9 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     for (t->out_buffers = slot_bytes ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
         t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES +
                             tables + (t->turns > 1 ? STAGE_BARRIER_BYTES : 0);
-        t->slots = slot_bytes ? choose_slots(product, t, slot_bytes,
-                                             gpu_of(product)->shared_per_block - t->resident_bytes)
-                              : 0;
+        t->slots = slot_bytes && storers ? choose_slots(product, t, storers, slot_bytes,
+                                                        gpu_of(product)->shared_per_block - t->resident_bytes)
+                                         : 0;
         t->resident_bytes += storers * t->slots * (slot_bytes + STAGE_BARRIER_BYTES);
         t->stages = cg_min((gpu_of(product)->shared_per_block - t->resident_bytes) /
                                (t->stage_bytes + STAGE_BARRIER_BYTES),
