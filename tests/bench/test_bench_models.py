@@ -31,6 +31,16 @@ def test_rows_are_checked_and_timed(run):
     assert len(results["tiny"][0]["seconds"]) == 3
 
 
+def test_the_chart_shows_each_side(tmp_path):
+    chart = pytest.importorskip("convgrad.bench.models.chart")
+    sides = ("pytorch", *steps.PAIRS["backend"])
+    row = {side: {"seconds": 0.0111 * (3 - index)} for index, side in enumerate(sides)}
+    run = {"setup": {"device": "CPU"}, "steps": [row | {"model": "unet3d", "mode": "fp32-last"}, {}]}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    chart.main([str(tmp_path / "run.json"), str(tmp_path / "chart.svg")])
+    assert all(each in (tmp_path / "chart.svg").read_text() for each in ("33.3", "22.2", "11.1", "unet3d"))
+
+
 def test_a_wrong_gradient_gets_no_time(run, monkeypatch):
     convert = convgrad.nn.convert
     monkeypatch.setattr(
