@@ -107,7 +107,7 @@ def random_chain(rng, converted):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(34))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
     forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]
@@ -269,12 +269,30 @@ def test_what_cannot_be_fused_is_right_and_logged(body, remark, caplog):
 def test_a_pool_lets_go_of_the_norms_output(pool, device):
     model, x = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(True), pool).to(device), image(device)
     check(model, x)
+    model.to(device)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda each: saved.append(each.shape) or each, lambda each: each
     ):
         torch.compile(model, backend=Traced())(x.double().requires_grad_())
     assert saved.count(x.shape) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("shape", "last", "keywords", "repeats"),
+    [
+        ((2, 4, 3, 5), True, {"scale_factor": 2.0}, True),
+        ((2, 4, 3, 5, 2), False, {"scale_factor": (1, 2, 4), "mode": "nearest-exact"}, True),
+        ((2, 4, 3), False, {"scale_factor": 3}, False),
+        ((2, 4, 3, 5), False, {"scale_factor": 2, "mode": "bilinear"}, False),
+    ],
+)
+def test_nearest_upsampling_is_a_repetition(shape, last, keywords, repeats, device, caplog):
+    x = torch.randn(shape, device=device)
+    model = Block(lambda self, x: F.interpolate(self.conv(x), **keywords).relu_(), rank=len(shape) - 2)
+    check(model.to(device), x.contiguous(memory_format=torch.channels_last) if last else x)
+    assert ("upsampling by repetition" in caplog.text) == repeats
 
 
 def test_a_loss_may_be_part_of_the_graph():

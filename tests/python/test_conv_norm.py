@@ -69,9 +69,10 @@ def test_every_norm_may_follow(target, last):
         (cg.group_norm_backward, cg.group_norm(y, 4)),
     ):
         norm = partial(norm, input=y, mean=mean, invstd=invstd, activation="relu")
-        dx, *others = cg.conv_backward(x, w, dy, **options)
+        mask = (True, True, target.engine != "cudnn")  # which has no bias gradient
+        dx, *others = cg.conv_backward(x, w, dy, mask=mask, **options)
         expected = ((dx + z, *others), norm(dx + z))
-        assert_close(cg.conv_backward(x, w, dy, residual=z, norm=norm, **options), expected)
+        assert_close(cg.conv_backward(x, w, dy, mask=mask, residual=z, norm=norm, **options), expected)
 
 
 def test_numpy_arrays_and_explain():

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, layouts, norms, pools, steps, stores
+from convgrad._backend import convolutions, graph, layouts, norms, resampling, steps, stores
 from convgrad._torch import private
 
 FUSIONS = (
@@ -23,6 +23,7 @@ FUSIONS = (
     "padding",
     "rounding",
     "pool",
+    "upsampling",
     "layout",
     "statistics",
     "gradient_sums",
@@ -57,7 +58,9 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     convolutions.replace(module.graph, allowed)
     norms.replace(module.graph, allowed)
     if "pool" in allowed:
-        pools.replace(module.graph)
+        resampling.replace_pools(module.graph)
+    if "upsampling" in allowed:
+        resampling.replace_upsampling(module.graph)
     layouts.settle(module.graph, "layout" in allowed)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)

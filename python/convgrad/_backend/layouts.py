@@ -44,7 +44,7 @@ _SPATIAL = ("dropout", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_ma
 
 
 def _is_step(node: Node) -> bool:
-    return node.target in (steps.convolution, steps.norm, steps.max_pool)
+    return node.target in (steps.convolution, steps.norm, steps.max_pool, steps.repeat_pixels)
 
 
 def _is_indifferent(reader: Node) -> bool:
@@ -150,7 +150,7 @@ def _restore_gradients(graph: Graph, free: set[Node]) -> None:
 
 
 def settle(graph: Graph, may_change: bool) -> None:
-    sources = set(graph.find_nodes(op="call_function", target=steps.norm))
+    sources = {node for node in graph.nodes if node.target in (steps.norm, steps.repeat_pixels)}
     changed = _make_channels_last(graph, sources) if may_change else []
     free, copies = _plan(graph, sources.union(changed))
     for aliases, place, readers in copies:

@@ -16,7 +16,15 @@ from convgrad._torch.norm_formulas import Vector, sum_dtype
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
-__all__ = ["convolution", "in_order", "max_pool", "norm", "round_all", "with_contiguous_gradient"]
+__all__ = [
+    "convolution",
+    "in_order",
+    "max_pool",
+    "norm",
+    "repeat_pixels",
+    "round_all",
+    "with_contiguous_gradient",
+]
 
 
 class _Rounded(conv.Forward):
@@ -124,6 +132,16 @@ def norm(
 
 def max_pool(input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
     return keepers.pool_keeping_places(2, input, window, ceil_mode)
+
+
+def repeat_pixels(input: Tensor, counts: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """It keeps the input's layout."""
+    last = is_channels_last(input)
+    values, first = (input.movedim(1, -1), 1) if last else (input, 2)
+    values = values.to(dtype)
+    for axis, count in reversed(list(enumerate(counts, first))):
+        values = values.repeat_interleave(count, axis)
+    return values.movedim(-1, 1) if last else values
 
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:
