@@ -15,14 +15,14 @@ BELOW = {
     "tensor": {"base"},
     "conv": {"base", "tensor"},
     "norm": {"base", "tensor"},
-    "plan": {"base", "tensor", "conv"},
+    "plan": {"base", "tensor", "conv", "norm"},
     "nvidia": {"base"},
     "engines/reference": PLANNING,
     "engines/cpu": PLANNING,
     "engines/cudnn": {*PLANNING, "nvidia"},
     "engines/cuda": {*PLANNING, "nvidia"},
     "engines/cuda/jit": {"base", "nvidia"},
-    "engines/cuda/device": {"base", "tensor", "conv", "nvidia", "engines/cuda/jit"},
+    "engines/cuda/device": {"base", "tensor", "conv", "norm/partials.h", "nvidia", "engines/cuda/jit"},
     **{  # no family includes another
         f"engines/cuda/{name}": {*PLANNING, "nvidia", *CUDA_SHARED, "engines/cuda/families.h"}
         for name in ("selection", "reduce", "copy", "dense", "depthwise", "direct", "gemm", "norm", "sliding")

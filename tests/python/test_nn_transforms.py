@@ -63,7 +63,7 @@ def test_array_calls_in_compiled_code_break_the_graph_and_work():
 def test_export():
     theirs, ours, x = layer_twins("2d")
     program = torch.export.export(ours, (x,))
-    assert operators_in(program.graph) == {"conv"}
+    assert operators_in(program.graph) == {"autocast_for_convolution", "conv"}
     assert_close(step(program.module(), x), step(theirs, x))
 
 

@@ -68,8 +68,7 @@ static double memory_bytes(const cg_image_tiling *t, const cg_image_layer *layer
     enum { LINE_BYTES = 128 };
     CG_FITTED(WHOLE_LINES, 0.96);
     CG_FITTED(SPLIT_LINES, 1.21);
-    CG_FITTED(SCATTERED_RUNS,
-              0.8); /* of a strided gradient whose blocks each have a short run of every pixel */
+    CG_FITTED(SCATTERED_RUNS, 0.8); /* of a strided gradient whose blocks have short runs of each pixel */
     const bool scattered = layer->out_channels_last && layer->columns.up > 1 && t->bundles > 1 &&
                            t->tile_k * cg_dtype_bytes(layer->out->dtype) < LINE_BYTES;
     const bool split = t->x.channels_last && t->chunks > 1 &&
