@@ -9,7 +9,7 @@
 #include "support/number.h"
 #include "support/trial.h"
 
-enum { SPREAD_CASES = TRIALS(300), PLANNED_CASES = 10000, MOST_SPREAD_POSITIONS = 40 };
+enum { SPREAD_CASES = TRIALS(300), PLANNED_CASES = TRIALS(10000), MOST_SPREAD_POSITIONS = 40 };
 
 /* ---- Small tensors, spread far apart ---- */
 

@@ -133,7 +133,7 @@ int nvrtcCompileProgram(void *program, int option_count, const char *const *opti
     const char *const expand[] = {COMMON_FLAGS, "-E", arch, "-I", TWINS_FOLDER, "-I.",
                                   "-I", EMULATOR_FOLDER, "-include", "builtins.cuh",
                                   "main", "-o", "expanded", NULL};
-    const char *const compile[] = {COMMON_FLAGS, "-O1", "-pipe", "-fPIC", "-shared", "-nostdlib",
+    const char *const compile[] = {COMMON_FLAGS, "-Og", "-pipe", "-fPIC", "-shared", "-nostdlib",
                                    "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off",
                                    "-fsanitize=alignment,integer-divide-by-zero",
                                    "-fsanitize-undefined-trap-on-error", "-Wl,-Bsymbolic",

@@ -1,6 +1,7 @@
 """torch.compile(backend="convgrad"). Most tests leave out Inductor, which takes long and changes no value."""
 
 import copy
+import functools
 import logging
 import operator
 import random
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import convgrad as cg
 import convgrad.nn
 from convgrad._backend import FUSIONS
+from convgrad._backend.graph import name_of
 from support.backend import DEVICES, Traced, step
 
 
@@ -173,8 +175,14 @@ def _broadcast_gradient(self, x):
     return self.conv(z) + z.sum()
 
 
+def _crossed(self, x):
+    one = self.conv(x)
+    gate, other = one.sigmoid() * x, self.other(x)
+    return (self.norm(one) + other).relu() * (F.batch_norm(other, None, None, training=True) + gate).relu()
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("body", [_norm_of_itself, _three_readers, _broadcast_gradient])
+@pytest.mark.parametrize("body", [_norm_of_itself, _three_readers, _broadcast_gradient, _crossed])
 def test_joining_keeps_every_other_reader(body, dynamic):
     check(Block(body), image(), dynamic=dynamic)
 
@@ -313,7 +321,12 @@ def test_an_exported_converted_model_is_compiled():
 def _reads_statistics_first(self, x):
     y = self.conv(x)
     old = (self.norm.running_mean * 1.5 + self.norm.num_batches_tracked)[:, None, None]
-    return self.norm(y) + old
+    mean, var = self.norm.running_mean.repeat(2), self.norm.running_var.repeat(2)
+    earlier = mean * 2
+    ghost = (
+        F.batch_norm(torch.cat([y, x], 1), mean, var, training=True) + (mean + var + earlier)[:, None, None]
+    )
+    return self.norm(y) + old + ghost[:, 2:6]
 
 
 @pytest.mark.parametrize("backend", ["inductor", "convgrad"])
@@ -326,15 +339,26 @@ def test_a_view_gets_the_layout_that_was_traced():
     check(model, image().to(memory_format=torch.channels_last))
 
 
-def test_a_bias_that_is_not_finite_still_shows():
-    model = Block(lambda self, x: self.norm(self.conv(x)), bias=True)
-    model.conv.bias.data[1] = torch.inf
-    assert torch.compile(model, backend=Traced())(image()).isnan().all(dim=(0, 2, 3)).tolist() == [
-        False,
-        True,
-        False,
-        False,
-    ]
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.BatchNorm2d(4, affine=False), nn.GroupNorm(4, 4)])
+def test_a_bias_that_is_not_finite_still_shows(norm, caplog):
+    model, x = Block(lambda self, x: self.norm(self.conv(x)), norm, bias=True).double(), image().double()
+    model.conv.bias.data[1:3] = torch.tensor([torch.inf, torch.nan])
+    ours = copy.deepcopy(model)
+    found, expected = step(ours, torch.compile(ours, backend=Traced()), x), step(model, model, x)
+    for pair in zip(found, expected, strict=True):
+        torch.testing.assert_close(*(each if each is None else each.nan_to_num(9, 9, 9) for each in pair))
+    assert "+ bias" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(F, "batch_norm"), (F, "relu"), (F, "interpolate"), (torch, "batch_norm")]
+)
+def test_a_patch_with_pytorchs_name_is_left_alone(owner, name, monkeypatch):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *a, **k: original(*a, **k) - 1))
+    graph = torch.fx.Graph()
+    assert name_of(graph.call_function(getattr(F, name))) == ""
+    check(Block(lambda self, x: F.interpolate(F.relu(self.norm(self.conv(x))), scale_factor=2)), image())
 
 
 def residual(self, x):

@@ -151,3 +151,24 @@ def test_the_layout_stays_where_copies_would_cost_more(caplog):
     check(Network(_block), torch.randn(3, 2, 8, 8), Traced(["layout"]))
     assert caplog.text.count("the layout stays") == 1
     assert "channels-last" not in caplog.text
+
+
+def _kept_as_data(self, y):
+    self.kept.data = (y * 2).detach()
+    return y + self.kept
+
+
+def test_a_buffers_data_may_be_set():
+    model = Network(_kept_as_data)
+    model.register_buffer("kept", torch.zeros(3, 4, 6, 6))
+    check(model, torch.randn(3, 2, 8, 8))
+
+
+def test_dropout_draws_as_in_eager_mode_if_asked_to():
+    model, x = Network(lambda _, y: F.dropout(y)), torch.randn(3, 2, 8, 8)
+    outputs = []
+    for run in (model, torch.compile(model, backend="convgrad", options={"fallback_random": True})):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            outputs.append(run(x))
+    torch.testing.assert_close(*outputs)

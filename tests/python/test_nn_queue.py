@@ -237,3 +237,16 @@ def test_hooks_see_the_whole_gradient_of_a_weight_that_the_loss_also_uses():
         assert len(queue) == 1 - penalty
         queue.run()
     assert seen == [1.5, 1, 1.5]
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_an_old_backward_hook_still_edits_the_weights_gradient():
+    queue = WeightGradientQueue()
+    layers, x = twins(nn.Conv1d(2, 3, 2), queue=queue), torch.randn(2, 2, 5)
+    for layer in layers:
+        layer.register_backward_hook(
+            lambda _, grads, __: tuple(each if each is None else 2 * each for each in grads)
+        )
+        loss_of(layer(x)).backward()
+    queue.run()
+    assert_close(*map(gradients_of, layers))

@@ -545,6 +545,85 @@ def test_a_later_patch_of_pytorchs_own_code_runs_once(patch, monkeypatch):
     assert report.conv_share == report.norm_share == 1
 
 
+class Normalizing(nn.Module):
+    def forward(self, x):
+        return F.batch_norm(x, None, None, training=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: nn.BatchNorm1d(4), "batch_norm"),
+        (Normalizing, "batch_norm"),
+        (lambda: nn.GroupNorm(2, 4), "group_norm"),
+        (lambda: nn.InstanceNorm1d(4), "instance_norm"),
+    ],
+)
+def test_a_patch_of_the_function_beneath_runs_once(make, name, monkeypatch):
+    (theirs, ours), x, original = twins(make()), torch.randn(2, 4, 9), getattr(torch, name)
+    before = ours(x)
+    monkeypatch.setattr(torch, name, lambda *arguments: 3 * original(*arguments))
+    with route():
+        routed = theirs(x)
+    assert_close([ours(x), theirs(x), routed], [3 * before] * 3)
+
+
+EARLY_PATCHES = """
+import functools, torch
+from torch import nn
+from torch.nn import functional as F
+conv3d = torch.conv3d
+nn.Conv1d.forward = torch.autocast("cpu", enabled=False)(lambda self, x: F.conv1d(x, -self.weight))
+nn.BatchNorm1d.forward = nn.Identity.forward
+F.group_norm = torch.compiler.disable(lambda *arguments: -torch.group_norm(*arguments))
+F.instance_norm = functools.partial(lambda x, *_, **__: -x)
+torch.conv3d = lambda *arguments: -conv3d(*arguments)
+from convgrad.nn import convert
+class Calling(nn.Module):
+    def forward(self, x):
+        return F.group_norm(x, 2)
+class Cubic(nn.Conv3d):
+    def forward(self, x):
+        return torch.conv3d(x[..., None, None], self.weight)
+x = torch.randn(2, 4, 9)
+for layer in nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4), Calling():
+    print(torch.allclose(layer(x), convert(layer)(x), atol=1e-5))
+layer = convert(Cubic(4, 4, 1), weight_rule=torch.zeros_like)
+layer(x).sum().backward()
+print(not layer.weight.grad.any())
+"""
+
+
+def test_patches_from_before_the_import_run(python):
+    assert python(EARLY_PATCHES).split() == ["True"] * 6
+
+
+def _by_product(self, x, *_):
+    return torch.einsum("ncl,kc->nkl", x, self.weight[..., 0])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("method", ["forward", "_conv_forward"])
+def test_a_rule_is_refused_where_a_layer_does_not_convolve(method, patched, compiled, monkeypatch):
+    if patched:
+        monkeypatch.setattr(nn.Conv1d, method, _by_product)
+    layer = (nn.Conv1d if patched else type("Pointwise", (nn.Conv1d,), {method: _by_product}))(4, 4, 1)
+    x = torch.randn(2, 4, 9)
+    assert_close(convert(layer)(x), _by_product(layer, x))
+    convert(layer, weight_rule=_zero)
+    with torch.no_grad():
+        assert_close(layer(x), _by_product(layer, x))
+    with pytest.raises(RuntimeError, match="without a convolution"):
+        (torch.compile(layer, backend="aot_eager") if compiled else layer)(x)
+
+
+def test_a_layer_with_a_rule_may_skip_itself():
+    layer = convert(type("Skipped", (nn.Conv1d,), {"forward": lambda _, x: x})(4, 4, 1), weight_rule=_zero)
+    x = torch.randn(2, 4, 9, requires_grad=True)
+    assert layer(x) is x
+
+
 def test_a_patched_norm_keeps_its_activation(monkeypatch):
     monkeypatch.setattr(nn.GroupNorm, "forward", lambda _, x: -x)
     x = torch.randn(2, 4, 9)

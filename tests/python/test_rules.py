@@ -182,6 +182,12 @@ def test_random_channels(device):
     draws = torch.stack([edited(rule, dy)[0, :, 0] for _ in range(2000)])
     assert (draws.sort().values == torch.tensor([0] * 9 + [4] * 3, device=device)).all()
     assert (draws.mean(0) - 1).abs().max() < 0.15
+    chosen = draws.bool().float()
+    pairs = (chosen.T @ chosen / len(chosen)).fill_diagonal_(1 / 22)
+    assert (pairs - 1 / 22).abs().max() < 0.02
+    assert (chosen[1:].T @ chosen[:-1] / len(chosen) - 1 / 16).abs().max() < 0.025
+    layer = rule.for_layer()
+    assert sum(torch.equal(edited(rule, dy), edited(layer, dy)) for _ in range(100)) < 5
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -94,6 +94,8 @@ def backend(
     """`mode` and `options` are Inductor's, but for the option that forbids fusions."""
     options = dict(options or {})
     allowed = _allowed(options.pop(_FORBID, ()))
+    if private.draws_as_eager_mode(options):  # whose masks depend on the layout
+        allowed.discard("layout")
     rewrite(module, allowed)
     cacheable = {f"{steps.__name__}.{name}": _fingerprint() for name in steps.__all__}
     last_pass = functools.partial(_LastPass, allowed)

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from convgrad._backend import steps
 from convgrad._torch import private
+from convgrad._torch.patches import has_native_patch, is_patch
 
 LOG = logging.getLogger("convgrad.backend")
 
@@ -34,7 +35,9 @@ def name_of(node: Node) -> str:
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
     if module == "torch._ops.convgrad":
         return f"convgrad.{name}"
-    return name if node.op == "call_function" and module in _KNOWN_MODULES else ""
+    if node.op != "call_function" or module not in _KNOWN_MODULES or is_patch(function):
+        return ""
+    return "" if inspect.isfunction(function) and has_native_patch(name) else name
 
 
 def example(value: Any) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from convgrad._backend import steps
@@ -149,9 +150,16 @@ def _restore_gradients(graph: Graph, free: set[Node]) -> None:
                 reader.replace_input_with(value, view)
 
 
+def _sets_data(node: Node) -> bool:
+    """A compiler cannot give a tensor the data of a copy that changes the layout."""
+    return node.target is Tensor.set_ or name_of(node) in ("set_", "shallow_copy_data_")
+
+
 def settle(graph: Graph, may_change: bool) -> None:
     sources = {node for node in graph.nodes if node.target in (steps.norm, steps.repeat_pixels)}
-    changed = _make_channels_last(graph, sources) if may_change else []
+    changed = (
+        _make_channels_last(graph, sources) if may_change and not any(map(_sets_data, graph.nodes)) else []
+    )
     free, copies = _plan(graph, sources.union(changed))
     for aliases, place, readers in copies:
         value = aliases[0]

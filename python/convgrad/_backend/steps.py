@@ -83,12 +83,20 @@ def convolution(
     return output if batched else output.squeeze(0)
 
 
-def _shift_by(input_bias: Tensor, weight: Vector, running_var: Vector, training: bool, eps: float) -> Tensor:
-    """What a bias of the input adds to the output. Its own statistics cancel it, unless it is not finite."""
+def _taking_in(
+    input_bias: Tensor, weight: Vector, bias: Vector, running_var: Vector, training: bool, eps: float
+) -> tuple[Vector, Vector]:
+    """A weight and a bias that stand for a bias of the input too.
+
+    The input's own statistics cancel that. If it is not finite, they make NaN of the output and of every
+    gradient but the norm's bias's, as this weight does.
+    """
     if training or running_var is None:
-        return input_bias * 0
+        one = (input_bias * 0).exp()
+        return one if weight is None else weight * one, bias
     shift = input_bias * (running_var.to(input_bias.dtype) + eps).rsqrt()
-    return shift if weight is None else shift * weight
+    shift = shift if weight is None else shift * weight
+    return weight, shift if bias is None else bias + shift
 
 
 def norm(
@@ -112,9 +120,8 @@ def norm(
     """`input_bias` is a convolution's, which has not been added to `input`."""
     if input_bias is not None:
         input_bias = input_bias.to(sum_dtype(input))
-        weight = None if weight is None else weight.to(input_bias.dtype)
-        shift = _shift_by(input_bias, weight, running_var, training, eps)
-        bias = shift if bias is None else bias + shift
+        weight, bias = (None if each is None else each.to(input_bias.dtype) for each in (weight, bias))
+        weight, bias = _taking_in(input_bias, weight, bias, running_var, training, eps)
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE
     statistics = (running_mean, running_var, weight, bias, training, momentum, eps)
@@ -127,6 +134,8 @@ def norm(
         output = norm_calls.batch_norm(input, *statistics, batches, activation, residual, bits)[0]
     if input_bias is not None and training and running_mean is not None and input.numel() > 0:
         running_mean.detach().add_(momentum * input_bias.detach())
+        if running_var is not None:
+            running_var.detach().add_(0 * input_bias.detach())
     return output.to(dtype)
 
 

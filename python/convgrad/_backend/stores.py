@@ -31,13 +31,16 @@ def _are_alike(one: Any, other: Node) -> bool:
 
 
 def _can_join(chain: list[Node]) -> bool:
-    """Whether they run on one stream, and none reads what comes of the first by a way outside the chain."""
+    """Whether they run on one stream, and none reads what comes of the first by a way outside the chain.
+
+    Earlier joins have put the nodes out of order, so the search cannot stop at the first one's place.
+    """
     found = [each for node in chain[1:] for each in node.all_input_nodes if each not in chain]
     seen = set(found)
     for node in found:
         if node in chain:
             return False
-        earlier = {each for each in node.all_input_nodes if each >= chain[0]} - seen
+        earlier = set(node.all_input_nodes) - seen
         seen |= earlier
         found += earlier
     return len({node.meta.get("custom", {}).get("stream") for node in chain}) == 1

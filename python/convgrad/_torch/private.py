@@ -50,6 +50,9 @@ def caches_parametrizations() -> bool:
     return bool(parametrize._cache_enabled)
 
 
+NATIVE = _C._VariableFunctions  # what torch's functions were before any patch
+
+
 # ---- For the extension. These allocators cost the host a fraction of what the public ones do. ----
 
 _guards: Any = _C._dynamo.guards
@@ -160,6 +163,13 @@ def compile_with_inductor(
     name = "post_grad_custom_post_pass"
     settings[name] = with_last_pass(settings.get(name, getattr(config, name)))
     return compile(module, list(inputs), settings)  # type: ignore[no-any-return]
+
+
+def draws_as_eager_mode(options: dict[str, Any]) -> bool:
+    """Whether Inductor is told to leave random numbers to PyTorch's kernels."""
+    from torch._inductor import config
+
+    return bool(options.get("fallback_random", options.get("fallback-random", config.fallback_random)))
 
 
 def graph_pass_base() -> Any:
@@ -305,6 +315,11 @@ def check_rank(module: _BatchNorm | _InstanceNorm, input: Tensor) -> None:
     module._check_input_dim(input)  # type: ignore[no-untyped-call]
 
 
+def has_node_hooks(module: nn.Module) -> bool:
+    """Those of register_backward_hook, which see and edit the weight's gradient too."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
 # ---- Wrappers that reduce gradients in the backward pass, and so must be known to the queue ----
 
 
@@ -346,5 +361,6 @@ def finish_earlier_reads(operator: Any) -> None:
     if node is None or node.target is not operator:
         return
     for parameter, value in zip(operator._schema.arguments, arguments_of(node).values(), strict=True):
-        if parameter.is_write and value is not None:
-            lowering.mark_buffer_mutated(lowering.env[value].get_name())
+        # A value without a name has no memory yet, so its earlier readers compute it for themselves.
+        if parameter.is_write and value is not None and (name := lowering.env[value].maybe_get_name()):
+            lowering.mark_buffer_mutated(name)

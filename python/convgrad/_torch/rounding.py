@@ -33,6 +33,15 @@ def noise(seed: Tensor, count: int) -> Tensor:
     return _scramble(_scramble(index + before) ^ (between + (index >> 32)))
 
 
+def few_draws(seed: Tensor, count: int) -> Tensor:
+    """Random bits from a single round, where no kernel has to repeat them. `noise` takes a compiler seconds.
+
+    Successive seeds number their draws on from the last one's.
+    """
+    first = (seed & _WORD) * count + (seed >> 32) * _GOLDEN
+    return _scramble(torch.arange(count, device=seed.device) + first)
+
+
 def _uniform(bits: Tensor, like: Tensor) -> Tensor:
     return (bits >> 8).to(like.dtype).reshape(like.shape) * 2.0**-24
 

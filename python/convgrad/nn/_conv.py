@@ -81,8 +81,10 @@ class Convolution(Converted, ConvBase):
     def _convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Axes
     ) -> Tensor:
-        private_weight = False
-        if self.queue is not None:
+        private_weight, queue = False, self.queue
+        if queue is not None and private.has_node_hooks(self):
+            queue = None
+        if queue is not None:
             if private.is_sharded(self) and need_graph(weight):
                 raise ValueError(SHARDED)
             private_weight = (
@@ -95,7 +97,7 @@ class Convolution(Converted, ConvBase):
             self.input_rule,
             self.weight_rule,
             self.bias_rule,
-            self.queue,
+            queue,
             bound_rule(self),
             self._convgrad_save,
         )

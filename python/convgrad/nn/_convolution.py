@@ -18,9 +18,9 @@ from convgrad.nn._queued_conv import queued_conv
 NOT_WITH_QUEUE = "a layer with a queue keeps its whole input, so it cannot have save too"
 
 # By whether it is transposed, and by the number of spatial axes less one.
-_PYTORCHS = (
-    (torch.conv1d, torch.conv2d, torch.conv3d),
-    (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+_PYTORCHS = tuple(
+    tuple(getattr(private.NATIVE, f"{name}{rank}d") for rank in (1, 2, 3))
+    for name in ("conv", "conv_transpose")
 )
 
 
@@ -57,6 +57,9 @@ def convolution(
         private_weight,
         0 if save is None else bits_of(save),
     )
+    for mode in private.function_modes() if steering[0] is not None else ():
+        if isinstance(mode, overrides.OwnMode):
+            mode.note_convolution()
     if torch.compiler.is_compiling() and private.function_modes():
         with private.without_modes(overrides.OwnMode):
             return _compute(spatial, input, weight, bias, settings, *steering)

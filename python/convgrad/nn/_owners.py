@@ -86,6 +86,7 @@ class Owners:
     def __init__(self, module: nn.Module | None, settings: Backward) -> None:
         self.module, self.settings = module, settings
         self.followed: list[tuple[Tensor, Backward]] = []
+        self.awaits_convolution = False  # for the module's own rules
         inner: list[nn.Module] = [] if module is None else list(module.modules())
         layers: list[nn.Module] = [each for each in inner if isinstance(each, ConvBase)]
         callers = [

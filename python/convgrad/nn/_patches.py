@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from convgrad._torch.private import CONV_FORWARD, INSTANCE_FORWARD
-from convgrad.nn._route import Route
-from convgrad.nn._settings import has_settings, settings_of
+from convgrad._torch.patches import is_patch
+from convgrad._torch.private import CONV_FORWARD, INSTANCE_FORWARD, NATIVE
+from convgrad.nn._route import run_forward
+from convgrad.nn._settings import has_settings
 
 
-def _if_pytorchs(function: Any) -> Any:
-    is_pytorchs = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-    return function if is_pytorchs else None
+def _own_method(kind: type, name: str) -> Any:
+    method = getattr(kind, name, None)
+    is_named = getattr(method, "__qualname__", "") in [f"{base.__name__}.{name}" for base in kind.__mro__]
+    return method if is_named and not is_patch(method) else None
 
 
 class Unpatched:
@@ -25,13 +27,18 @@ class Unpatched:
 
     def __init__(self, kind: type[nn.Module], function: str) -> None:
         self.kind, self.name = kind, function
-        self.forward = _if_pytorchs(kind.forward)
-        self.conv_forward = _if_pytorchs(getattr(kind, CONV_FORWARD, None))
-        self.instance_forward = _if_pytorchs(getattr(kind, INSTANCE_FORWARD, None))
-        self.function = _if_pytorchs(getattr(functional, function)) or getattr(torch, function)
+        self.forward = _own_method(kind, "forward")
+        self.conv_forward = _own_method(kind, CONV_FORWARD)
+        self.instance_forward = _own_method(kind, INSTANCE_FORWARD)
+        self.native, found = getattr(NATIVE, function), getattr(functional, function)
+        self.function = found if getattr(found, "__name__", "") == function and not is_patch(found) else None
 
     def is_stale(self) -> bool:
-        return self.kind.forward is not self.forward or getattr(functional, self.name) is not self.function
+        return (
+            self.kind.forward is not self.forward
+            or getattr(functional, self.name) is not self.function
+            or getattr(torch, self.name) is not self.native
+        )
 
     def has_stale_instance_forward(self) -> bool:
         return getattr(self.kind, INSTANCE_FORWARD) is not self.instance_forward
@@ -53,5 +60,4 @@ def run_patched(module: nn.Module, method: Callable[..., Tensor], *arguments: An
     """A compiler cannot enter a route everywhere, so it does that only for the module's settings."""
     if is_compiling() and not has_settings(module):
         return method(*arguments)
-    with Route(settings_of(module), module):
-        return method(*arguments)
+    return run_forward(module, method, *arguments)  # type: ignore[no-any-return]

@@ -11,15 +11,17 @@ from torch.nn import functional as theirs
 
 from convgrad._torch import private
 from convgrad._torch.overrides import OwnMode
+from convgrad._torch.patches import has_native_patch, is_patch
+from convgrad._torch.private import NATIVE, ConvBase
 from convgrad.nn import functional as ours
 from convgrad.nn._convolution import convolution
 from convgrad.nn._keepers import KEEPING_FUNCTIONS
 from convgrad.nn._owners import Owners
-from convgrad.nn._settings import RULES, checked_backward
+from convgrad.nn._settings import RULES, checked_backward, has_rules, settings_of
 from convgrad.nn.functional import Backward
 
 _CONVOLUTIONS: dict[Any, Callable[..., Tensor]] = {
-    getattr(torch, name): getattr(ours, name) for name in ours.__all__ if name.startswith("conv")
+    getattr(NATIVE, name): getattr(ours, name) for name in ours.__all__ if name.startswith("conv")
 }
 
 
@@ -39,7 +41,7 @@ def _convolution(
     return convolution(weight.ndim - 2, input, weight, bias, settings, False, **backward)
 
 
-_CONVOLUTIONS[torch.convolution] = _convolution
+_CONVOLUTIONS[NATIVE.convolution] = _convolution
 for _function, _served in list(_CONVOLUTIONS.items()):
     _operator = getattr(torch.ops.aten, _function.__name__)
     _CONVOLUTIONS |= dict.fromkeys(
@@ -73,7 +75,7 @@ def _group_norm(
     save: str | None = None,
 ) -> Tensor:
     arguments = (input, num_groups, weight, bias, eps)
-    return ours.group_norm(*arguments, save=save) if eps > 0 else torch.group_norm(*arguments)
+    return ours.group_norm(*arguments, save=save) if eps > 0 else NATIVE.group_norm(*arguments)
 
 
 _FUNCTIONAL_NORMS = (theirs.batch_norm, theirs.group_norm, theirs.instance_norm)
@@ -81,9 +83,9 @@ _NORMS: dict[Any, Callable[..., Tensor]] = {
     theirs.batch_norm: ours.batch_norm,
     theirs.group_norm: _group_norm,
     theirs.instance_norm: ours.instance_norm,
-    torch.batch_norm: _in_atens_order(ours.batch_norm),
-    torch.group_norm: _group_norm,
-    torch.instance_norm: _in_atens_order(ours.instance_norm),
+    NATIVE.batch_norm: _in_atens_order(ours.batch_norm),
+    NATIVE.group_norm: _group_norm,
+    NATIVE.instance_norm: _in_atens_order(ours.instance_norm),
 }
 
 
@@ -94,15 +96,27 @@ def _is_served(input: Any) -> bool:
     return plain and input.is_floating_point() and input.device.type in ("cpu", "cuda", "meta")
 
 
+def _leads_to_patch(function: Any) -> bool:
+    pairs = zip(_FUNCTIONAL_NORMS, ("batch_norm", "group_norm", "instance_norm"), strict=True)
+    return function in _FUNCTIONAL_NORMS and any(
+        function is each and has_native_patch(name) for each, name in pairs
+    )
+
+
 def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(*args: Any, **kwargs: Any) -> Tensor:
-        return (served if _is_served(args[0] if args else kwargs.get("input")) else function)(*args, **kwargs)
+        serves = _is_served(args[0] if args else kwargs.get("input")) and not _leads_to_patch(function)
+        return (served if serves else function)(*args, **kwargs)
 
     return call
 
 
 # What a route with no settings makes of each function.
-SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
+SERVED = {
+    each: _served_plainly(each, served)
+    for each, served in (_CONVOLUTIONS | _NORMS).items()
+    if not is_patch(each)
+}
 
 
 def _in_reentrant_checkpoint() -> bool:
@@ -136,6 +150,10 @@ class Route(OwnMode):
         self.checkpoint = None if is_compiling() else private.checkpoint_in_force()
         self.in_function = not is_compiling() and private.in_autograd_function()
 
+    def note_convolution(self) -> None:
+        if self.owners.awaits_convolution:
+            self.owners.awaits_convolution = False
+
     def _obstacle(self, input: Any, has_rule: bool) -> str | None:
         """Why the call stays PyTorch's. A checkpoint would repeat it as PyTorch's, after this has ended."""
         if not _is_served(input):
@@ -156,11 +174,12 @@ class Route(OwnMode):
             has_rule = any(settings.get(name) is not None for name in RULES)
             obstacle = self._obstacle(args[0] if args else kwargs.get("input"), has_rule)
             if obstacle is None:
+                self.note_convolution()
                 return _CONVOLUTIONS[func](*args, **kwargs, **settings)
             if has_rule:
                 raise RuntimeError(f"a convolution would lose its rule, as {obstacle}")
             return func(*args, **kwargs)
-        is_known = func in _NORMS or (self.save and func in KEEPING_FUNCTIONS)
+        is_known = (func in _NORMS and not _leads_to_patch(func)) or (self.save and func in KEEPING_FUNCTIONS)
         if not is_known or self._obstacle(args[0] if args else kwargs.get("input"), False):
             result = func(*args, **kwargs)
         elif func in _NORMS:
@@ -170,6 +189,26 @@ class Route(OwnMode):
         if self.owners.followed:
             self.owners.follow(func, [*args, *kwargs.values()], result)
         return result
+
+
+def run_forward(
+    module: torch.nn.Module, method: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    """Within the module's route. A convolution's code may compute in another way, which no rule reaches."""
+    own = Route(settings_of(module), module)
+    own.owners.awaits_convolution = isinstance(module, ConvBase) and has_rules(module)
+    with own:
+        output = method(*arguments, **keywords)
+    if own.owners.awaits_convolution and torch.is_grad_enabled():
+        given = private.flatten((arguments, keywords))
+        for each in private.flatten(output):
+            is_new = isinstance(each, Tensor) and not any(each is one for one in given)
+            if is_new and each.requires_grad and each.numel() > 0:
+                raise RuntimeError(
+                    f"a {type(module).__name__} would lose its rule, as its code computes its output "
+                    "without a convolution; give the rule to the other layers alone, with where="
+                )
+    return output
 
 
 def route(**backward: Unpack[Backward]) -> Route:

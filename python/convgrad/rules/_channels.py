@@ -9,7 +9,7 @@ from torch import Tensor
 from convgrad._arrays.lazy import lazy
 from convgrad._torch.edits import Operand
 from convgrad._torch.norm_formulas import sample_axes, sum_dtype
-from convgrad._torch.rounding import noise
+from convgrad._torch.rounding import few_draws
 from convgrad._torch.rules import Layer
 from convgrad.rules._rule import ALL, Schedule, ScheduledRule
 
@@ -68,6 +68,6 @@ class RandomChannels(_Channels):
 
     def edit(self, grad_output: Tensor, layer: Layer) -> Operand:
         channels = grad_output.shape[1]
-        chosen, count = self._best(noise(self._next_seed().to(grad_output.device), channels))
+        chosen, count = self._best(few_draws(self._next_seed().to(grad_output.device), channels))
         count = count.to(sum_dtype(grad_output)) if isinstance(count, Tensor) else count
         return lazy(grad_output, channels=chosen, scale=channels / count if self.unbiased else None)
