@@ -334,6 +334,26 @@ def test_inductor_reads_running_statistics_before_they_move(backend):
     check(Block(_reads_statistics_first), image(), backend=backend, converted=backend == "inductor", steps=2)
 
 
+def _restores_statistics(self, x):
+    old = self.norm.running_mean.clone()
+    y = self.norm(x)
+    self.norm.running_mean.data.copy_(old)
+    return y
+
+
+def _renormalizes(self, x):
+    deviation = (self.norm.running_var.view(-1, 1, 1) + 1).sqrt()
+    return self.norm(self.conv(x)) * deviation
+
+
+@pytest.mark.parametrize(
+    ("body", "backend"),
+    [(_restores_statistics, "inductor"), (_restores_statistics, "convgrad"), (_renormalizes, "convgrad")],
+)
+def test_inductor_keeps_what_was_read_of_running_statistics(body, backend):
+    check(Block(body), image(), backend=backend, converted=backend == "inductor", steps=2)
+
+
 def test_a_view_gets_the_layout_that_was_traced():
     model = Block(lambda self, x: self.norm(x).relu().view(3, -1), nn.InstanceNorm2d(4))
     check(model, image().to(memory_format=torch.channels_last))

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, layouts, norms, resampling, steps, stores
+from convgrad._backend import convolutions, graph, layouts, norms, resampling, statistics, steps, stores
 from convgrad._torch import private
 
 FUSIONS = (
@@ -64,6 +64,7 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     layouts.settle(module.graph, "layout" in allowed)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)
+    statistics.snapshot_earlier_reads(module.graph)
     module.recompile()
 
 

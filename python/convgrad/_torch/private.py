@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
@@ -240,6 +240,40 @@ def are_same_sizes(one: Sequence[Any], other: Sequence[Any]) -> bool:
 flatten, flatten_with_structure, map_leaves = tree_leaves, tree_flatten, tree_map
 copy_all, divide_all = torch._foreach_copy_, torch._foreach_div_  # in few launches
 
+
+@cache
+def _drop_copies_to_self() -> None:
+    """Where a program restores what an operator has written, PyTorch 2.11's Inductor is left with a copy of
+    the tensor to itself. It takes that as leave to write in place, and so loses the restoring."""
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunction, KeywordArg, register_graph_pattern
+
+    def drop(match: Any, tensor: Any) -> None:
+        match.output_node().replace_all_uses_with(tensor)
+        match.erase_nodes()
+
+    tensor = KeywordArg("tensor")
+    pattern = CallFunction(torch.ops.aten.copy_.default, tensor, tensor)
+    register_graph_pattern(pattern, pass_dict=pass_patterns[-1])(drop)
+
+
+def finish_earlier_reads(operator: Any) -> None:
+    """Inductor puts pointwise work off until its result is needed. It learns what an operator writes only
+    after it has placed the call, so an earlier read would see the new value. Just before that it asks for the
+    results' shapes, and this then tells it."""
+    if "torch._inductor.fx_passes.post_grad" in sys.modules:
+        _drop_copies_to_self()
+    state = sys.modules.get("torch._inductor.virtualized")
+    lowering: Any = state and state.V.graph
+    node = getattr(lowering, "current_node", None)
+    if node is None or node.target is not operator:
+        return
+    for parameter, value in zip(operator._schema.arguments, arguments_of(node).values(), strict=True):
+        # A value without a name has no memory yet, so its earlier readers compute it for themselves.
+        if parameter.is_write and value is not None and (name := lowering.env[value].maybe_get_name()):
+            lowering.mark_buffer_mutated(name)
+
+
 # ---- Modes ----
 
 DispatchMode = TorchDispatchMode  # the documented way to see every operator
@@ -349,18 +383,3 @@ def accept_on_cpu(kind: type[nn.SyncBatchNorm]) -> None:
 def pause_gpu(cycles: int) -> None:
     """Lets the host run ahead. No public call keeps a stream busy without using the card's memory."""
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
-
-
-def finish_earlier_reads(operator: Any) -> None:
-    """Inductor puts pointwise work off until its result is needed. It learns what an operator writes only
-    after it has placed the call, so an earlier read would see the new value. Just before that it asks for the
-    results' shapes, and this then tells it."""
-    state = sys.modules.get("torch._inductor.virtualized")
-    lowering: Any = state and state.V.graph
-    node = getattr(lowering, "current_node", None)
-    if node is None or node.target is not operator:
-        return
-    for parameter, value in zip(operator._schema.arguments, arguments_of(node).values(), strict=True):
-        # A value without a name has no memory yet, so its earlier readers compute it for themselves.
-        if parameter.is_write and value is not None and (name := lowering.env[value].maybe_get_name()):
-            lowering.mark_buffer_mutated(name)
