@@ -41,18 +41,51 @@ def test_the_chart_shows_each_side(tmp_path):
     assert all(each in (tmp_path / "chart.svg").read_text() for each in ("33.3", "22.2", "11.1", "unet3d"))
 
 
-def test_a_wrong_gradient_gets_no_time(run, monkeypatch):
-    convert = convgrad.nn.convert
-    monkeypatch.setattr(
-        convgrad.nn, "convert", lambda model, save: convert(model, weight_rule=lambda dy: dy * 1.1)
-    )
-    monkeypatch.setattr(
-        steps, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1)
-    )  # which sees the change
+def test_the_memory_chart_shows_each_setting(tmp_path):
+    chart = pytest.importorskip("convgrad.bench.models.chart")
+    sides = ("pytorch", "pytorch, checkpointed", "convgrad", "convgrad, int4", "convgrad, top rule")
+    row = {side: {"card_seconds": 0.01 * index, "peak_bytes": 2**30} for index, side in enumerate(sides)}
+    run = {"setup": {"device": "GPU"}, "steps": [row | {"model": "unet3d"}, {}]}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    chart.main([str(tmp_path / "run.json"), str(tmp_path / "chart.svg"), "--memory"])
+    text = (tmp_path / "chart.svg").read_text()
+    assert [each in text for each in ("checkpointed", "int4", "top rule")] == [True, True, False]
+
+
+@pytest.fixture
+def in_threads(monkeypatch):
+    """Threads start at once, and see a test's patches."""
+    monkeypatch.setattr(steps, "own_process", lambda _: ThreadPoolExecutor(1))
     monkeypatch.setattr(Side, "prepare", lambda _: None)  # or the threads would share PyTorch's flags
-    status, results = run("--parts", "steps")
+    yield
+    Side._built.cache_clear()
+
+
+@pytest.mark.usefixtures("in_threads")
+def test_rules_and_saving_are_timed_beside_their_peers(run, capsys):
+    status, results = run("--parts", "steps", "--rules", "int8", "top", "--save", "int4")
+    assert status == 0, results["failed"]
+    moved = {name: side["errors"][1] for name, side in results["steps"][0].items() if "," in name}
+    assert moved["pytorch, checkpointed"] < 1e-5 < moved["convgrad, int4"]
+    assert moved["convgrad, top rule"] == pytest.approx(moved["pytorch, top rule"], rel=0.01)
+    assert moved["convgrad, int8 rule"] == pytest.approx(moved["pytorch, int8 rule"], rel=0.3)
+    assert len(capsys.readouterr().out.splitlines()) == 9
+
+
+@pytest.mark.usefixtures("in_threads")
+@pytest.mark.parametrize(
+    ("keywords", "flags", "failure"),
+    [
+        ({"weight_rule": lambda dy: dy * 1.1}, [], "a gradient of layer down.0.0 is off"),
+        ({}, ["--rules", "top"], "convgrad, top rule moves the gradient by 0"),
+    ],
+)
+def test_a_wrong_gradient_gets_no_time(keywords, flags, failure, run, monkeypatch):
+    convert = convgrad.nn.convert
+    monkeypatch.setattr(convgrad.nn, "convert", lambda model, **_: convert(model, **keywords))
+    status, results = run("--parts", "steps", *flags)
     assert (status, results["steps"]) == (1, [])
-    assert "a gradient of layer down.0.0 is off" in results["failed"][0]
+    assert failure in results["failed"][0]
 
 
 def test_private_steps_are_checked_and_timed(run):

@@ -21,7 +21,7 @@ import torch
 
 import convgrad as cg
 from convgrad.bench.compare import WrongResultError
-from convgrad.bench.models import first_step, private, steps, tiny
+from convgrad.bench.models import first_step, peers, private, steps, tiny
 from convgrad.bench.models.networks import DEFAULT_MODELS, MODELS, PRIVATE_MODELS, Workload
 from convgrad.bench.modes import MODES
 from convgrad.bench.values import choose_device, device_named, names, positive
@@ -65,7 +65,13 @@ def _parser() -> argparse.ArgumentParser:
         "--save",
         **names(steps.SAVES),
         default=(),
-        help="also time convgrad with these of int8, int4 and int2",
+        help="also time these of int8, int4 and int2, beside a checkpoint on each block",
+    )
+    add(
+        "--rules",
+        **names(peers.RULES),
+        default=(),
+        help="also time int8 (Quantize) or top (TopChannels, keeping a quarter), beside hand-written ones",
     )
     add("--jobs", type=positive, default=1, help="rows that compile side by side, before each is timed alone")
     add("--json", type=Path, metavar="FILE", help="write the results here, anew after each row")
@@ -90,7 +96,12 @@ def _jobs(args: argparse.Namespace, device: str) -> Iterator[tuple[str, str, par
     for start in range(0, len(works) if "steps" in parts else 0, args.jobs):
         rows = [
             steps.Row(
-                work, args.compile or bool(args.compile_mode), args.compile_mode, args.benchmark, args.save
+                work,
+                args.compile or bool(args.compile_mode),
+                args.compile_mode,
+                args.benchmark,
+                args.save,
+                args.rules,
             )
             for work in works[start : start + args.jobs]
         ]

@@ -7,6 +7,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from convgrad.bench.models.steps import CHECKPOINTED, SAVES
+
 _BARS = {  # the side, with its label and colour
     "pytorch": ("eager PyTorch", "0.78"),
     "compiled pytorch": ("torch.compile", "0.45"),
@@ -38,16 +40,41 @@ def draw(rows: list[dict[str, Any]], device: str, path: Path) -> None:
     figure.savefig(path)
 
 
+def draw_memory(rows: list[dict[str, Any]], device: str, path: Path) -> None:
+    figure = Figure(figsize=(1 + 5 * len(rows), 4), layout="constrained")
+    for panel, row in zip(figure.subplots(1, len(rows), squeeze=False)[0], rows, strict=True):
+        for side, (label, colour) in (_BARS | {"convgrad": ("convgrad.nn.convert", "C1")}).items():
+            steps = {name.partition(", ")[2]: row[name] for name in row if name.partition(", ")[0] == side}
+            points = {
+                name: (each["card_seconds"] * 1e3, each["peak_bytes"] / 2**20)
+                for name, each in steps.items()
+                if name in ("", CHECKPOINTED, *SAVES)
+            }
+            if points:
+                panel.plot(*zip(*points.values(), strict=True), "o:", color=colour, label=label)
+            for name, point in points.items():
+                panel.annotate(name, point, (4, 4), textcoords="offset points", fontsize="x-small")
+        panel.set(title=row["model"], xlabel=f"ms on the card, {device}", ylabel="peak, MiB", ylim=0)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m convgrad.bench.models.chart", description=__doc__)
     parser.add_argument("json", type=Path, nargs="+")
     parser.add_argument("chart", type=Path, help="an SVG or PNG file")
+    parser.add_argument("--memory", action="store_true", help="peak against time, for runs with --save")
     args = parser.parse_args(argv)
     runs = [json.loads(each.read_text()) for each in args.json]
-    rows = [row for run in runs for row in run["steps"] if row.keys() >= _BARS.keys()]
+    rows = [row for run in runs for row in run["steps"]]
+    if args.memory:
+        rows = [row for row in rows if "peak_bytes" in row.get(f"pytorch, {CHECKPOINTED}", ())]
+    else:
+        rows = [row for row in rows if row.keys() >= _BARS.keys()]
     if not rows:
-        parser.error("no step was timed with --compile")
-    draw(rows, runs[0]["setup"]["device"], args.chart)
+        parser.error(f"no step was timed with {'--save on a GPU' if args.memory else '--compile'}")
+    (draw_memory if args.memory else draw)(rows, runs[0]["setup"]["device"], args.chart)
 
 
 if __name__ == "__main__":

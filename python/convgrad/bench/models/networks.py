@@ -96,6 +96,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "SegResNet": (_from("monai.networks.nets", "SegResNet", 3, 16, 4, 3), (2, 4, 128, 128, 96)),
     "AutoencoderKL": (_from("diffusers", "AutoencoderKL", **_AUTOENCODER), (4, 3, 256, 256)),
     "AutoencoderKLWan": (_from("diffusers", "AutoencoderKLWan"), (1, 3, 9, 192, 192)),
+    "vgg16_bn": (_from("torchvision.models", "vgg16_bn"), _IMAGES),
     "wrn_16_4": (wide_resnet, (1024, 3, 32, 32)),
     "resnet50_gn": (_from("torchvision.models", "resnet50", norm_layer=_group_norm), (64, 3, 224, 224)),
 }

@@ -1,10 +1,8 @@
 """Checks and times a whole step of private training in each of Opacus's modes, beside an ordinary step."""
 
 import importlib
-import multiprocessing
 import statistics
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -16,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import convgrad.nn
 from convgrad.bench.compare import WrongResultError
 from convgrad.bench.models.networks import Workload
-from convgrad.bench.models.side import errors, flags
+from convgrad.bench.models.side import errors, flags, own_process
 from convgrad.bench.modes import MODES
 from convgrad.bench.timer import wall_seconds
 
@@ -108,7 +106,7 @@ def measure(work: Workload, repeats: int) -> dict[str, Any]:
     trainers = {ORDINARY: Trainer(work, None, False), "one_pass": Trainer(work, "one_pass", True)}
     for mode in (REFERENCE, "ghost"):
         trainers |= {mode: Trainer(work, mode, False), f"{mode}, converted": Trainer(work, mode, True)}
-    processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in trainers}
+    processes = {name: own_process(work) for name in trainers}
     try:
         started = {name: processes[name].submit(each.gradient) for name, each in trainers.items()}
         gradients = {name: each.result() for name, each in started.items()}

@@ -1,8 +1,10 @@
 """One side of a row: a model that is converted or not, and compiled or not. Each has a process of its own."""
 
 import copy
+import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 
 import convgrad.nn
 from convgrad.bench.compare import WrongResultError
+from convgrad.bench.models import peers
 from convgrad.bench.models.networks import Workload
 from convgrad.bench.modes import MODES, torch_flags
 from convgrad.bench.timer import wall_seconds
@@ -27,6 +30,13 @@ def flags(work: Workload, autotune: bool, deterministic: bool = False) -> Iterat
     with torch_flags(tf32=MODES[work.mode].tf32, autotune=autotune, deterministic=deterministic):
         torch.backends.cuda.matmul.allow_tf32 = False  # as by default, TF32 is for convolutions only
         yield
+
+
+def own_process(work: Workload) -> ProcessPoolExecutor:
+    """On a CPU it is forked from a server that has imported PyTorch, and so starts at once."""
+    method = "forkserver" if work.device == "cpu" else "spawn"
+    multiprocessing.set_forkserver_preload(["torch._dynamo"])
+    return ProcessPoolExecutor(1, multiprocessing.get_context(method))
 
 
 def errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
@@ -49,11 +59,18 @@ class Side:
     backend: str | None = None  # of torch.compile, if that is used
     compile_mode: str | None = None
     save: str | None = None
+    rule: str | None = None  # written by hand, unless it is converted
+    checkpointed: bool = False
 
     @cache  # noqa: B019 (it lives as long as its process)
     def _built(self) -> tuple[Any, Tensor]:
         model, x = self.work.build()
-        model = convgrad.nn.convert(model, save=self.save) if self.converted else model
+        if self.converted:
+            convgrad.nn.convert(model, save=self.save, rule=peers.RULES[self.rule]() if self.rule else None)
+        elif self.rule:
+            peers.write_rule_by_hand(model, self.rule)
+        if self.checkpointed:
+            peers.checkpoint_blocks(model)
         return torch.compile(
             model, backend=self.backend, mode=self.compile_mode
         ) if self.backend else model, x

@@ -1,9 +1,7 @@
 """Checks and times one model in one mode."""
 
-import multiprocessing
 import statistics
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +9,14 @@ import torch
 
 from convgrad.bench.compare import WrongResultError
 from convgrad.bench.models.networks import Workload
-from convgrad.bench.models.side import Side, errors
+from convgrad.bench.models.peers import RULES
+from convgrad.bench.models.side import Side, errors, own_process
 
 # A deep network with random weights magnifies rounding, so convgrad's error is judged by PyTorch's own.
 ERROR_FACTOR = 5
 ERROR_FLOOR = 5e-3
 LEAST_AGREEMENT = 0.1
+RULE_FACTOR = 2
 
 PAIRS = {
     "eager": ("pytorch", "convgrad"),
@@ -24,11 +24,36 @@ PAIRS = {
     "backend": ("compiled pytorch", "convgrad's backend"),
 }
 SAVES = ("int8", "int4", "int2")
-SAVING_PAIRS = {
-    f"{kind} {save}": (PAIRS[kind][0], f"{PAIRS[kind][1]}, {save}")
-    for kind in ("eager", "backend")
-    for save in SAVES
-}
+CHECKPOINTED = "checkpointed"
+
+
+def _variant_pairs() -> Iterator[tuple[str, tuple[str, str]]]:
+    """A side's variant is named after it, with a comma."""
+    for kind in ("eager", "backend"):
+        peer, ours = PAIRS[kind]
+        yield from ((f"{kind} {save}", (peer, f"{ours}, {save}")) for save in SAVES)
+        yield f"{kind} checkpoints", (peer, f"{peer}, {CHECKPOINTED}")
+        for rule in RULES:
+            yield f"{kind} {rule} rule", (f"{peer}, {rule} rule", f"{ours}, {rule} rule")
+            yield f"{kind} {rule}/no rule", (ours, f"{ours}, {rule} rule")
+
+
+def _check(name: str, what: str, error: float, usual: float) -> None:
+    if not error <= ERROR_FACTOR * usual + ERROR_FLOOR:
+        raise WrongResultError(f"{name}'s {what} is off by {error:.1e}, and PyTorch's by {usual:.1e}")
+
+
+def _check_direction(name: str, gradient: torch.Tensor, exact: torch.Tensor) -> None:
+    """With `save`, the gradient is noisy by design, but points the same way."""
+    agreement = torch.cosine_similarity(gradient, exact, 0)
+    if not agreement > LEAST_AGREEMENT:
+        raise WrongResultError(f"{name} leaves the gradient a cosine of {agreement:.2f}")
+
+
+def _check_rule(name: str, change: float, by_hand: float, rounding: float) -> None:
+    """A rule's draws and choices differ with rounding, but not how far it moves the gradient."""
+    if not by_hand / RULE_FACTOR - rounding <= change <= RULE_FACTOR * by_hand + ERROR_FACTOR * rounding:
+        raise WrongResultError(f"{name} moves the gradient by {change:.1e}, and by hand it is {by_hand:.1e}")
 
 
 class Row:
@@ -41,6 +66,7 @@ class Row:
         compile_mode: str | None,
         benchmark: bool,
         saves: Sequence[str] = (),
+        rules: Sequence[str] = (),
     ) -> None:
         self.work = work
         self.sides = {"pytorch": Side(work, False, True), "convgrad": Side(work, True, benchmark)}
@@ -50,11 +76,14 @@ class Row:
                 "compiled convgrad": Side(work, True, benchmark, "inductor", compile_mode),
                 "convgrad's backend": Side(work, False, benchmark, "convgrad", compile_mode),
             }
-        for save in saves:
-            for name in self.sides.keys() & {"convgrad", "convgrad's backend"}:
-                self.sides[f"{name}, {save}"] = replace(self.sides[name], converted=True, save=save)
-        spawn = multiprocessing.get_context("spawn")
-        self.processes = {name: ProcessPoolExecutor(1, spawn) for name in self.sides}
+        for peer, ours in [PAIRS[kind] for kind in ("eager", "backend") if PAIRS[kind][1] in self.sides]:
+            theirs, own = self.sides[peer], replace(self.sides[ours], converted=True)
+            self.sides |= {f"{ours}, {save}": replace(own, save=save) for save in saves}
+            self.sides |= {f"{peer}, {CHECKPOINTED}": replace(theirs, checkpointed=True)} if saves else {}
+            for rule in rules:
+                self.sides[f"{peer}, {rule} rule"] = replace(theirs, rule=rule)
+                self.sides[f"{ours}, {rule} rule"] = replace(own, rule=rule)
+        self.processes = {name: own_process(work) for name in self.sides}
         self.prepared = [self.processes[name].submit(side.prepare) for name, side in self.sides.items()]
 
     def _ask(self, name: str, method: Callable[[Side], Any]) -> Any:
@@ -70,21 +99,16 @@ class Row:
         for peer, ours in PAIRS.values():
             if ours in results and ours not in found:
                 found[ours] = errors(results[ours], results[peer])
-        for name, pair in found.items():
-            for what, error, usual in zip(("output", "gradient"), pair, found["pytorch"], strict=True):
-                if not error <= ERROR_FACTOR * usual + ERROR_FLOOR:
-                    raise WrongResultError(
-                        f"{name}'s {what} is off by {error:.1e}, and PyTorch's by {usual:.1e}"
-                    )
-        for name in [name for name, side in self.sides.items() if side.save]:
-            found[name] = errors(results[name], results[name.rpartition(",")[0]])
-            # The gradient is noisy by design, but points the same way.
-            agreement = torch.cosine_similarity(results[name][1], results[name.rpartition(",")[0]][1], 0)
-            if not (found[name][0] <= ERROR_FACTOR * found["pytorch"][0] and agreement > LEAST_AGREEMENT):
-                raise WrongResultError(
-                    f"{name} changes the output by {found[name][0]:.1e}, "
-                    f"and the gradient's cosine is {agreement:.2f}"
-                )
+        plain = {name: name.partition(",")[0] for name in self.sides}
+        found |= {name: errors(results[name], results[each]) for name, each in plain.items() if each != name}
+        for name, (output, gradient) in found.items():
+            _check(name, "output", output, found["pytorch"][0])
+            if self.sides[name].save:
+                _check_direction(name, results[name][1], results[plain[name]][1])
+            elif rule := self.sides[name].rule:
+                _check_rule(name, gradient, found[f"pytorch, {rule} rule"][1], found["pytorch"][1])
+            else:
+                _check(name, "gradient", gradient, found["pytorch"][1])
         return found
 
     def measure(self, repeats: int) -> dict[str, Any]:
@@ -114,8 +138,8 @@ def describe(row: dict[str, Any]) -> str:
 
     keys = {"wall": "seconds", "host": "host_seconds", "card": "card_seconds", "peak": "peak_bytes"}
     return "".join(
-        f"\n  {kind:14}"
+        f"\n  {kind:22}"
         + ", ".join(compared(label, key, *pair) for label, key in keys.items() if key in row[pair[0]])
-        for kind, pair in (PAIRS | SAVING_PAIRS).items()
+        for kind, pair in (*PAIRS.items(), *_variant_pairs())
         if pair[1] in row
     )
