@@ -82,7 +82,7 @@ test-wheel test-git: test-%:
 # It looks at no Python package, so those can be installed meanwhile.
 sanitize:
 	@$(call configure) -B $(BUILD)/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w $(SANITIZERS)" \
-		-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON
+		-DCMAKE_C_FLAGS_DEBUG=-g1 -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON
 	@$(call compile,$(BUILD)/sanitize)
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 		$(ctest) --test-dir $(BUILD)/sanitize --label-regex '^c$$'

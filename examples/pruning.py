@@ -39,6 +39,7 @@ def train(rule: nn.Module | None, width: int, epochs: int, device: str) -> tuple
     convgrad.nn.convert(model, rule=rule)
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     seconds = []
     for _ in range(epochs):
         for batch in (TEST_IMAGES + torch.randperm(len(images) - TEST_IMAGES)).split(BATCH):  # type: ignore[no-untyped-call]
@@ -49,6 +50,7 @@ def train(rule: nn.Module | None, width: int, epochs: int, device: str) -> tuple
             optimizer.step()
             loss.item()  # waits for a GPU
             seconds.append(time.perf_counter() - start)
+        schedule.step()
     with torch.no_grad():
         right = model.eval()(images[:TEST_IMAGES]).argmax(1) == labels[:TEST_IMAGES]
     return float(right.float().mean()), sorted(seconds)[len(seconds) // 2]

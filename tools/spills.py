@@ -44,6 +44,9 @@ def main(cuobjdump: str, program: str) -> int:
     with tempfile.TemporaryDirectory() as cache:
         subprocess.run([program], env=os.environ | {"CONVGRAD_CACHE_DIR": cache}, check=True)
         for file in sorted(Path(cache).glob("*.cubin")):
+            usage = subprocess.check_output([cuobjdump, "-res-usage", file], text=True)
+            if not re.search(r"(STACK|LOCAL):[1-9]", usage):  # a listing takes a second
+                continue
             listing = subprocess.check_output([cuobjdump, "-sass", file], text=True)
             for function in listing.split("Function : ")[1:]:
                 code = [(int(at, 16), name, rest) for at, name, rest in INSTRUCTION.findall(function)]
@@ -52,7 +55,7 @@ def main(cuobjdump: str, program: str) -> int:
                     loops, spilling = loops + 1, spilling + (count > 0)
                     if count:
                         print(f"{function.split()[0]} in {file.name}: {count} accesses at {loop.start:#x}")
-    print(f"{spilling} of {loops} inner loops spill")
+    print(f"{spilling} of {loops} inner loops spill, in the kernels that have local memory")
     return 0 if loops and not spilling else 1
 
 

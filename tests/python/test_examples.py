@@ -81,7 +81,7 @@ def test_pruning(example, tmp_path):
     accuracies = [each for (each,) in example("pruning.py", r"test accuracy +([\d.]+)%", *flags)]
     assert len(accuracies) == 8
     assert accuracies[0] > 90
-    assert min(accuracies) > 75
+    assert min(accuracies) > 85
     assert len(set(accuracies)) > 3
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

@@ -165,13 +165,13 @@ def test_data_loader_workers_forked_during_another_threads_call(python):
 
 MANY_LENGTHS = """
 import resource, numpy as np, convgrad as cg
-x, w = np.zeros(256 * 10_010, np.float32), np.zeros((256, 256, 7), np.float32)
+x, w = np.zeros(256 * 5010, np.float32), np.zeros((256, 256, 7), np.float32)
 resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
-for length in range(7, 10_007):
+for length in range(7, 5007):
     signal = x[: 256 * length].reshape(1, 256, length)
     cg.explain(cg.conv, signal, w, padding=3)
     cg.explain(cg.conv_backward, signal, w, signal, padding=3)
-    if length == 2000:
+    if length == 1000:
         before = resident()
 print(resident() - before)
 """
@@ -179,7 +179,7 @@ print(resident() - before)
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's account of memory")
 def test_plans_for_many_lengths_take_bounded_memory(python):
-    assert int(python(MANY_LENGTHS)) < 4 * 2**20
+    assert int(python(MANY_LENGTHS)) < 2 * 2**20
 
 
 WRONG_ISA = """
