@@ -1,6 +1,7 @@
 """convert on modules with code of their own, route, coverage and revert."""
 
 import copy
+import functools
 import pickle
 from contextlib import nullcontext
 from functools import partial
@@ -568,11 +569,31 @@ def test_a_patch_of_the_function_beneath_runs_once(make, name, monkeypatch):
     assert_close([ours(x), theirs(x), routed], [3 * before] * 3)
 
 
+@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize("name", ["relu", "max_pool1d", "batch_norm"])
+def test_a_patch_runs_once_within_a_route_and_with_save(name, wraps, monkeypatch):
+    model, x = nn.Sequential(Normalizing(), nn.ReLU(), nn.MaxPool1d(2)), torch.randn(2, 4, 9)
+    original = getattr(F, name)
+
+    def patch(*arguments, **keywords):
+        return original(*arguments, **keywords).sin()
+
+    def routed(x):
+        with route():
+            return model(x)
+
+    monkeypatch.setattr(F, name, functools.wraps(original)(patch) if wraps else patch)
+    runs = (model, routed, convert(copy.deepcopy(model), save="int8"))
+    expected, *found = ((y := run(x.requires_grad_()), *torch.autograd.grad(loss_of(y), x)) for run in runs)
+    assert_close(found, [expected] * 2)
+
+
 EARLY_PATCHES = """
 import functools, torch
 from torch import nn
 from torch.nn import functional as F
-conv3d = torch.conv3d
+conv3d, elu = torch.conv3d, F.elu
+F.elu = lambda input, **keywords: -elu(input, **keywords)
 nn.Conv1d.forward = torch.autocast("cpu", enabled=False)(lambda self, x: F.conv1d(x, -self.weight))
 nn.BatchNorm1d.forward = nn.Identity.forward
 F.group_norm = torch.compiler.disable(lambda *arguments: -torch.group_norm(*arguments))
@@ -581,7 +602,7 @@ torch.conv3d = lambda *arguments: -conv3d(*arguments)
 from convgrad.nn import convert
 class Calling(nn.Module):
     def forward(self, x):
-        return F.group_norm(x, 2)
+        return F.elu(F.group_norm(torch.conv1d(x, x.new_ones(4, 4, 1)), 2))
 class Cubic(nn.Conv3d):
     def forward(self, x):
         return torch.conv3d(x[..., None, None], self.weight)

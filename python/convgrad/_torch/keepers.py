@@ -24,7 +24,7 @@ def _would_keep(input: Any) -> bool:
     if type(input) is not Tensor or not need_graph(input) or in_transform() or records_forward_alone():
         return False
     plain = input.layout == torch.strided and not input.is_nested
-    return plain and input.dtype in _FLOATS and input.device.type in ("cpu", "cuda")
+    return plain and input.dtype in _FLOATS and (input.is_cuda or input.is_cpu)
 
 
 def _rectify(activation: str, input: Tensor, slope: float, inplace: bool) -> Tensor:

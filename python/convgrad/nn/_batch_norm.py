@@ -15,11 +15,11 @@ from convgrad._torch.checks import check_tensor
 from convgrad._torch.norm_calls import unfused
 from convgrad._torch.norm_formulas import Vector
 from convgrad._torch.packing import BITS
+from convgrad._torch.patches import Unpatched
 from convgrad._torch.private import BUFFERS, PARAMETERS, BatchNormBase
 from convgrad.nn._classes import original_class, switch_class
 from convgrad.nn._norm import Norm
 from convgrad.nn._normalization import batch_norm, sync_batch_norm
-from convgrad.nn._patches import Unpatched
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

@@ -11,6 +11,7 @@ from convgrad._torch import private
 from convgrad._torch.eager_conv import ROUTINES, ConvRoutine, routine_of
 from convgrad._torch.geometry import Axes, geometry_of
 from convgrad._torch.modes import need_graph
+from convgrad._torch.patches import Unpatched
 from convgrad._torch.private import (
     CONV_FORWARD,
     PARAMETERS,
@@ -23,8 +24,8 @@ from convgrad._torch.rules import LayerRule, Rule
 from convgrad.nn import _settings
 from convgrad.nn._convolution import convolution
 from convgrad.nn._layer import Converted
-from convgrad.nn._patches import Unpatched, run_patched
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
+from convgrad.nn._route import run_patched
 from convgrad.nn._settings import STEERING, bound_rule, checked_backward, has_rules
 from convgrad.nn.functional import Backward
 

@@ -8,42 +8,53 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from convgrad._torch.keepers import max_pool, rectify
+from convgrad._torch.patches import Unpatched
 from convgrad.nn._layer import Converted
 
 
-class ReLU(Converted, nn.ReLU):
-    def forward(self, input: Tensor) -> Tensor:
-        return rectify("relu", input, 0.0, self.inplace)
-
-
-class ReLU6(Converted, nn.ReLU6):
-    def forward(self, input: Tensor) -> Tensor:
-        return rectify("relu6", input, 0.0, self.inplace)
-
-
-class LeakyReLU(Converted, nn.LeakyReLU):
-    def forward(self, input: Tensor) -> Tensor:
-        return rectify("leaky_relu", input, self.negative_slope, self.inplace)
-
-
-class MaxPool(Converted):
-    _spatial: int
+class Keeper(Converted):
+    _unpatched: Unpatched
 
     def forward(self, input: Tensor) -> Any:
+        return super().forward(input) if self._unpatched.is_stale() else self._keep(input)
+
+    def _keep(self, input: Tensor) -> Any:
+        return rectify(self._unpatched.name, input, vars(self).get("negative_slope", 0.0), self.inplace)  # type: ignore[arg-type]
+
+
+class ReLU(Keeper, nn.ReLU):
+    _unpatched = Unpatched(nn.ReLU, "relu")
+
+
+class ReLU6(Keeper, nn.ReLU6):
+    _unpatched = Unpatched(nn.ReLU6, "relu6")
+
+
+class LeakyReLU(Keeper, nn.LeakyReLU):
+    _unpatched = Unpatched(nn.LeakyReLU, "leaky_relu")
+
+
+class MaxPool(Keeper):
+    _spatial: int
+
+    def _keep(self, input: Tensor) -> Any:
         sizes = (self.kernel_size, self.stride, self.padding, self.dilation)
         return max_pool(self._spatial, input, *sizes, self.ceil_mode, self.return_indices)  # type: ignore[arg-type]
 
 
 class MaxPool1d(MaxPool, nn.MaxPool1d):
     _spatial = 1
+    _unpatched = Unpatched(nn.MaxPool1d, "max_pool1d")
 
 
 class MaxPool2d(MaxPool, nn.MaxPool2d):
     _spatial = 2
+    _unpatched = Unpatched(nn.MaxPool2d, "max_pool2d")
 
 
 class MaxPool3d(MaxPool, nn.MaxPool3d):
     _spatial = 3
+    _unpatched = Unpatched(nn.MaxPool3d, "max_pool3d")
 
 
 KEEPERS: dict[type, type[nn.Module]] = {

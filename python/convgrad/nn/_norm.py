@@ -11,9 +11,10 @@ from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.norm_calls import unfused
 from convgrad._torch.packing import BITS
+from convgrad._torch.patches import Unpatched
 from convgrad.nn._layer import Converted
 from convgrad.nn._normalization import group_norm, instance_norm
-from convgrad.nn._patches import Unpatched, run_patched
+from convgrad.nn._route import run_patched
 from convgrad.nn._scan import has_attribute_in_code
 from convgrad.nn._settings import STEERING, set_save
 

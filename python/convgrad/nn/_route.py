@@ -11,13 +11,13 @@ from torch.nn import functional as theirs
 
 from convgrad._torch import private
 from convgrad._torch.overrides import OwnMode
-from convgrad._torch.patches import has_native_patch, is_patch
+from convgrad._torch.patches import behind_patch, has_native_patch, is_patch
 from convgrad._torch.private import NATIVE, ConvBase
 from convgrad.nn import functional as ours
 from convgrad.nn._convolution import convolution
 from convgrad.nn._keepers import KEEPING_FUNCTIONS
 from convgrad.nn._owners import Owners
-from convgrad.nn._settings import RULES, checked_backward, has_rules, settings_of
+from convgrad.nn._settings import RULES, checked_backward, has_rules, has_settings, settings_of
 from convgrad.nn.functional import Backward
 
 _CONVOLUTIONS: dict[Any, Callable[..., Tensor]] = {
@@ -78,11 +78,16 @@ def _group_norm(
     return ours.group_norm(*arguments, save=save) if eps > 0 else NATIVE.group_norm(*arguments)
 
 
-_FUNCTIONAL_NORMS = (theirs.batch_norm, theirs.group_norm, theirs.instance_norm)
+_FUNCTIONAL_NORMS = {
+    function: name
+    for name in ("batch_norm", "group_norm", "instance_norm")
+    if not is_patch(function := getattr(theirs, name))
+}
 _NORMS: dict[Any, Callable[..., Tensor]] = {
-    theirs.batch_norm: ours.batch_norm,
-    theirs.group_norm: _group_norm,
-    theirs.instance_norm: ours.instance_norm,
+    **{
+        each: _group_norm if name == "group_norm" else getattr(ours, name)
+        for each, name in _FUNCTIONAL_NORMS.items()
+    },
     NATIVE.batch_norm: _in_atens_order(ours.batch_norm),
     NATIVE.group_norm: _group_norm,
     NATIVE.instance_norm: _in_atens_order(ours.instance_norm),
@@ -93,14 +98,11 @@ def _is_served(input: Any) -> bool:
     if not isinstance(input, Tensor):
         return True  # and refused clearly
     plain = input.layout == torch.strided and not input.is_nested
-    return plain and input.is_floating_point() and input.device.type in ("cpu", "cuda", "meta")
+    return plain and input.is_floating_point() and (input.is_cuda or input.is_cpu or input.is_meta)
 
 
 def _leads_to_patch(function: Any) -> bool:
-    pairs = zip(_FUNCTIONAL_NORMS, ("batch_norm", "group_norm", "instance_norm"), strict=True)
-    return function in _FUNCTIONAL_NORMS and any(
-        function is each and has_native_patch(name) for each, name in pairs
-    )
+    return function in _FUNCTIONAL_NORMS and has_native_patch(_FUNCTIONAL_NORMS[function])
 
 
 def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -112,11 +114,7 @@ def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tenso
 
 
 # What a route with no settings makes of each function.
-SERVED = {
-    each: _served_plainly(each, served)
-    for each, served in (_CONVOLUTIONS | _NORMS).items()
-    if not is_patch(each)
-}
+SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
 
 
 def _in_reentrant_checkpoint() -> bool:
@@ -127,15 +125,6 @@ def _in_reentrant_checkpoint() -> bool:
     ):
         frame = frame.f_back
     return frame is not None
-
-
-def _unpatched(function: Any) -> Any:
-    """PyTorch's norms hand a mode whatever has their name by now, although a patch has already run."""
-    if function is theirs.batch_norm:
-        return _FUNCTIONAL_NORMS[0]
-    if function is theirs.group_norm:
-        return _FUNCTIONAL_NORMS[1]
-    return _FUNCTIONAL_NORMS[2] if function is theirs.instance_norm else function
 
 
 class Route(OwnMode):
@@ -168,7 +157,7 @@ class Route(OwnMode):
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        func, kwargs = _unpatched(func), kwargs or {}
+        func, kwargs = func if is_compiling() or not is_patch(func) else behind_patch(func), kwargs or {}
         if func in _CONVOLUTIONS:
             settings = self.owners.settings_for(args[1] if len(args) > 1 else kwargs.get("weight"))
             has_rule = any(settings.get(name) is not None for name in RULES)
@@ -209,6 +198,13 @@ def run_forward(
                     "without a convolution; give the rule to the other layers alone, with where="
                 )
     return output
+
+
+def run_patched(module: torch.nn.Module, method: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """A compiler cannot enter a route everywhere, so it does that only for the module's settings."""
+    if is_compiling() and not has_settings(module):
+        return method(*arguments)
+    return run_forward(module, method, *arguments)  # type: ignore[no-any-return]
 
 
 def route(**backward: Unpack[Backward]) -> Route:
