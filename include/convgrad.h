@@ -149,6 +149,8 @@ typedef struct cg_edits {
     cg_choice channels, samples;
     cg_slice window[CG_MAX_SPATIAL]; /* one per spatial axis */
 
+    cg_storage storage; /* a norm takes only CG_STORED_PLAIN */
+
     cg_activation activation;
     double negative_slope; /* of CG_LEAKY_RELU */
     cg_factor threshold;   /* smaller magnitudes become zero */
@@ -161,8 +163,6 @@ typedef struct cg_edits {
     bool stochastic;
     int64_t seed;
     cg_tensor seed_tensor;
-
-    cg_storage storage; /* a norm takes only CG_STORED_PLAIN */
 } cg_edits;
 
 #define CG_EDITS_INIT {.size = sizeof(cg_edits), .scale = {.number = 1}, .step = {.number = 1}}
@@ -250,7 +250,7 @@ typedef struct cg_conv {
     bool benchmark;     /* planning times the candidates on these operands, and remembers the winner */
     cg_engine engine;
     int32_t threads;        /* most CPU threads; 0 follows OpenMP's setting */
-    size_t workspace_limit; /* most scratch bytes; any value can be met, 0 included */
+    size_t workspace_limit; /* most scratch bytes; any value is met, unless it must hold an edited weight */
 
     /* On the CPU, 3x3 filters may use Winograd's method for weight gradients, and for weights that hold zeros
      * or differ widely in size. That is faster, but leaves rounding noise where a masked tap or a region of
@@ -371,7 +371,8 @@ typedef struct cg_norm {
 
     bool training;    /* forward and backward: whether mean and invstd are the batch's own */
     bool from_output; /* backward passes: input holds the forward's result, and xhat is (input - bias) /
-                         weight, or 0 where weight is 0. mean is not read */
+                         weight. mean is not read. Where xhat is needed, a weight that is 0 or far smaller
+                         than its bias is refused on the CPU, and gives NaN on a GPU */
     double momentum, eps;
     double count; /* CG_NORM_BACKWARD_APPLY: the values in a channel that the sums cover; 0 for this call's */
 

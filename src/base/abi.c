@@ -12,6 +12,14 @@ typedef struct history {
     size_t earlier[MOST_RELEASES]; /* a release that appends fields adds the offset of the first */
 } history;
 
+/* A field that is appended must not fit into padding, or the size would not tell of it. */
+#define ENDS_WITH(type, field)                                                                               \
+    _Static_assert(offsetof(type, field) + sizeof(((type *)NULL)->field) == sizeof(type),                    \
+                   #type " has more at its end")
+ENDS_WITH(cg_conv, relu_output);
+ENDS_WITH(cg_norm, grad_residual);
+ENDS_WITH(cg_edits, seed_tensor);
+
 static const cg_conv conv_defaults = CG_CONV_INIT;
 static const cg_norm norm_defaults = CG_NORM_INIT;
 static const cg_edits edits_defaults = CG_EDITS_INIT;
@@ -24,7 +32,7 @@ static const history norms = {"norm",
                               &norm_defaults,
                               {offsetof(cg_norm, batches), offsetof(cg_norm, groups)}};
 static const history edits = {
-    "edits", "cg_edits", "CG_EDITS_INIT", &edits_defaults, {offsetof(cg_edits, activation)}};
+    "edits", "cg_edits", "CG_EDITS_INIT", &edits_defaults, {offsetof(cg_edits, storage)}};
 
 /* Sets `*widened` if the struct is now in `storage`. */
 static cg_status widen(const history *kind, const void *given, void *storage, bool *widened) {

@@ -62,9 +62,10 @@ cg_status cg_finish_epilogue(const cg_problem *problem, const cg_queue *queue) {
 }
 
 cg_status cg_finish_late_steps(const cg_problem *problem, const cg_queue *queue) {
-    if (!(cg_problem_late_steps(problem) & CG_EPILOGUE_CHANGES))
+    if (!(cg_problem_late_steps(problem) & CG_EPILOGUE_ELEMENTWISE))
         return CG_OK;
-    return cg_backend_of(queue->device)->change(queue, cg_problem_image(problem), &problem->epilogue.late);
+    return cg_backend_of(queue->device)
+        ->apply_epilogue(queue, cg_problem_image(problem), &problem->epilogue.late);
 }
 
 cg_status cg_finish_without_terms(const cg_problem *problem, const cg_queue *queue) {

@@ -72,7 +72,7 @@ typedef struct cg_backend {
     cg_status (*copy)(const cg_queue *queue, const cg_copy *copy);
 
     /* Applies those of the late steps that change the result, in place. */
-    cg_status (*change)(const cg_queue *queue, const cg_view *result, const cg_late_steps *steps);
+    cg_status (*apply_epilogue)(const cg_queue *queue, const cg_view *result, const cg_late_steps *steps);
 
     cg_status (*pack)(const cg_queue *queue, const struct cg_packing *job);
 

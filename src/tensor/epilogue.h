@@ -12,9 +12,10 @@ enum {
     CG_EPILOGUE_STATISTICS = 8,     /* of each channel, for a batch norm that reads the result */
     CG_EPILOGUE_GRADIENT_SUMS = 16, /* likewise, where the result is that norm's grad_output */
 
-    CG_EPILOGUE_CHANGES = CG_EPILOGUE_RESIDUAL | CG_EPILOGUE_RELU_GRADIENT,
+    /* No family lists these, or it would claim a step that is added later. */
+    CG_EPILOGUE_ELEMENTWISE = CG_EPILOGUE_RESIDUAL | CG_EPILOGUE_RELU_GRADIENT,
     CG_EPILOGUE_SUMS = CG_EPILOGUE_STATISTICS | CG_EPILOGUE_GRADIENT_SUMS,
-    CG_EPILOGUE_LATE = CG_EPILOGUE_CHANGES | CG_EPILOGUE_SUMS
+    CG_EPILOGUE_LATE = CG_EPILOGUE_ELEMENTWISE | CG_EPILOGUE_SUMS
 };
 
 enum { CG_LATE_RESIDUAL, CG_LATE_RELU_OUTPUT, CG_LATE_NORM_INPUT, CG_LATE_IMAGES };

@@ -39,13 +39,13 @@ CG_PLAIN int cg_block_code_bytes(int storage) {
 }
 
 /* Which elements share their levels. Memory is taken as rows of `columns` elements, and a block is a column
- * of a band of 64 rows. The last band has all rows that remain.
+ * of a block row of 64 rows. The last block row has all rows that remain.
  *
  * The columns are the channels where those are innermost, as channels differ far more than neighbouring
  * pixels. Else there is one. The codes come first, in the order of the elements, and then the table of
  * levels. Both have room for `slots` blocks of 64, which is filled up with zeros. */
 typedef struct cg_blocking {
-    long long slots, columns, bands;
+    long long slots, columns, block_rows;
 } cg_blocking;
 
 CG_PLAIN const cg_block_levels *cg_level_table(const unsigned char *codes, cg_blocking blocking,
@@ -55,9 +55,9 @@ CG_PLAIN const cg_block_levels *cg_level_table(const unsigned char *codes, cg_bl
 
 /* A block's place in that table. Threads that take eight columns each then read neighbouring entries. */
 CG_PLAIN long long cg_block_at(cg_blocking blocking, unsigned long long row, unsigned long long column) {
-    const unsigned long long columns = blocking.columns, last = blocking.bands - 1,
-                             band = row / CG_BLOCK_ELEMENTS;
-    return (long long)((band < last ? band : last) * columns +
+    const unsigned long long columns = blocking.columns, last = blocking.block_rows - 1,
+                             block_row = row / CG_BLOCK_ELEMENTS;
+    return (long long)((block_row < last ? block_row : last) * columns +
                        (columns % 8 ? column : column % 8 * (columns / 8) + column / 8));
 }
 
@@ -200,10 +200,10 @@ CG_PLAIN cg_block_levels *cg_packing_table(const cg_packing *job) {
     return (cg_block_levels *)cg_level_table(job->codes, job->blocking, job->storage);
 }
 
-CG_PLAIN int cg_band_rows(const cg_packing *job, long long band) {
-    return (int)(band < job->blocking.bands - 1
+CG_PLAIN int cg_block_row_height(const cg_packing *job, long long block_row) {
+    return (int)(block_row < job->blocking.block_rows - 1
                      ? CG_BLOCK_ELEMENTS
-                     : job->count / job->blocking.columns - band * CG_BLOCK_ELEMENTS);
+                     : job->count / job->blocking.columns - block_row * CG_BLOCK_ELEMENTS);
 }
 
 CG_PLAIN cg_noise_key cg_packing_key(const cg_packing *job) {

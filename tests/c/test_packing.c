@@ -96,7 +96,7 @@ static void test_channels(cg_dtype dtype, int64_t rows, int64_t channels, int64_
         array_destroy(all[i]);
 }
 
-/* Several bands, of which the second has a NaN and the last is higher. */
+/* Several block rows, of which the second has a NaN and the last is higher. */
 static void test_same_as_the_host(cg_dtype dtype, cg_storage storage, int64_t rows, int64_t channels) {
     array source = array_create(dtype, 2, (int64_t[]){rows, channels});
     for (int64_t i = 0; i < source.count; i++)

@@ -124,23 +124,32 @@ static void compile_together(const char *kernel, int count, const char *layer) {
     call_destroy(c);
 }
 
-/* An input's gradient with all the late steps. A family that applies none leaves them to sweeps. */
-static void compile_late(const char *kernel) {
-    call *c = call_from("pass=input type=bf16 n=32 c=128 k=64 size=28x28 taps=1 layout=last");
+/* A convolution with the batch norm that reads its result. A pointwise input gradient has all the late steps.
+ * cuDNN applies none, and leaves them to sweeps. */
+static void compile_late(const char *kernel, const char *pass, int groups) {
+    char line[KERNEL_NAME_BYTES];
+    snprintf(line, sizeof line, "pass=%s type=bf16 n=32 c=128 k=128 groups=%d size=28x28 taps=%d layout=last",
+             pass, groups, groups > 1 ? 3 : 1);
+    call *c = call_from(line);
     CHECK_OK(cg_override("kernel", kernel));
     c->conv.result.data = NULL;
-    c->conv.residual = c->conv.relu_output = c->conv.result;
     cg_norm norm = CG_NORM_INIT;
-    norm.pass = CG_NORM_BACKWARD;
     norm.training = true;
-    norm.input = norm.grad_output = norm.result = c->conv.result;
-    norm.mean = cg_dense_tensor(NULL, CG_FLOAT32, 1, (int64_t[]){128});
-    norm.mean.device = device_in_use();
-    norm.invstd = norm.mean;
+    norm.input = norm.result = c->conv.result;
+    if (c->conv.pass == CG_GRAD_INPUT) {
+        if (groups == 1)
+            c->conv.residual = c->conv.relu_output = c->conv.result;
+        norm.pass = CG_NORM_BACKWARD;
+        norm.activation = groups == 1 ? CG_NO_ACTIVATION : CG_SILU;
+        norm.grad_output = c->conv.result;
+        norm.mean = cg_dense_tensor(NULL, CG_FLOAT32, 1, (int64_t[]){128});
+        norm.mean.device = device_in_use();
+        norm.invstd = norm.mean;
+    }
     cg_plan *plan = NULL;
     cg_norm_plan whole;
     CHECK_OK(cg_conv_norm_prepare(1, (const cg_conv *[]){&c->conv}, &norm, NULL, &plan, &whole));
-    CHECK(!strstr(cg_plan_kernel(plan), "the norm's sums") == (strcmp(kernel, "gemm") != 0));
+    CHECK(!strstr(cg_plan_kernel(plan), "the norm's sums") == (strcmp(kernel, "cudnn") == 0));
     CHECK_OK(cg_override("kernel", NULL));
     cg_plan_destroy(plan);
     call_destroy(c);
@@ -219,9 +228,12 @@ int main(void) {
     compile_together(NULL, 3, "pass=weight type=bf16 n=8 c=32 k=32 groups=32 size=28x28 taps=3 pad=1");
     if (arch == HOPPER) {
         compile_together("gemm", 2, "pass=weight type=bf16 n=32 c=64 k=128 size=56x56 taps=1 layout=last");
-        compile_late("gemm");
+        compile_late("gemm", "forward", 1);
+        compile_late("gemm", "input", 1);
+        compile_late("depthwise-sliding", "forward", 128);
+        compile_late("depthwise-sliding", "input", 128);
     }
-    compile_late("cudnn");
+    compile_late("cudnn", "input", 1);
     compile_transpose();
     compile_recompute();
     compile_packing();

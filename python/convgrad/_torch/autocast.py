@@ -6,7 +6,7 @@ The operators here are composite, so they leave only casts in a program that is 
 import torch
 from torch import Tensor
 
-from convgrad._torch.modes import autocast_dtype, rounded
+from convgrad._torch.modes import autocast_dtype, rounded, widens_group_norm
 
 _LIBRARY = torch.library.Library("convgrad", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -16,7 +16,7 @@ def _for_convolution(tensor: Tensor) -> Tensor:
 
 
 def _for_group_norm(tensor: Tensor) -> Tensor:
-    return rounded(tensor, torch.float32) if tensor.is_cuda and autocast_dtype(tensor) else tensor
+    return rounded(tensor, torch.float32) if widens_group_norm(tensor) else tensor
 
 
 for _function in (_for_convolution, _for_group_norm):

@@ -57,6 +57,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+def widens_group_norm(input: Tensor) -> bool:
+    """Whether autocast makes its output float32, as it does for PyTorch's."""
+    return input.is_cuda and torch.is_autocast_enabled("cuda")
+
+
 def rounding(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
     """The type that autocast changes the tensor's to, if it does."""
     return None if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point() else dtype

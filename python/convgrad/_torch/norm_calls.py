@@ -14,7 +14,7 @@ from convgrad._torch import activations, autocast, keepers, norm, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.eager_norm import ROUTINES, profiled_batch_norm, profiled_group_norm, routine_of
-from convgrad._torch.modes import dispatches_itself, in_transform, is_exporting, need_graph
+from convgrad._torch.modes import dispatches_itself, in_transform, is_exporting, need_graph, widens_group_norm
 from convgrad._torch.norm_formulas import Kind, Vector, moved, output_dtype
 from convgrad._torch.packing import RECTIFIERS
 
@@ -206,7 +206,7 @@ def group_norm(
     if wide is None and is_exporting() and input.is_cuda:
         input, wide = autocast.for_group_norm(input), False
     elif wide is None:
-        wide = input.is_cuda and input.dtype in _HALVES and torch.is_autocast_enabled("cuda")
+        wide = input.dtype in _HALVES and widens_group_norm(input)
     kind, residual = _kind_of(True, groups, activation, input, residual, bits, wide)
     return _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ from convgrad._arrays.torch import allows_tf32
 from convgrad._torch import conv_calls
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import Geometry, geometry_of
-from convgrad._torch.modes import autocast_dtype, rounded
+from convgrad._torch.modes import autocast_dtype, rounded, widens_group_norm
 from convgrad._torch.norm_formulas import sum_dtype
 from convgrad.opacus._recorder import Call
 from convgrad.opacus._shares import Product, Share, Stored, cheaper_form
@@ -127,7 +127,7 @@ def group_norm(
     """With `widens`, autocast makes the output float32 on a GPU, as it does for PyTorch's group norm."""
     call.check_rows(input)
     dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    if widens and input.is_cuda and torch.is_autocast_enabled("cuda"):
+    if widens and widens_group_norm(input):
         dtype = torch.promote_types(dtype, torch.float32)
     settings = (groups, _detached(weight), _detached(bias), eps, activation, dtype)
     residual = None if residual is None else residual.to(dtype)

@@ -8,9 +8,9 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "engines/cpu/conv/gram.h"
-#include "engines/cpu/pack/change.h"
 #include "engines/cpu/pack/codes.h"
 #include "engines/cpu/pack/copy.h"
+#include "engines/cpu/pack/epilogue.h"
 #include "engines/cpu/threads/parallel.h"
 #include "plan/family.h"
 #include "tensor/scalar.h"
@@ -94,7 +94,7 @@ const cg_backend cg_cpu_backend = {
     .time = time_work,
     .copy_seconds = cg_cpu_copy_seconds,
     .copy = cg_cpu_copy,
-    .change = cg_cpu_change,
+    .apply_epilogue = cg_cpu_apply_epilogue,
     .pack = cg_cpu_pack,
     .row_norms = row_norms,
     .gram_norms = cg_cpu_gram_norms,

@@ -1,8 +1,8 @@
 #include "tensor/backend.h"
 
 #include "base/error.h"
-#include "engines/cuda/copy/change.h"
 #include "engines/cuda/copy/copy.h"
+#include "engines/cuda/copy/epilogue.h"
 #include "engines/cuda/copy/pack.h"
 #include "engines/cuda/device/index.h"
 #include "engines/cuda/direct/recompute.h"
@@ -91,7 +91,7 @@ const cg_backend cg_cuda_backend = {
     .time = time_work,
     .copy_seconds = copy_seconds,
     .copy = cg_cuda_copy,
-    .change = cg_cuda_change,
+    .apply_epilogue = cg_cuda_apply_epilogue,
     .pack = cg_cuda_pack,
     .row_norms = cg_cuda_row_norms,
     .gram_norms = cg_cuda_gram_norms,

@@ -5,7 +5,7 @@
 #include "engines/cpu/threads/parallel.h"
 #include "tensor/packing.h"
 
-/* The last band has up to twice the rows of the others. */
+/* The last block row has up to twice the rows of the others. */
 enum { TASK_COLUMNS = 16, TASK_ELEMENTS = 2 * TASK_COLUMNS * CG_BLOCK_ELEMENTS };
 
 static const double ELEMENT_SECONDS = 3e-9;
@@ -41,7 +41,7 @@ static void find_levels(const void *context, int64_t task, int worker) {
     const cg_packing *job = context;
     const int64_t columns = job->blocking.columns, parts = cg_ceil_div(columns, TASK_COLUMNS),
                   top = task / parts * CG_BLOCK_ELEMENTS, left = task % parts * TASK_COLUMNS,
-                  rows = cg_band_rows(job, task / parts), width = cg_min(columns - left, TASK_COLUMNS);
+                  rows = cg_block_row_height(job, task / parts), width = cg_min(columns - left, TASK_COLUMNS);
     task_values values;
     read_values(job, columns, &(cg_box){{0, 0, 0, top, left}, {1, 1, 1, rows, width}, {1, 1, 1, 1, 1}},
                 &values);
@@ -55,7 +55,7 @@ static void pack_slot(const cg_packing *job, int64_t first, const double *values
     cg_block_levels *table = cg_packing_table(job);
     if (job->blocking.columns == 1)
         table[slot] = levels_of(job, values, count, 1);
-    else if (slot >= job->blocking.bands * job->blocking.columns)
+    else if (slot >= job->blocking.block_rows * job->blocking.columns)
         table[slot] = (cg_block_levels){0};
     const cg_noise_key key = cg_packing_key(job);
     const int bits = cg_code_bits(job->storage);
@@ -117,7 +117,7 @@ static void do_task(const void *context, int64_t task, int worker) {
 cg_status cg_cpu_pack(const cg_queue *queue, const cg_packing *job) {
     const int workers = cg_parallel_workers(queue->threads, ELEMENT_SECONDS * (double)job->count);
     if (job->operation == CG_PACK && job->blocking.columns > 1)
-        cg_parallel_for(workers, job->blocking.bands * cg_ceil_div(job->blocking.columns, TASK_COLUMNS),
+        cg_parallel_for(workers, job->blocking.block_rows * cg_ceil_div(job->blocking.columns, TASK_COLUMNS),
                         find_levels, job);
     cg_parallel_for(workers, cg_ceil_div(job->count, TASK_ELEMENTS), do_task, job);
     return CG_OK;

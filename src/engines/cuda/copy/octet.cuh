@@ -45,11 +45,11 @@ struct finite_range {
 /* Starts at 0, and stays so while it is shown finite values. */
 DEVICE void watch(float &witness, float value) { witness = fmaf(value, 0, witness); }
 
-DEVICE cg_extremes extremes_of_column(const cg_packing &job, int64_t band, int64_t column) {
-    const int64_t columns = job.blocking.columns, first = band * CG_BLOCK_ELEMENTS * columns + column;
+DEVICE cg_extremes extremes_of_column(const cg_packing &job, int64_t block_row, int64_t column) {
+    const int64_t columns = job.blocking.columns, first = block_row * CG_BLOCK_ELEMENTS * columns + column;
     cg_extremes block = cg_no_extremes();
 #pragma unroll 8
-    for (int row = 0; row < cg_band_rows(&job, band); row++)
+    for (int row = 0; row < cg_block_row_height(&job, block_row); row++)
         block =
             cg_extremes_merge(block, cg_extremes_of((float)load<TYPE>(job.values, first + row * columns)));
     return block;

@@ -24,10 +24,10 @@ static cg_status launch(const cg_queue *queue, const cg_packing *job, const char
 
 cg_status cg_cuda_pack(const cg_queue *queue, const cg_packing *job) {
     static const char general[] = "engines/cuda/copy/pack.cu";
-    const int64_t columns = job->blocking.columns, blocks = job->blocking.bands * columns;
+    const int64_t columns = job->blocking.columns, blocks = job->blocking.block_rows * columns;
     const bool has_columns = (job->operation == CG_PACK || job->operation == CG_UNPACK) && columns > 1;
     if (has_columns && columns % CG_OCTET == 0 && job->aligned && job->type != CG_FLOAT64)
-        return launch(queue, job, "engines/cuda/copy/pack_bands.cu", "pack_bands", blocks);
+        return launch(queue, job, "engines/cuda/copy/pack_columns.cu", "pack_columns", blocks);
     if (has_columns && job->operation == CG_PACK)
         CG_TRY(launch(queue, job, general, "find_levels", blocks));
     return launch(queue, job, general, "pack_codes", cg_ceil_div(job->count, CG_OCTET));

@@ -57,7 +57,7 @@ DEVICE void pack_own(const cg_packing &job, cg_noise_key key, int64_t first, int
     const int64_t slot = first / CG_BLOCK_ELEMENTS;
     if (slot >= job.blocking.slots)
         return;
-    if (threadIdx.x % TEAM == 0 && (!COLUMNS || slot >= job.blocking.bands * job.blocking.columns))
+    if (threadIdx.x % TEAM == 0 && (!COLUMNS || slot >= job.blocking.block_rows * job.blocking.columns))
         table[slot] = levels[0];
     if (COLUMNS)
         load_levels(table, job.blocking, first, levels);
@@ -134,11 +134,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
 /* It runs before pack_codes. A thread takes a block. */
 extern "C" __global__ void __launch_bounds__(THREADS) find_levels(const __grid_constant__ cg_packing job) {
     const int64_t columns = job.blocking.columns;
-    for (int64_t item = (int64_t)blockIdx.x * THREADS + threadIdx.x; item < job.blocking.bands * columns;
+    for (int64_t item = (int64_t)blockIdx.x * THREADS + threadIdx.x; item < job.blocking.block_rows * columns;
          item += (int64_t)gridDim.x * THREADS) {
-        const int64_t band = item / columns, column = item - band * columns;
-        cg_packing_table(&job)[cg_block_at(job.blocking, band * CG_BLOCK_ELEMENTS, column)] =
-            cg_levels_of(extremes_of_column(job, band, column), STORAGE);
+        const int64_t block_row = item / columns, column = item - block_row * columns;
+        cg_packing_table(&job)[cg_block_at(job.blocking, block_row * CG_BLOCK_ELEMENTS, column)] =
+            cg_levels_of(extremes_of_column(job, block_row, column), STORAGE);
     }
 }
 #endif

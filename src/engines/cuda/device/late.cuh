@@ -3,17 +3,27 @@
 #pragma once
 
 #include "engines/cuda/device/late_args.h"
-#include "engines/cuda/device/types.cuh"
-#include "tensor/activation.h"
+#include "engines/cuda/device/norm_terms.cuh"
 
-constexpr bool CHANGES = RESIDUAL || RELU_GRADIENT, NORM_SUMS = STATISTICS || GRADIENT_SUMS;
+constexpr bool ELEMENTWISE = RESIDUAL || RELU_GRADIENT, NORM_SUMS = STATISTICS || GRADIENT_SUMS;
 
-template <class T> DEVICE T changed(T value, T residual, T relu_output) {
+template <class T> DEVICE T elementwise_steps(T value, T residual, T relu_output) {
     const T total = RESIDUAL ? value + residual : value;
     return RELU_GRADIENT ? cg_activate_backward(CG_ACT_RELU, T(), relu_output, total) : total;
 }
 
-/* What gradient sums need of a channel. They give the activation the very input that the norm's map does. */
+/* The same for the values of a word. Pairs of 16-bit ones take sm_90. */
+template <int Type>
+DEVICE uint32_t elementwise_steps_on_word(uint32_t word, uint32_t residual, uint32_t relu_output) {
+    if constexpr (Type != FLOAT32) {
+        const uint32_t total = RESIDUAL ? add_pairs<Type == BFLOAT16>(word, residual) : word;
+        return RELU_GRADIENT ? total & not_at_most_zero<Type == BFLOAT16>(relu_output) : total;
+    }
+    return __float_as_uint(
+        elementwise_steps(__uint_as_float(word), __uint_as_float(residual), __uint_as_float(relu_output)));
+}
+
+/* What gradient sums need of a channel. */
 struct alignas(16) norm_factors {
     float mean, slope, offset;
 
@@ -34,7 +44,7 @@ struct channel_sums {
     METHOD void add_gradient(const cg_late_args &args, const norm_factors &factors, float dy, float x) {
         const float centred = x - factors.mean;
         const float term =
-            cg_activate_backward(ACTIVATION, args.slope, fmaf(centred, factors.slope, factors.offset), dy);
+            behind_activation<ACTIVATION>(args.slope, centred, factors.slope, factors.offset, dy);
         first += term;
         second = fmaf(term, centred, second);
     }
@@ -46,9 +56,9 @@ struct channel_sums {
     }
 
     METHOD void move_to(float to, float count) {
-        const float step = to - centre, moved = fmaf(-count, step, first);
-        second = fmaf(-step, first + moved, second);
-        first = moved;
+        const pair<float> moved = recentred(first, second, count, to - centre);
+        second = moved.second;
+        first = moved.first;
         centre = to;
     }
 

@@ -55,21 +55,3 @@ DEVICE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 template <int Pending> DEVICE void stores_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
-
-/* The sums of two pairs of 16-bit floats, rounded to nearest even. */
-template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
-    if constexpr (Bfloat)
-        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    else
-        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-/* Each half has all its bits set if that of the pair is positive or NaN, and else none. */
-template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
-    if constexpr (Bfloat)
-        asm("set.gtu.u32.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
-    else
-        asm("set.gtu.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
-    return pair;
-}

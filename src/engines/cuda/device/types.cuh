@@ -11,7 +11,6 @@
 #define FLOAT64 2
 #define BFLOAT16 3
 #define FLOAT16 4
-#define INT32 5
 #define INT64 6
 #define BOOL 7
 

@@ -8,9 +8,9 @@
 #include "engines/cuda/device/tensor_map_args.h"
 
 enum {
-    GEMM_LINE_BYTES = 128, /* of a box that is loaded, and so of a stage along the summed axis */
-    GEMM_BAND_ROWS = 64,   /* of one wgmma */
-    GEMM_BAND_BYTES = GEMM_BAND_ROWS * GEMM_LINE_BYTES,
+    GEMM_LINE_BYTES = 128,  /* of a box that is loaded, and so of a stage along the summed axis */
+    GEMM_SUBTILE_ROWS = 64, /* of one wgmma */
+    GEMM_SUBTILE_BYTES = GEMM_SUBTILE_ROWS * GEMM_LINE_BYTES,
     GEMM_SUM_THREADS = 256,
     GEMM_MOST_IMAGES = 3
 };

@@ -5,17 +5,17 @@
  * those pixels' gradient. */
 #include "engines/cuda/gemm/store.cuh"
 
-constexpr int WEIGHT_CONSUMERS = CONSUMERS - 1, TILE_ROWS = WEIGHT_CONSUMERS * BANDS * GEMM_BAND_ROWS;
+constexpr int WEIGHT_CONSUMERS = CONSUMERS - 1, TILE_ROWS = WEIGHT_CONSUMERS * SUBTILES * GEMM_SUBTILE_ROWS;
 typedef operand<true, TILE_ROWS> y_by_channel;
-typedef operand<false, GEMM_BAND_ROWS> y_by_pixel; /* each box of the same */
-typedef operand<true, WIDTH> right;                /* x, and the filters */
+typedef operand<false, GEMM_SUBTILE_ROWS> y_by_pixel; /* each box of the same */
+typedef operand<true, WIDTH> right;                   /* x, and the filters */
 
 constexpr int FILTER_BYTES = RESIDENT_STAGES * right::BYTES;
 typedef storers<FILTER_BYTES, 1> stores;
 constexpr int PIXEL_REGISTERS = /* what the others leave */
     WEIGHT_CONSUMERS > 1 ? 512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS : CONSUMER_REGISTERS;
 
-static_assert(LINE == GEMM_BAND_ROWS && STAGE_BYTES == y_by_channel::BYTES + right::BYTES);
+static_assert(LINE == GEMM_SUBTILE_ROWS && STAGE_BYTES == y_by_channel::BYTES + right::BYTES);
 static_assert(RESIDENT_BYTES >= stores::END);
 
 DEVICE uint32_t filters_at(int box) { return shared_address(resident_memory()) + box * right::BYTES; }
@@ -39,7 +39,7 @@ DEVICE void produce(const gemm_args &args, const item &self) {
 
 DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) {
     ring next;
-    tile_sums<BANDS> sums;
+    tile_sums<SUBTILES> sums;
     sums.add_stages<y_by_channel, right>(
         next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
         [](uint32_t stage, int) { return stage + y_by_channel::BYTES; }, [] {});
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
             produce_images(args, self);
     } else if (const int consumer = consumer_number(); consumer < WEIGHT_CONSUMERS) {
         become_consumer();
-        sum_weights(args, self, consumer * BANDS * GEMM_BAND_ROWS);
+        sum_weights(args, self, consumer * SUBTILES * GEMM_SUBTILE_ROWS);
     } else {
         registers_grow<PIXEL_REGISTERS>();
         store_pixels(args, self);

@@ -1,4 +1,4 @@
-/* The buffers through which D is stored. Each holds OUT_COLUMNS of a band. D has the type OUT_TYPE, and if
+/* The buffers through which D is stored. Each holds OUT_COLUMNS of a subtile. D has the type OUT_TYPE, and if
  * D_TRANSPOSED its lines run down the rows. */
 #pragma once
 
@@ -7,9 +7,9 @@
 constexpr int OUT_ELEMENT = sizeof(stored_t<OUT_TYPE>);
 constexpr int OUT_LINE_BYTES = D_TRANSPOSED ? GEMM_LINE_BYTES : OUT_COLUMNS * OUT_ELEMENT,
               OUT_LINE = OUT_LINE_BYTES / OUT_ELEMENT;
-constexpr int OUT_BOXES = D_TRANSPOSED ? GEMM_BAND_ROWS / OUT_LINE : 1,
-              OUT_BOX_BYTES = GEMM_BAND_ROWS * OUT_COLUMNS * OUT_ELEMENT / OUT_BOXES;
-constexpr int STORER_BYTES = OUT_BUFFERS * GEMM_BAND_BYTES;
+constexpr int OUT_BOXES = D_TRANSPOSED ? GEMM_SUBTILE_ROWS / OUT_LINE : 1,
+              OUT_BOX_BYTES = GEMM_SUBTILE_ROWS * OUT_COLUMNS * OUT_ELEMENT / OUT_BOXES;
+constexpr int STORER_BYTES = OUT_BUFFERS * GEMM_SUBTILE_BYTES;
 
 DEVICE uint32_t place_in_buffer(int row, int column) {
     return D_TRANSPOSED ? row / OUT_LINE * OUT_BOX_BYTES +

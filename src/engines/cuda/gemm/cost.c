@@ -50,15 +50,15 @@ static double late_line_cycles(const cg_problem *problem) {
 }
 
 static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
-    const int64_t bands =
-        cg_gemm_tile_rows(t) / GEMM_BAND_ROWS * (cg_problem_fuses_x(product->problem) ? 2 : 1);
+    const int64_t subtiles =
+        cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS * (cg_problem_fuses_x(product->problem) ? 2 : 1);
     const double lines = (double)t->stage_bytes / GEMM_LINE_BYTES;
     const bool through_registers = product->a.transposed && product->a.tensor.dtype == CG_FLOAT32;
     const bool ragged = has_ragged_lines(product, &product->a) ||
                         (product->problem->op == CG_OP_WEIGHT && has_ragged_lines(product, &product->b));
-    const double multiplying =
-        MULTIPLY_WEIGHT * (through_registers ? THROUGH_REGISTERS_WEIGHT : 1) * (double)(bands * 2 * t->width);
-    const double moving = MOVED_LINE_CYCLES * ((double)(bands * (GEMM_BAND_ROWS + t->width)) + lines);
+    const double multiplying = MULTIPLY_WEIGHT * (through_registers ? THROUGH_REGISTERS_WEIGHT : 1) *
+                               (double)(subtiles * 2 * t->width);
+    const double moving = MOVED_LINE_CYCLES * ((double)(subtiles * (GEMM_SUBTILE_ROWS + t->width)) + lines);
     const int64_t gathered =
         product->a.tensor.im2col ? cg_gemm_tile_rows(t) : product->b.tensor.im2col * t->width;
     const double loading =

@@ -49,7 +49,7 @@ static void define_ring(cg_defines *defines, const cg_gemm_tiling *t, int64_t co
     cg_define(defines, "PRODUCER_REGISTERS",
               fused ? registers[consumers].fused_producer : registers[consumers].producer);
     cg_define(defines, "CONSUMER_REGISTERS",
-              fused ? (consumers > 2 && t->bands * t->width <= FEW_SUMS_WIDTH
+              fused ? (consumers > 2 && t->subtiles * t->width <= FEW_SUMS_WIDTH
                            ? FEW_SUMS_REGISTERS
                            : registers[consumers].fused_consumer)
                     : registers[consumers].consumer);
@@ -68,7 +68,7 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
     cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
     cg_define(&defines, "WIDTH", t->width);
-    cg_define(&defines, "BANDS", t->bands);
+    cg_define(&defines, "SUBTILES", t->subtiles);
     cg_define(&defines, "TURNS", t->turns);
     cg_define(&defines, "RESIDENT_STAGES", t->resident_stages);
     cg_define(&defines, "PARTIALS", t->partials);
@@ -130,7 +130,7 @@ static cg_status map_result(const cg_gemm_product *product, const cg_gemm_tiling
     d.data = data;
     return product->d.transposed ? cg_tensor_map_encode(&d, GEMM_LINE_BYTES, (int)t->out_columns, false, map)
                                  : cg_tensor_map_encode(&d, (int)(t->out_columns * cg_dtype_bytes(d.dtype)),
-                                                        GEMM_BAND_ROWS, false, map);
+                                                        GEMM_SUBTILE_ROWS, false, map);
 }
 
 static cg_status map_tensors(const cg_gemm_product *product, const cg_gemm_tiling *t, gemm_args *args) {
@@ -191,5 +191,7 @@ const cg_family cg_cuda_gemm_family = {.name = "gemm",
                                        .prepare = prepare,
                                        .run = run,
                                        .release = free,
-                                       .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_LATE,
+                                       .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_RESIDUAL |
+                                                   CG_EPILOGUE_RELU_GRADIENT | CG_EPILOGUE_STATISTICS |
+                                                   CG_EPILOGUE_GRADIENT_SUMS,
                                        .fuses_gradients = true};

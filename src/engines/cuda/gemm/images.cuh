@@ -42,7 +42,7 @@ struct image_ring {
         expose_phases_to_bulk_copies();
     }
 
-    /* For its producer: all the buffers of a band. */
+    /* For its producer: all the buffers of a subtile. */
     METHOD void fill(const gemm_args &args, const gemm_axis &rows, const item &corner, int first_row) {
 #pragma unroll 1
         for (int first = 0; first < WIDTH; first += OUT_COLUMNS, advance()) {

@@ -1,4 +1,4 @@
-/* The late steps (device/late.cuh), on a band's values while they lie in a buffer.
+/* The late steps (device/late.cuh), on a subtile's values while they lie in a buffer.
  *
  * A thread takes PIECES pieces of each buffer, all in the same OWN_COLUMNS columns, so that its sums need few
  * registers. A piece is one word of a row, or with D_TRANSPOSED 16 bytes of a column. SHARERS threads have
@@ -10,14 +10,14 @@
 constexpr int PIECE_WORDS = D_TRANSPOSED ? PIECE_BYTES / 4 : 1, PIECE_VALUES = PIECE_WORDS * 4 / OUT_ELEMENT;
 constexpr int OWN_COLUMNS = D_TRANSPOSED ? 1 : PIECE_VALUES, PIECE_ROWS = PIECE_VALUES / OWN_COLUMNS;
 constexpr int SHARERS = WARPGROUP * OWN_COLUMNS / OUT_COLUMNS;
-constexpr int OWN_ROWS = GEMM_BAND_ROWS / SHARERS, PIECES = OWN_ROWS / PIECE_ROWS;
-constexpr int BAND_BUFFERS = (WIDTH + OUT_COLUMNS - 1) / OUT_COLUMNS;
+constexpr int OWN_ROWS = GEMM_SUBTILE_ROWS / SHARERS, PIECES = OWN_ROWS / PIECE_ROWS;
+constexpr int SUBTILE_BUFFERS = (WIDTH + OUT_COLUMNS - 1) / OUT_COLUMNS;
 
 /* Short lines lie two in a row of banks, so there a warp's two sharers take turns. */
 constexpr int ROW_STEP = D_TRANSPOSED ? PIECE_ROWS : GEMM_LINE_BYTES / OUT_LINE_BYTES;
 
 /* What the late steps keep for each consumer in shared memory. */
-constexpr int FACTORS_BYTES = GRADIENT_SUMS ? BAND_BUFFERS * OUT_COLUMNS * sizeof(norm_factors) : 0;
+constexpr int FACTORS_BYTES = GRADIENT_SUMS ? SUBTILE_BUFFERS * OUT_COLUMNS * sizeof(norm_factors) : 0;
 
 typedef fetched<OUT_TYPE, PIECE_VALUES> piece;
 
@@ -40,26 +40,17 @@ DEVICE int pieces_inside(const gemm_axis &rows, int first_row) {
     return lesser((left + ROW_STEP - 1) / ROW_STEP, PIECES);
 }
 
-/* In a band of x that a stage holds. */
+/* In a subtile of x that a stage holds. */
 DEVICE piece piece_of_x(const char *x, int first, int p) {
     const int column = first + own_column();
-    return piece::from(x + column / LINE * GEMM_BAND_BYTES +
+    return piece::from(x + column / LINE * GEMM_SUBTILE_BYTES +
                            swizzled<GEMM_LINE_BYTES>(own_row() + p * ROW_STEP, column % LINE * OUT_ELEMENT),
                        0);
 }
 
-DEVICE uint32_t changed_word(uint32_t word, uint32_t residual, uint32_t relu_output) {
-    if constexpr (OUT_ELEMENT == 2) {
-        const uint32_t total = RESIDUAL ? add_pairs<OUT_TYPE == BFLOAT16>(word, residual) : word;
-        return RELU_GRADIENT ? total & not_at_most_zero<OUT_TYPE == BFLOAT16>(relu_output) : total;
-    }
-    return __float_as_uint(
-        changed(__uint_as_float(word), __uint_as_float(residual), __uint_as_float(relu_output)));
-}
-
 struct late_steps {
     const norm_factors *factors;
-    channel_sums sums[BAND_BUFFERS][OWN_COLUMNS];
+    channel_sums sums[SUBTILE_BUFFERS][OWN_COLUMNS];
     float count = 0;
 
     /* A consumer's threads call it together, with FACTORS_BYTES of their own. */
@@ -67,7 +58,7 @@ struct late_steps {
         norm_factors *table = (norm_factors *)memory;
         if (GRADIENT_SUMS) {
 #pragma unroll 1
-            for (int column = threadIdx.x % WARPGROUP; column < BAND_BUFFERS * OUT_COLUMNS;
+            for (int column = threadIdx.x % WARPGROUP; column < SUBTILE_BUFFERS * OUT_COLUMNS;
                  column += WARPGROUP)
                 table[column] =
                     norm_factors::of(args.late, corner.group * args.columns.length +
@@ -95,12 +86,12 @@ struct late_steps {
 #pragma unroll
         for (int c = 0; c < OWN_COLUMNS; c++) {
             const norm_factors own = factors[first + own_column() + c];
-            channel_sums band;
+            channel_sums subtile;
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; i++)
-                band.add_gradient(args.late, own, values[i / PIECE_ROWS][i % PIECE_ROWS + c],
-                                  inputs[i / PIECE_ROWS][i % PIECE_ROWS + c]);
-            sums[first / OUT_COLUMNS][c].add(band);
+                subtile.add_gradient(args.late, own, values[i / PIECE_ROWS][i % PIECE_ROWS + c],
+                                     inputs[i / PIECE_ROWS][i % PIECE_ROWS + c]);
+            sums[first / OUT_COLUMNS][c].add(subtile);
         }
     }
 
@@ -118,14 +109,14 @@ struct late_steps {
                                                      : piece{};
 #pragma unroll
             for (int w = 0; w < PIECE_WORDS; w++)
-                values[p].words.at[w] =
-                    changed_word(values[p].words.at[w], residual.words.at[w], output.words.at[w]);
+                values[p].words.at[w] = elementwise_steps_on_word<OUT_TYPE>(
+                    values[p].words.at[w], residual.words.at[w], output.words.at[w]);
         }
 #pragma unroll
         for (int p = 0; GRADIENT_SUMS && p < PIECES; p++)
             inputs[p] = piece_in(slot + NORM_IMAGE * BUFFER_BYTES, p);
 #pragma unroll
-        for (int p = 0; CHANGES && p < PIECES; p++)
+        for (int p = 0; ELEMENTWISE && p < PIECES; p++)
             *(piece::words_t *)(buffer + place_of_piece(p)) = values[p].words;
         if (GRADIENT_SUMS)
             add_gradients(args, values, first, inputs);
@@ -145,7 +136,7 @@ struct late_steps {
         static_assert(!NORM_SUMS || sizeof all <= STORER_BYTES);
         const auto for_own_columns = [&](auto visit) {
 #pragma unroll
-            for (int i = 0; i < BAND_BUFFERS * OWN_COLUMNS; i++)
+            for (int i = 0; i < SUBTILE_BUFFERS * OWN_COLUMNS; i++)
                 if (const int column = i / OWN_COLUMNS * OUT_COLUMNS + own_column() + i % OWN_COLUMNS;
                     column < WIDTH)
                     visit(column, sums[i / OWN_COLUMNS][i % OWN_COLUMNS]);

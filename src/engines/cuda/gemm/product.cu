@@ -1,6 +1,6 @@
 /* D = A B on sm_90, for any of the three passes (product.h). A block stays for many items. One thread has the
- * copy engine fill the ring, and each consumer multiplies BANDS bands of the item's tile. With two TURNS, two
- * consumers take the items in turn instead, so that one multiplies while the other stores.
+ * copy engine fill the ring, and each consumer multiplies SUBTILES subtiles of the item's tile. With two
+ * TURNS, two consumers take the items in turn instead, so that one multiplies while the other stores.
  *
  * With RESIDENT_STAGES, all of a block's items have one B, which comes with the first and then stays. With
  * PARTIALS, the sums are left for sum.cu. Other constants: TYPE; WEIGHT and DATA, which name the pass;
@@ -9,7 +9,7 @@
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
-constexpr int TILE_ROWS = CONSUMERS / TURNS * BANDS * GEMM_BAND_ROWS;
+constexpr int TILE_ROWS = CONSUMERS / TURNS * SUBTILES * GEMM_SUBTILE_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
 typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL> right;
 
@@ -107,7 +107,7 @@ struct turn {
     }
 };
 
-DEVICE int first_row_of(int consumer) { return consumer / TURNS * BANDS * GEMM_BAND_ROWS; }
+DEVICE int first_row_of(int consumer) { return consumer / TURNS * SUBTILES * GEMM_SUBTILE_ROWS; }
 DEVICE int first_item_of(int consumer) { return blockIdx.x + consumer % TURNS * gridDim.x; }
 
 DEVICE void produce_images(const gemm_args &args, int consumer) {
@@ -115,9 +115,9 @@ DEVICE void produce_images(const gemm_args &args, int consumer) {
 #pragma unroll 1
     for (int number = first_item_of(consumer); number < args.tiles; number += TURNS * gridDim.x)
 #pragma unroll 1
-        for (int band = 0; band < BANDS; band++)
+        for (int subtile = 0; subtile < SUBTILES; subtile++)
             images.fill(args, args.rows, item::of(args, number, TILE_ROWS, WIDTH),
-                        first_row_of(consumer) + band * GEMM_BAND_ROWS);
+                        first_row_of(consumer) + subtile * GEMM_SUBTILE_ROWS);
 }
 
 DEVICE void consume(const gemm_args &args) {
@@ -133,7 +133,7 @@ DEVICE void consume(const gemm_args &args) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
-        tile_sums<BANDS> sums;
+        tile_sums<SUBTILES> sums;
         own.take();
         sums.add_stages<left, right>(next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
                                      right_of, [&] { own.pass(); });
@@ -148,9 +148,9 @@ DEVICE void consume(const gemm_args &args) {
         if (EPILOGUE)
             share_starts(starts, table, out.barrier);
 #pragma unroll
-        for (int band = 0; band < BANDS; band++)
+        for (int subtile = 0; subtile < SUBTILES; subtile++)
             out.store<IN_REGISTERS<left>>(
-                args, args.rows, sums.at[band], self, first_row + band * GEMM_BAND_ROWS,
+                args, args.rows, sums.at[subtile], self, first_row + subtile * GEMM_SUBTILE_ROWS,
                 [&](float sum, int column) { return EPILOGUE ? sum + table[column] : sum; });
     }
     out.end(args, item::of(args, after_barrier(blockIdx.x), TILE_ROWS, WIDTH), consumer, CONSUMERS);

@@ -1,4 +1,4 @@
-/* How a consumer writes a band of D: into one of its OUT_BUFFERS buffers at a time, from which the copy
+/* How a consumer writes a subtile of D: into one of its OUT_BUFFERS buffers at a time, from which the copy
  * engine stores it while the next is prepared. */
 #pragma once
 
@@ -15,13 +15,13 @@ struct storer {
 
     /* `finish(sum, column)` gives the value that is rounded. `x` is as for late_steps::apply. */
     template <bool Paired, class Finish>
-    METHOD void store(const gemm_args &args, const gemm_axis &rows, const float (&sums)[BAND_SUMS],
+    METHOD void store(const gemm_args &args, const gemm_axis &rows, const float (&sums)[SUBTILE_SUMS],
                       const item &corner, int first_row, Finish finish, const char *x = nullptr) {
-        constexpr bool BEFORE_STORE = CHANGES || IMAGES > 0;
+        constexpr bool BEFORE_STORE = ELEMENTWISE || IMAGES > 0;
         const int inside = STATISTICS ? pieces_inside(rows, corner.row + first_row) : 0;
 #pragma unroll
         for (int first = 0; first < WIDTH; first += OUT_COLUMNS) {
-            char *buffer = buffers + turn * GEMM_BAND_BYTES;
+            char *buffer = buffers + turn * GEMM_SUBTILE_BYTES;
             turn = (turn + 1) % OUT_BUFFERS;
 #pragma unroll
             for (int column = first; column < lesser(first + OUT_COLUMNS, WIDTH); column += 16) {

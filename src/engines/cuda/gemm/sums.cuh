@@ -1,19 +1,20 @@
-/* A consumer's sums: Bands of GEMM_BAND_ROWS rows and WIDTH columns, and the products that add to them. */
+/* A consumer's sums: Subtiles of GEMM_SUBTILE_ROWS rows and WIDTH columns, and the products that add to them.
+ */
 #pragma once
 
 #include "engines/cuda/device/ptx_wgmma.cuh"
 #include "engines/cuda/device/ring.cuh"
 #include "engines/cuda/gemm/operand.cuh"
 
-constexpr int BAND_SUMS = WIDTH / 2; /* of a thread */
+constexpr int SUBTILE_SUMS = WIDTH / 2; /* of a thread */
 
 /* The tensor cores cannot transpose TF32, so such an A goes through registers. */
 template <class A> constexpr bool IN_REGISTERS = TYPE == FLOAT32 && A::TRANSPOSED;
 
 DEVICE int consumer_number() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); }
 
-/* The row in its band of a thread's sum. If Paired, a thread's two rows are neighbours, and so dealt out that
- * neither loading A nor storing a transposed D makes conflicts in the banks. */
+/* The row in its subtile of a thread's sum. If Paired, a thread's two rows are neighbours, and so dealt out
+ * that neither loading A nor storing a transposed D makes conflicts in the banks. */
 template <bool Paired> DEVICE int row_of_sum(int i) {
     const int warp = threadIdx.x / WARP % 4, g = threadIdx.x % WARP / 4, half = i / 2 % 2;
     if (!Paired)
@@ -30,42 +31,44 @@ DEVICE void release_stage(const ring &stage) {
         phase_arrive(stage.free());
 }
 
-template <int Bands> struct tile_sums {
-    float at[Bands][BAND_SUMS] = {};
+template <int Subtiles> struct tile_sums {
+    float at[Subtiles][SUBTILE_SUMS] = {};
 
     METHOD void pin_all() {
 #pragma unroll
-        for (int i = 0; i < Bands * BAND_SUMS; i++)
-            pin(at[i / BAND_SUMS][i % BAND_SUMS]);
+        for (int i = 0; i < Subtiles * SUBTILE_SUMS; i++)
+            pin(at[i / SUBTILE_SUMS][i % SUBTILE_SUMS]);
     }
 
-    /* Starts the products of Count steps of a stage as one batch. `a` is the address of its first band. */
+    /* Starts the products of Count steps of a stage as one batch. `a` is the address of its first subtile. */
     template <class A, class B, int Count = STEPS> METHOD void add(uint32_t a, uint32_t b, int first = 0) {
-        uint32_t words[Count][Bands][4];
+        uint32_t words[Count][Subtiles][4];
         if constexpr (IN_REGISTERS<A>) {
             const int row = row_of_sum<true>(0);
 #pragma unroll
-            for (int i = 0; i < Count * Bands * 4; i++) {
-                const int step = i / 4 / Bands, band = i / 4 % Bands,
+            for (int i = 0; i < Count * Subtiles * 4; i++) {
+                const int step = i / 4 / Subtiles, subtile = i / 4 % Subtiles,
                           term = (int)threadIdx.x % 4 + i / 2 % 2 * 4;
                 const uint32_t place =
                     row / LINE * A::BOX_BYTES + swizzled<GEMM_LINE_BYTES>(term, row % LINE * sizeof(float));
-                words[step][band][i % 4] = shared_word<2>(
-                    a + place + band * GEMM_BAND_BYTES + (first + step) * (A::BOX_BYTES / STEPS), i % 2);
+                words[step][subtile][i % 4] = shared_word<2>(a + place + subtile * GEMM_SUBTILE_BYTES +
+                                                                 (first + step) * (A::BOX_BYTES / STEPS),
+                                                             i % 2);
             }
 #pragma unroll
-            for (int i = 0; i < Count * Bands * 4; i++)
-                pin((float &)words[i / 4 / Bands][i / 4 % Bands][i % 4]);
+            for (int i = 0; i < Count * Subtiles * 4; i++)
+                pin((float &)words[i / 4 / Subtiles][i / 4 % Subtiles][i % 4]);
         }
         products_begin();
 #pragma unroll
-        for (int i = 0; i < Count * Bands; i++) {
-            const int step = first + i / Bands, band = i % Bands;
+        for (int i = 0; i < Count * Subtiles; i++) {
+            const int step = first + i / Subtiles, subtile = i % Subtiles;
             if constexpr (IN_REGISTERS<A>)
-                group_multiply<false>(at[band], words[i / Bands][band], B::descriptor(b, step));
+                group_multiply<false>(at[subtile], words[i / Subtiles][subtile], B::descriptor(b, step));
             else
                 group_multiply<A::TRANSPOSED, B::TRANSPOSED>(
-                    at[band], A::descriptor(a + band * GEMM_BAND_BYTES, step), B::descriptor(b, step));
+                    at[subtile], A::descriptor(a + subtile * GEMM_SUBTILE_BYTES, step),
+                    B::descriptor(b, step));
         }
         products_commit();
     }
@@ -103,27 +106,27 @@ template <int Bands> struct tile_sums {
     template <bool Paired, class Exact> METHOD void make_exact(Exact exact) {
         if (!__any_sync(ALL_LANES, are_suspect(at)))
             return;
-        float sums[Bands * BAND_SUMS]; /* in local memory, which frees the registers */
+        float sums[Subtiles * SUBTILE_SUMS]; /* in local memory, which frees the registers */
 #pragma unroll
-        for (int i = 0; i < Bands * BAND_SUMS; i++)
-            sums[i] = at[i / BAND_SUMS][i % BAND_SUMS];
+        for (int i = 0; i < Subtiles * SUBTILE_SUMS; i++)
+            sums[i] = at[i / SUBTILE_SUMS][i % SUBTILE_SUMS];
 #pragma unroll 1
-        for (int i = 0; i < Bands * BAND_SUMS; i++)
-            sums[i] = exact(sums[i], i / BAND_SUMS * GEMM_BAND_ROWS + row_of_sum<Paired>(i),
-                            column_of_sum(i % BAND_SUMS));
+        for (int i = 0; i < Subtiles * SUBTILE_SUMS; i++)
+            sums[i] = exact(sums[i], i / SUBTILE_SUMS * GEMM_SUBTILE_ROWS + row_of_sum<Paired>(i),
+                            column_of_sum(i % SUBTILE_SUMS));
 #pragma unroll
-        for (int i = 0; i < Bands * BAND_SUMS; i++)
-            at[i / BAND_SUMS][i % BAND_SUMS] = sums[i];
+        for (int i = 0; i < Subtiles * SUBTILE_SUMS; i++)
+            at[i / SUBTILE_SUMS][i % SUBTILE_SUMS] = sums[i];
     }
 
     /* For sum.cu, as the rows from `first_row` on of an item's partial tile. */
     METHOD void leave(const gemm_args &args, int number, int first_row) const {
         float *tile = args.partials + (number * args.tile_rows.value + first_row) * WIDTH;
 #pragma unroll
-        for (int i = 0; i < Bands * BAND_SUMS; i += 2) {
-            const int band = i / BAND_SUMS, own = i % BAND_SUMS;
-            *(float2 *)&tile[(band * GEMM_BAND_ROWS + row_of_sum<false>(own)) * WIDTH + column_of_sum(own)] =
-                {at[band][own], at[band][own + 1]};
+        for (int i = 0; i < Subtiles * SUBTILE_SUMS; i += 2) {
+            const int subtile = i / SUBTILE_SUMS, own = i % SUBTILE_SUMS;
+            *(float2 *)&tile[(subtile * GEMM_SUBTILE_ROWS + row_of_sum<false>(own)) * WIDTH +
+                             column_of_sum(own)] = {at[subtile][own], at[subtile][own + 1]};
         }
     }
 };

@@ -5,7 +5,7 @@
 #include "tensor/backend.h"
 
 enum {
-    MOST_THREAD_COLUMNS = 256, /* of all its bands: 128 sums */
+    MOST_THREAD_COLUMNS = 256, /* of all its subtiles: 128 sums */
     MOST_FUSED_WIDTH = 128,
     MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
     MOST_LATE_COLUMNS = 128,   /* of each of three consumers, which have few registers for the late steps */
@@ -65,7 +65,7 @@ static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling
                             int64_t slot_bytes, int64_t room) {
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t images = slot_bytes * cg_ceil_div(t->width, t->out_columns) *
-                           (fused ? 1 : cg_gemm_tile_rows(t) / GEMM_BAND_ROWS),
+                           (fused ? 1 : cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS),
                   operands = t->stage_bytes * (fused ? 1 : t->term_stages);
     const int64_t share = cg_min(room * images / (images + operands),
                                  room - LEAST_STAGES * (t->stage_bytes + STAGE_BARRIER_BYTES));
@@ -85,10 +85,10 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
                                 : 0;
     const int64_t tables = storers * (starts + factors);
     t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
-    const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_BAND_ROWS * t->out_columns *
+    const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_SUBTILE_ROWS * t->out_columns *
                                cg_dtype_bytes(product->d.tensor.dtype);
     for (t->out_buffers = slot_bytes ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
-        t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_BAND_BYTES +
+        t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_SUBTILE_BYTES +
                             tables + (t->turns > 1 ? STAGE_BARRIER_BYTES : 0);
         t->slots = slot_bytes && storers ? choose_slots(product, t, storers, slot_bytes,
                                                         gpu_of(product)->shared_per_block - t->resident_bytes)
@@ -171,23 +171,24 @@ static void try_weight(search *self, const cg_gemm_product *product, cg_gemm_til
 }
 
 /* A stored box must not reach into the next tile, nor a loaded one into the next batch. */
-static void try_widths(search *self, const cg_gemm_product *product, int64_t consumers, int64_t bands,
+static void try_widths(search *self, const cg_gemm_product *product, int64_t consumers, int64_t subtiles,
                        int64_t turns) {
     const bool fused = cg_problem_fuses_x(product->problem);
     const int64_t rows = padded(product, product->rows), columns = padded(product, product->columns),
                   line = cg_gemm_line(product);
     const bool crowded = consumers > 2 && cg_problem_late_steps(product->problem);
     const int64_t widest =
-        cg_min((crowded ? MOST_LATE_COLUMNS : MOST_THREAD_COLUMNS) / bands,
+        cg_min((crowded ? MOST_LATE_COLUMNS : MOST_THREAD_COLUMNS) / subtiles,
                fused ? MOST_FUSED_WIDTH : (consumers > 2 ? MOST_WIDTH_OF_THREE : MOST_THREAD_COLUMNS));
     const int64_t out_line = GEMM_LINE_BYTES / cg_dtype_bytes(product->d.tensor.dtype),
                   least = cg_ceil_div(columns, widest);
-    cg_gemm_tiling t = {.swapped = product->swapped, .consumers = consumers, .bands = bands, .turns = turns};
+    cg_gemm_tiling t = {
+        .swapped = product->swapped, .consumers = consumers, .subtiles = subtiles, .turns = turns};
     if ((fused && rows > cg_gemm_tile_rows(&t)) ||
-        (cg_gemm_tile_rows(&t) > GEMM_BAND_ROWS && 2 * rows <= cg_gemm_tile_rows(&t)))
+        (cg_gemm_tile_rows(&t) > GEMM_SUBTILE_ROWS && 2 * rows <= cg_gemm_tile_rows(&t)))
         return;
     for (int64_t count = least, tried = 0;
-         tried < MORE_COLUMN_TILES && (tried == 0 || t.width > GEMM_BAND_ROWS);
+         tried < MORE_COLUMN_TILES && (tried == 0 || t.width > GEMM_SUBTILE_ROWS);
          count += 1 + count / WIDTH_STEP) {
         const int64_t step =
             product->columns.batches > 1 ? line : (count > 1 ? NARROW_OUT_COLUMNS : WIDTH_STEP);
@@ -206,15 +207,15 @@ static void try_widths(search *self, const cg_gemm_product *product, int64_t con
 
 static void try_kernels(search *self, const cg_gemm_product *product) {
     const bool weight = product->problem->op == CG_OP_WEIGHT;
-    if (padded(product, product->rows) <= GEMM_BAND_ROWS)
+    if (padded(product, product->rows) <= GEMM_SUBTILE_ROWS)
         try_widths(self, product, 1, 1, 1);
-    for (int64_t bands = 1; bands <= (weight && product->a.transposed ? 4 : 2); bands++) {
-        try_widths(self, product, 2, bands, 1);
-        const bool fits_box = bands <= (product->a.transposed ? 2 : 1); /* of 256 lines */
+    for (int64_t subtiles = 1; subtiles <= (weight && product->a.transposed ? 4 : 2); subtiles++) {
+        try_widths(self, product, 2, subtiles, 1);
+        const bool fits_box = subtiles <= (product->a.transposed ? 2 : 1); /* of 256 lines */
         if (fits_box && !cg_problem_fuses_x(product->problem))
-            try_widths(self, product, 3, bands, 1);
+            try_widths(self, product, 3, subtiles, 1);
         if (!weight)
-            try_widths(self, product, 2, bands, 2);
+            try_widths(self, product, 2, subtiles, 2);
     }
 }
 

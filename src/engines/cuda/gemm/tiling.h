@@ -6,8 +6,9 @@
 
 typedef struct cg_gemm_tiling {
     bool swapped, partials;
-    int64_t consumers, bands, width; /* a tile has `bands` for each of its consumers, and `width` columns */
-    int64_t turns;                   /* 2 if each consumer has tiles of its own; else 1 */
+    int64_t consumers, subtiles,
+        width;     /* a tile has `subtiles` for each of its consumers, and `width` columns */
+    int64_t turns; /* 2 if each consumer has tiles of its own; else 1 */
     int64_t row_tiles, column_tiles, tiles, splits, blocks;
     int64_t term_stages, split_stages; /* that the terms fill: all, and a split's */
     int64_t stages, stage_bytes;       /* of the ring */
@@ -19,7 +20,7 @@ typedef struct cg_gemm_tiling {
 } cg_gemm_tiling;
 
 static inline int64_t cg_gemm_tile_rows(const cg_gemm_tiling *tiling) {
-    return tiling->consumers / tiling->turns * tiling->bands * GEMM_BAND_ROWS;
+    return tiling->consumers / tiling->turns * tiling->subtiles * GEMM_SUBTILE_ROWS;
 }
 
 /* With the one that stores a fused gradient. */

@@ -3,11 +3,8 @@
  * With SAMPLES, channels are numbered through all samples. */
 #pragma once
 
+#include "engines/cuda/device/norm_terms.cuh"
 #include "engines/cuda/norm/batch.cuh"
-
-template <class T> struct alignas(2 * sizeof(T)) pair {
-    T first, second;
-};
 
 constexpr int TILE_CHANNELS = ACROSS ? CG_NORM_MOST_CHANNELS : 1;
 
@@ -102,9 +99,9 @@ struct activation_factors {
     }
 
     METHOD sum gradient(const cg_norm_args &args, sum centred, sum residual, sum dy) const {
-        return RECOMPUTES ? cg_activate_backward(ACTIVATION, (sum)args.slope,
-                                                 fma(centred, slope, offset) + residual, dy)
-                          : dy;
+        return RECOMPUTES
+                   ? behind_activation<ACTIVATION>((sum)args.slope, centred, slope, offset, dy, residual)
+                   : dy;
     }
 };
 

@@ -56,8 +56,7 @@ struct run {
 
     /* Column k's sums about another centre. */
     METHOD pair<sum> about(int k, sum centre) const {
-        const sum step = centre - centres[k], first = fma(-count(), step, sums[k]);
-        return {first, fma(-step, sums[k] + first, sums[OWN + k])};
+        return recentred(sums[k], sums[OWN + k], count(), centre - centres[k]);
     }
 
     METHOD void recentre() {

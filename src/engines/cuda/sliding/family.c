@@ -119,5 +119,6 @@ const cg_family cg_cuda_sliding_family = {.name = "depthwise-sliding",
                                           .prepare = prepare,
                                           .run = run,
                                           .release = free,
-                                          .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_SUMS,
+                                          .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_STATISTICS |
+                                                      CG_EPILOGUE_GRADIENT_SUMS,
                                           .fuses_gradients = true};

@@ -5,7 +5,7 @@
 #include "engines/cuda/device/partials.cuh"
 #include "engines/cuda/sliding/strip.cuh"
 
-static_assert(!CHANGES);
+static_assert(!ELEMENTWISE);
 
 struct norm_sums {
     channel_sums of[VECTOR];

@@ -81,3 +81,13 @@ DEVICE uint32_t pack_float16(float low, float high) { return float16_bits(low) |
 DEVICE uint32_t pack_bfloat16(float low, float high) {
     return bfloat16_bits(low) | bfloat16_bits(high) << 16;
 }
+
+template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
+    return pack<KIND>(unpack_low<KIND>(a) + unpack_low<KIND>(b), unpack_high<KIND>(a) + unpack_high<KIND>(b));
+}
+
+template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
+    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
+    return (unpack_low<KIND>(pair) <= 0 ? 0 : 0xffffU) | (unpack_high<KIND>(pair) <= 0 ? 0 : 0xffff0000U);
+}

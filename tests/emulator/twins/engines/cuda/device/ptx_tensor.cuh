@@ -128,13 +128,3 @@ template <int Pending> DEVICE void stores_wait() {
             });
     }
 }
-
-template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
-    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
-    return pack<KIND>(unpack_low<KIND>(a) + unpack_low<KIND>(b), unpack_high<KIND>(a) + unpack_high<KIND>(b));
-}
-
-template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
-    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
-    return (unpack_low<KIND>(pair) <= 0 ? 0 : 0xffffU) | (unpack_high<KIND>(pair) <= 0 ? 0 : 0xffff0000U);
-}

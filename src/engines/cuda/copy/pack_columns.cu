@@ -1,5 +1,5 @@
 /* Packs or unpacks in one read, where a row is whole, aligned octets. A team of eight lanes takes eight
- * columns of a band: lane j finds the levels of column j, and codes every eighth row from row j on.
+ * columns of a block row: lane j finds the levels of column j, and codes every eighth row from row j on.
  *
  * Constants: the OPERATION, the values' TYPE, the STORAGE and a block's THREADS. */
 #include "engines/cuda/copy/octet.cuh"
@@ -16,22 +16,22 @@ DEVICE float of_member(float value, int other) {
 }
 
 struct share {
-    int64_t band, column; /* the team's first column */
-    int64_t first, step;  /* the lane's octets */
-    int rows;             /* of the band */
+    int64_t block_row, column; /* the team's first column */
+    int64_t first, step;       /* the lane's octets */
+    int rows;                  /* of the block row */
 
     DEVICE share of(const cg_packing &job, uint64_t team) {
-        const uint64_t across = job.blocking.columns / CG_OCTET, band = team / across,
-                       left = team - band * across;
-        return {(int64_t)band, (int64_t)left * CG_OCTET,
-                (int64_t)((band * CG_BLOCK_ELEMENTS + member()) * across + left), (int64_t)across * TEAM,
-                cg_band_rows(&job, (int64_t)band)};
+        const uint64_t across = job.blocking.columns / CG_OCTET, block_row = team / across,
+                       left = team - block_row * across;
+        return {(int64_t)block_row, (int64_t)left * CG_OCTET,
+                (int64_t)((block_row * CG_BLOCK_ELEMENTS + member()) * across + left), (int64_t)across * TEAM,
+                cg_block_row_height(&job, (int64_t)block_row)};
     }
 
     METHOD int own_rows() const { return (rows - member() + TEAM - 1) / TEAM; }
 
     METHOD cg_block_levels &levels(const cg_packing &job, int k) const {
-        return cg_packing_table(&job)[cg_block_at(job.blocking, band * CG_BLOCK_ELEMENTS, column + k)];
+        return cg_packing_table(&job)[cg_block_at(job.blocking, block_row * CG_BLOCK_ELEMENTS, column + k)];
     }
 };
 
@@ -50,7 +50,8 @@ DEVICE finite_range range_of_own_column(finite_range (&columns)[TEAM]) {
     return columns[0];
 }
 
-/* Returns false, having done nothing, unless the warp has bands of the usual height with finite values. */
+/* Returns false, having done nothing, unless the warp has block rows of the usual height with finite values.
+ */
 DEVICE bool pack_finite(const cg_packing &job, cg_noise_key key, const share &own) {
     octet_values rows[OWN_ROWS];
 #pragma unroll
@@ -87,7 +88,7 @@ DEVICE bool pack_finite(const cg_packing &job, cg_noise_key key, const share &ow
 
 DEVICE void pack_any(const cg_packing &job, cg_noise_key key, const share &own) {
     const cg_block_levels found =
-        cg_levels_of(extremes_of_column(job, own.band, own.column + member()), STORAGE);
+        cg_levels_of(extremes_of_column(job, own.block_row, own.column + member()), STORAGE);
     own.levels(job, member()) = found;
     cg_block_levels levels[TEAM];
 #pragma unroll
@@ -107,7 +108,7 @@ DEVICE void clear_rest(const cg_packing &job) {
     const int64_t thread = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     if (const int64_t octet = job.count / CG_OCTET + thread; octet < job.blocking.slots * TEAM)
         store_codes(job, octet, 0);
-    for (int64_t slot = job.blocking.bands * job.blocking.columns + thread; slot < job.blocking.slots;
+    for (int64_t slot = job.blocking.block_rows * job.blocking.columns + thread; slot < job.blocking.slots;
          slot += (int64_t)gridDim.x * THREADS)
         cg_packing_table(&job)[slot] = {};
 }
@@ -148,8 +149,8 @@ DEVICE void unpack(const cg_packing &job, const share &own) {
 }
 
 /* The last warp's spare teams repeat the last one's work. */
-extern "C" __global__ void __launch_bounds__(THREADS) pack_bands(const __grid_constant__ cg_packing job) {
-    const int64_t teams = job.blocking.bands * (job.blocking.columns / CG_OCTET);
+extern "C" __global__ void __launch_bounds__(THREADS) pack_columns(const __grid_constant__ cg_packing job) {
+    const int64_t teams = job.blocking.block_rows * (job.blocking.columns / CG_OCTET);
     const cg_noise_key key = cg_packing_key(&job);
     for (int64_t first = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / WARP * TEAMS; first < teams;
          first += (int64_t)gridDim.x * (THREADS / TEAM)) {

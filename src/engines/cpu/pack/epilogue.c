@@ -1,4 +1,4 @@
-#include "engines/cpu/pack/change.h"
+#include "engines/cpu/pack/epilogue.h"
 
 #include "base/error.h"
 #include "base/integer.h"
@@ -81,7 +81,7 @@ static void lengthen_rows(job *self) {
     }
 }
 
-cg_status cg_cpu_change(const cg_queue *queue, const cg_view *result, const cg_late_steps *steps) {
+cg_status cg_cpu_apply_epilogue(const cg_queue *queue, const cg_view *result, const cg_late_steps *steps) {
     const cg_view *residual = &steps->images[CG_LATE_RESIDUAL], *output = &steps->images[CG_LATE_RELU_OUTPUT];
     if (residual->dtype != CG_ABSENT)
         CG_TRY(cg_cpu_copy(queue, &(cg_copy){*result, {*residual}, .accumulate = true}));
