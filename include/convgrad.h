@@ -427,9 +427,10 @@ CG_API cg_status cg_norm_perform(const cg_norm *norm, cg_allocator allocate, voi
  *
  * They do what cg_plans_perform and then cg_norm_perform would, up to rounding. The result of convs[0], a
  * CG_FORWARD or CG_GRAD_INPUT, must be the very tensor that is the input of a forward `norm`, or the
- * grad_output of a backward one. Where it pays, the convolution's kernel takes the norm's sums as it stores,
- * which saves reading that tensor once; cg_plan_kernel then says so. The workspace is at most the sum of both
- * limits. `plans` serve only to tell how it runs: destroy each entry, after a failure too. */
+ * grad_output of a backward one, and no result may overlap what else the norm reads. Where it pays, the
+ * convolution's kernel takes the norm's sums as it stores, which saves reading that tensor once;
+ * cg_plan_kernel then says so. The workspace is at most the sum of both limits. `plans` serve only to tell
+ * how it runs: destroy each entry, after a failure too. */
 CG_API cg_status cg_conv_norm_perform(int32_t count, const cg_conv *const *convs, const cg_norm *norm,
                                       cg_allocator allocate, void *context, void *stream, cg_plan **plans);
 

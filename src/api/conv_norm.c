@@ -32,20 +32,34 @@ static cg_status check_link(const chain *self) {
     return CG_OK;
 }
 
-/* Gradient sums read these while the convolutions write. */
-static bool is_written(const chain *self, const cg_tensor *tensor) {
-    bool written = false;
-    for (int i = 0; tensor->data && i < self->group.count; i++)
-        written = written || cg_tensors_overlap(tensor, &self->group.calls[i].conv->result);
-    return written;
+/* The convolutions write first, so they would destroy what else the norm reads. */
+static cg_status check_apart(const chain *self) {
+    const cg_norm *norm = self->norm.norm;
+    const struct {
+        const char *name;
+        const cg_tensor *tensor;
+    } others[] = {{"input", self->norm.problem.backward ? &norm->input : NULL},
+                  {"residual", &norm->residual},
+                  {"weight", &norm->weight},
+                  {"bias", &norm->bias},
+                  {"running_mean", &norm->running_mean},
+                  {"running_var", &norm->running_var},
+                  {"mean", &norm->mean},
+                  {"invstd", &norm->invstd}};
+    for (size_t i = 0; i < CG_COUNT_OF(others); i++)
+        for (int j = 0; others[i].tensor && others[i].tensor->data && j < self->group.count; j++)
+            if (cg_tensors_overlap(others[i].tensor, &self->group.calls[j].conv->result))
+                return CG_FAIL(CG_INVALID_VALUE,
+                               "out overlaps the norm's %s in memory, but must have memory of its own",
+                               others[i].name);
+    return CG_OK;
 }
 
 static bool offer_gradient_sums(const chain *self, cg_late_steps *late) {
     const cg_norm *norm = self->norm.norm;
     const cg_norm_problem *problem = &self->norm.problem;
     if (problem->from_output || problem->x.dtype == CG_ABSENT || problem->residual.dtype != CG_ABSENT ||
-        problem->outer != problem->dtype || norm->grad_output_edits || self->norm.staged ||
-        is_written(self, &norm->input))
+        problem->outer != problem->dtype || norm->grad_output_edits || self->norm.staged)
         return false;
     static const cg_norm_vector own[CG_LATE_VECTORS] = {CG_MEANS, CG_INVSTDS, CG_WEIGHTS, CG_BIASES};
     const cg_tensor *const vectors[CG_LATE_VECTORS] = {&norm->mean, &norm->invstd, &norm->weight,
@@ -53,7 +67,7 @@ static bool offer_gradient_sums(const chain *self, cg_late_steps *late) {
     for (int i = 0; i < (problem->activation ? CG_LATE_VECTORS : 1); i++) {
         if (!cg_norm_has(problem, own[i]))
             continue;
-        if (is_written(self, vectors[i]) || vectors[i]->dtype == CG_FLOAT64)
+        if (vectors[i]->dtype == CG_FLOAT64)
             return false;
         late->vectors[i] = cg_tensor_view(vectors[i], false);
     }
@@ -80,6 +94,7 @@ static cg_status plan_chain(int32_t count, const cg_conv *const *convs, const cg
     CG_TRY(cg_group_begin(count, convs, runs_now, plans, &self->group));
     CG_TRY((runs_now ? cg_norm_call_check_run : cg_norm_call_check)(norm, stream, &self->norm));
     CG_TRY(check_link(self));
+    CG_TRY(check_apart(self));
     offer_sums(self);
     for (int i = 0; !runs_now && i < count; i++)
         self->group.calls[i].site.unbound = "result"; /* so that nothing is timed */

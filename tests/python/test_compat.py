@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import convgrad.grad
+import convgrad.nn
 from convgrad import _core
 from convgrad.compat import aten, conv2d_backward, cudnn_convolution
 
@@ -163,3 +164,12 @@ def test_saved_statistics_can_be_written_apart():
     loss = (factor * mean).sum()
     invstd.pow_(-2)
     assert_close(torch.autograd.grad(loss, factor)[0], mean)
+
+
+def test_autocast_leaves_the_general_convolution_alone_on_a_cpu():
+    arguments = (torch.randn(2, 3, 5), torch.randn(4, 3, 2), None, [1], [0], [1], False, [0], 1)
+    with torch.autocast("cpu"):
+        expected = torch.convolution(*arguments)
+        with convgrad.nn.route():
+            routed = torch.convolution(*arguments)
+        assert_close([aten.convolution(*arguments), routed], [expected] * 2)

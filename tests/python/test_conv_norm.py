@@ -123,3 +123,15 @@ def test_a_large_pointwise_layer_takes_the_sums_with_the_same_bits(options):
     assert_close(found, again, rtol=0, atol=0)
     var, mean = torch.var_mean(y.double(), (0, 2, 3), correction=0)
     assert_close(found, (mean.float(), var.float()), rtol=1e-5, atol=0)
+
+
+def test_a_result_may_not_overlap_what_else_the_norm_reads():
+    x, skip, y, dy, w = operands("cpu", False)
+    _, mean, invstd = cg.batch_norm(y, training=True)
+    before = skip.clone(), y.clone()
+    with pytest.raises(ValueError, match="overlaps the norm's residual"):
+        cg.conv(x, w, padding=1, out=skip, norm=partial(cg.batch_norm, training=True, residual=skip))
+    backward = partial(cg.batch_norm_backward, input=y, weight=None, mean=mean, invstd=invstd, training=True)
+    with pytest.raises(ValueError, match="overlaps the norm's input"):
+        cg.conv_input(x.shape, w, dy, padding=1, out=y, norm=backward)
+    assert_close((skip, y), before)

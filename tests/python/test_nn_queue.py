@@ -250,3 +250,20 @@ def test_an_old_backward_hook_still_edits_the_weights_gradient():
         loss_of(layer(x)).backward()
     queue.run()
     assert_close(*map(gradients_of, layers))
+
+
+@pytest.mark.parametrize("keywords", [{}, {"rule": lambda dy, _: cg.lazy(dy, scale=1.0)}])
+def test_a_pipeline_may_receive_into_its_buffers_again(keywords):
+    queue = WeightGradientQueue()
+    stages = twins(
+        nn.Sequential(nn.Conv1d(2, 3, 2), nn.Conv1d(3, 2, 1), nn.Flatten()), queue=queue, **keywords
+    )
+    x, dy = torch.zeros(2, 10, requires_grad=True), torch.zeros(2, 8)
+    for _ in range(3):
+        for buffer in (x, dy):
+            buffer.data.normal_()  # which leaves its version, as torch.distributed.recv does
+        for stage in stages:
+            stage(x.view(2, 2, 5)).backward(dy)
+    assert len(queue) == 6
+    queue.run()
+    assert_close(*map(gradients_of, stages))

@@ -639,6 +639,48 @@ def test_a_rule_is_refused_where_a_layer_does_not_convolve(method, patched, comp
         (torch.compile(layer, backend="aot_eager") if compiled else layer)(x)
 
 
+class Gated(nn.Conv1d):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.gate = nn.Conv1d(*sizes)
+
+    def forward(self, x):
+        return _by_product(self, x) * self.gate(x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_childs_convolution_does_not_stand_for_the_layers_own(compiled):
+    layer = convert(Gated(4, 4, 1), weight_rule=_zero)
+    with pytest.raises(RuntimeError, match="without a convolution"):
+        (torch.compile(layer, backend="aot_eager") if compiled else layer)(torch.randn(2, 4, 9))
+
+
+class Recomputing(nn.Conv1d):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Demodulating(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x) / self.weight.square().sum((1, 2)).unsqueeze(1)
+
+
+class Casting(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight.to(x.dtype), bias)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [Recomputing, Demodulating, Casting])
+def test_a_layer_that_convolves_keeps_its_rule(kind, compiled):
+    layer, x = convert(kind(4, 4, 1), input_rule=_zero), torch.randn(2, 4, 9, requires_grad=True)
+    whole = kind is Casting
+    run = partial(checkpoint, layer, use_reentrant=False) if whole else layer
+    loss_of((torch.compile(run, backend="aot_eager", fullgraph=whole) if compiled else run)(x)).backward()
+    assert layer.weight.grad.any()
+    assert not x.grad.any()
+
+
 def test_a_layer_with_a_rule_may_skip_itself():
     layer = convert(type("Skipped", (nn.Conv1d,), {"forward": lambda _, x: x})(4, 4, 1), weight_rule=_zero)
     x = torch.randn(2, 4, 9, requires_grad=True)

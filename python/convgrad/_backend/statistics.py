@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from convgrad._backend import steps
-from convgrad._backend.graph import is_served, name_of, share_memory
+from convgrad._backend.graph import example, name_of, share_memory
 
 
 @torch.library.custom_op("convgrad::snapshot", mutates_args=())
@@ -31,7 +31,11 @@ def snapshot_earlier_reads(graph: Graph) -> None:
                 for reader in [each for each in view.users if each < norm]:
                     if share_memory(reader, view):
                         views.append(reader)
-                    elif name_of(reader) and is_served(reader) and not name_of(reader).endswith("_norm"):
+                    elif (
+                        name_of(reader)
+                        and isinstance(example(reader), Tensor)
+                        and not name_of(reader).endswith("_norm")
+                    ):
                         with graph.inserting_before(reader):
                             copy = graph.call_function(torch.ops.convgrad.snapshot.default, (view,))
                         reader.replace_input_with(view, copy)

@@ -1,5 +1,7 @@
 """The mode that PyTorch is in, as far as it decides a call's way."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -55,6 +57,11 @@ def dispatches_itself(*tensors: Tensor | None) -> bool:
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = "cuda" if tensor.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def without_cpu_autocast() -> AbstractContextManager[object]:
+    """For torch.convolution, which autocast rounds only on a GPU."""
+    return torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
 
 
 def widens_group_norm(input: Tensor) -> bool:

@@ -30,9 +30,6 @@ def _unwrapped(value: Any) -> Any:
 class OwnMode(TorchFunctionMode):
     """A mode of convgrad's, which has no more to do once a call has reached convgrad."""
 
-    def note_convolution(self) -> None:
-        """One with a rule is being computed within it."""
-
 
 class _Redirect(TorchFunctionMode):
     def __init__(self, shown: Callable[..., Tensor], compute: Callable[..., Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that convgrad uses, each with the reason. A new release may change them."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, update_wrapper
@@ -91,6 +92,21 @@ wants_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_v
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
+
+
+def is_given_gradient(grad: Tensor) -> bool:
+    """Whether its memory is that of a gradient which the caller gave to the running backward pass. Only the
+    frame of that call tells, which on a GPU is another thread's."""
+    code = torch.autograd.graph._engine_run_backward.__code__
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    given = flatten([frame.f_locals.get("args") for frame in frames if frame.f_code is code])
+    return any(type(each) is Tensor and _C._is_alias_of(each, grad) for each in given)  # type: ignore[attr-defined]
+
+
+def has_no_history(tensor: Tensor) -> bool:
+    """Whether it is a leaf, or a view of one."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn is None
+
 
 record_event = _C._profiler._RecordFunctionFast  # the public record_function is an operator call of its own
 
@@ -199,24 +215,20 @@ def arguments_of(node: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def check_inputs_behind(tensor: Tensor, arguments_of: Any, check: Any, constant: Any) -> object:
-    """While compiling, calls `check(inputs, constant)` with the real tensors from which the graph computes
-    `tensor`. `arguments_of(name, arguments)` picks those of an operation that count."""
-    torch._dynamo.comptime.comptime(_check_inputs_behind)
-    return tensor, arguments_of, check, constant  # or the compiler would drop them before that
+def check_node_of(tensor: Tensor, check: Any, constant: Any) -> object:
+    """While compiling, calls `check(node, constant)` with the tensor's node in the graph so far."""
+    torch._dynamo.comptime.comptime(_check_node_of)
+    return tensor, check, constant  # or the compiler would drop them before that
 
 
-def _check_inputs_behind(context: Any) -> None:
-    arguments_of, check, constant = (
-        context.get_local(name).as_python_constant() for name in ("arguments_of", "check", "constant")
-    )
-    nodes = [context.get_local("tensor").as_proxy().node]
-    for node in nodes:
-        name = getattr(node.target, "__name__", str(node.target))
-        earlier = arguments_of(name, [*node.args, *node.kwargs.values()])
-        nodes += {each for each in flatten(earlier) if isinstance(each, torch.fx.Node)}.difference(nodes)
-    inputs = [node.meta["grapharg"].example for node in nodes if "grapharg" in node.meta]
-    check([each for each in inputs if isinstance(each, Tensor)], constant)
+def _check_node_of(context: Any) -> None:
+    check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
+    check(context.get_local("tensor").as_proxy().node, constant)
+
+
+def real_input(node: torch.fx.Node) -> object:
+    """What an input of that graph stands for. None for other nodes."""
+    return node.meta["grapharg"].example if "grapharg" in node.meta else None
 
 
 def is_plain_fake(value: object) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from convgrad._torch import conv_calls
 from convgrad._torch.checks import check_mask, shape_of
 from convgrad._torch.geometry import Axes, geometry_of
+from convgrad._torch.modes import without_cpu_autocast
 from convgrad.compat import cudnn_convolution
 
 Gradients = tuple[Tensor | None, ...]
@@ -26,7 +27,8 @@ def convolution(
     geometry = geometry_of(
         shape_of("weight", weight), stride, padding, dilation, groups, transposed, output_padding
     )
-    return conv_calls.conv(input, weight, bias, geometry)
+    with without_cpu_autocast():
+        return conv_calls.conv(input, weight, bias, geometry)
 
 
 def convolution_backward(

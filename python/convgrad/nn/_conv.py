@@ -22,6 +22,7 @@ from convgrad._torch.private import (
 )
 from convgrad._torch.rules import LayerRule, Rule
 from convgrad.nn import _settings
+from convgrad.nn._bypass import check_convolved
 from convgrad.nn._convolution import convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
@@ -105,7 +106,7 @@ class Convolution(Converted, ConvBase):
         return convolution(self._spatial, input, weight, bias, settings, private_weight, *steering)
 
 
-def _check_convolved(module: Convolution, *_: Any) -> None:
+def _check_wrapper(module: Convolution, *_: Any) -> None:
     convolved, module.__dict__["_has_convolved"] = module._has_convolved, False
     if not convolved and is_grad_enabled() and has_rules(module):
         raise RuntimeError(
@@ -119,7 +120,7 @@ def note_settings(module: Convolution) -> None:
     # A wrapper that was put on the instance may still call PyTorch's method, which knows of no rule.
     if not module._is_watched and has_rules(module) and not vars(module).keys().isdisjoint(_METHODS):
         module._is_watched = True
-        module.register_forward_hook(_check_convolved)
+        module.register_forward_hook(_check_wrapper)
 
 
 def forget_backward(module: nn.Module) -> None:
@@ -128,7 +129,7 @@ def forget_backward(module: nn.Module) -> None:
     for name in ("_is_watched", "_has_convolved"):
         vars(module).pop(name, None)
     hooks = vars(module)[private.FORWARD_HOOKS]
-    for key in [key for key, hook in hooks.items() if hook is _check_convolved]:
+    for key in [key for key, hook in hooks.items() if hook is _check_wrapper]:
         del hooks[key]
 
 
@@ -162,7 +163,10 @@ class Conv(Convolution):
             parameters = own[PARAMETERS]
             if "weight" in parameters and "bias" in parameters and not ("weight" in own or "bias" in own):
                 return self._conv_forward(input, parameters["weight"], parameters["bias"])
-        return self._conv_forward(input, self.weight, self.bias)
+        output = self._conv_forward(input, self.weight, self.bias)
+        if type(self)._conv_forward is not Conv._conv_forward:
+            check_convolved(self, input, output)
+        return output
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._unpatched.has_stale_conv_forward():

@@ -57,9 +57,6 @@ def convolution(
         private_weight,
         0 if save is None else bits_of(save),
     )
-    for mode in private.function_modes() if steering[0] is not None else ():
-        if isinstance(mode, overrides.OwnMode):
-            mode.note_convolution()
     if torch.compiler.is_compiling() and private.function_modes():
         with private.without_modes(overrides.OwnMode):
             return _compute(spatial, input, weight, bias, settings, *steering)

@@ -14,12 +14,13 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from convgrad._torch.private import CONV_FORWARD, NORM_BASES, ConvTransposeBase, in_traced_subgraph
+from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
+from convgrad.nn._bypass import check_convolved
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._rebound import rebound
-from convgrad.nn._route import Route, run_forward
+from convgrad.nn._route import Route
 from convgrad.nn._scan import (
     calling_methods,
     calls_only_through_functional,
@@ -39,7 +40,6 @@ from convgrad.nn._settings import (
 )
 
 _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
-_FORWARDS = ("forward", CONV_FORWARD)
 
 
 class Derived(Converted):
@@ -83,10 +83,11 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
     unrouted = rebound(method) if is_simple else method
 
     def run_within_route(self: Derived, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if name in _FORWARDS:
-            return run_forward(self, call, *arguments, **keywords)
         with Route(settings_of(self), self):
-            return call(*arguments, **keywords)
+            output = call(*arguments, **keywords)
+        if name == "forward":
+            check_convolved(self, (arguments, keywords), output)
+        return output
 
     def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
         if getattr(kind, name) is not method:  # the class has been patched since
@@ -123,7 +124,7 @@ def derived_class(kind: Any, holds_caller: bool) -> type[nn.Module] | None:
     if not (always or bases or reads_weights(kind)):
         return None
     # With a rule, forward is routed in any case: it may lead to PyTorch's unseen, or compute a weight.
-    names = always | {name for name in _FORWARDS if hasattr(kind, name) and is_foreign(getattr(kind, name))}
+    names = always | ({"forward"} if is_foreign(kind.forward) else set())
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     namespace: dict[str, Any] = {
         name: _routed(kind, name, name in always, not picks and calls_only_through_functional(method, kind))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.fx import Node
 from torch.nn.utils import parametrize
 
 from convgrad._torch import private
@@ -66,7 +67,13 @@ def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:
     return [] if "conv" in name or name in _TRACED_LAYERS else _value_arguments(name, arguments)
 
 
-def _refuse_weights_of(inputs: list[Tensor], differ: tuple[bool, ...]) -> None:
+def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
+    nodes = [weight]
+    for node in nodes:
+        name = getattr(node.target, "__name__", str(node.target))
+        earlier = _weight_arguments(name, [*node.args, *node.kwargs.values()])
+        nodes += {each for each in private.flatten(earlier) if isinstance(each, Node)}.difference(nodes)
+    inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
     sources = {id(each) for input in inputs for each in sources_of(input)}
     for layer in itertools.compress(_steered(), differ):
         if any(id(each) in sources for each in _weights_of(layer)):
@@ -86,7 +93,6 @@ class Owners:
     def __init__(self, module: nn.Module | None, settings: Backward) -> None:
         self.module, self.settings = module, settings
         self.followed: list[tuple[Tensor, Backward]] = []
-        self.awaits_convolution = False  # for the module's own rules
         inner: list[nn.Module] = [] if module is None else list(module.modules())
         layers: list[nn.Module] = [each for each in inner if isinstance(each, ConvBase)]
         callers = [
@@ -123,7 +129,7 @@ class Owners:
     def _check_unowned(self, weight: Tensor) -> None:
         """It may have been computed from a layer's where no route could follow that."""
         differ = tuple([not are_alike(self.settings, settings_of(each)) for each in _steered()])
-        private.check_inputs_behind(weight, _weight_arguments, _refuse_weights_of, differ)
+        private.check_node_of(weight, _refuse_weights_behind, differ)
 
     def settings_for(self, weight: Any) -> Backward:
         found = self._following(weight)

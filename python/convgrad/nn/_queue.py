@@ -23,7 +23,8 @@ SHARDED = (
 class Job:
     """One layer's share of its weight's gradient, from one backward pass.
 
-    It goes to `leaves`, the weight or what that was computed from. With `whole` there are no others.
+    It goes to `leaves`, the weight or what that was computed from. With `whole` there are no others. Its
+    operands may be copies of `originals`, which must not be written to either.
     """
 
     def __init__(
@@ -34,16 +35,18 @@ class Job:
         geometry: Geometry,
         input: Tensor,
         grad_output: GradOutput,
+        originals: Sequence[Tensor],
     ) -> None:
         self.weight, self.leaves, self.whole = weight, leaves, whole
         self.geometry, self.input, self.grad_output = geometry, input, grad_output
         edited = grad_output.shared.get(WEIGHT, grad_output.given[WEIGHT])
         self._reads = [input, *edits.tensors_of(edited)]
+        self._watched = [*self._reads, *originals]
         self._versions = self._current_versions()
         self._ready = torch.cuda.current_stream(input.device).record_event() if input.is_cuda else None
 
     def _current_versions(self) -> list[int]:
-        return [version_of(each) for each in self._reads if not each.is_inference()]
+        return [version_of(each) for each in self._watched if not each.is_inference()]
 
     def check(self) -> None:
         if (

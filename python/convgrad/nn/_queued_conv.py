@@ -19,9 +19,16 @@ from convgrad._torch.checks import check_tensor
 from convgrad._torch.conv import BIAS, INPUT, WEIGHT, layer_gradients
 from convgrad._torch.geometry import Geometry
 from convgrad._torch.graph import Use, asked_for, history_of, use_of
-from convgrad._torch.modes import autocast_dtype, in_transform, need_graph, records_forward_alone, rounded
+from convgrad._torch.modes import (
+    autocast_dtype,
+    in_transform,
+    need_graph,
+    records_forward_alone,
+    rounded,
+    rounding,
+)
 from convgrad._torch.outline import outline_of
-from convgrad._torch.private import wants_every_gradient
+from convgrad._torch.private import has_no_history, is_given_gradient, wants_every_gradient
 from convgrad._torch.rules import LAYER, GradOutput, Rules
 from convgrad.nn import _ddp, _hooks
 from convgrad.nn._queue import Job, WeightGradientQueue
@@ -37,6 +44,7 @@ class _Site(NamedTuple):
     targets: Sequence[Tensor]  # where its gradient goes: the weight itself, or a parametrization's originals
     between: Sequence[Node]  # that parametrization's nodes
     may_wait: bool
+    borrows_input: bool  # the caller's own, such as a pipeline's buffer for receiving
     hidden: bool  # from DistributedDataParallel: the node has no edges to the targets
 
 
@@ -117,7 +125,9 @@ class _QueuedConvolution(torch.autograd.Function):
         outlines = asked_for(ctx, ctx.given, ctx.outlines)
         outlines[WEIGHT] = outline_of(site.weight) if wanted and not waits else None
         input, weight = ctx.saved_tensors
-        grad_output = GradOutput(grad, site.rules, input, weight)
+        # A buffer may be filled again in a way that its version does not count, as by torch.distributed.
+        borrowed = [grad] if outlines[WEIGHT] is None and is_given_gradient(grad) else []
+        grad_output = GradOutput(grad.clone() if borrowed else grad, site.rules, input, weight)
         dx, dw, _, db = layer_gradients(site.geometry, input, weight, grad_output, outlines)
         if dw is not None:
             return None, *_spread(site, wanted, dw), dx, db
@@ -130,7 +140,10 @@ class _QueuedConvolution(torch.autograd.Function):
             leaves = [each for each in site.targets if each.requires_grad]
         if leaves:
             whole = len(leaves) == len(site.targets)
-            job = Job(site.weight, leaves, whole, site.geometry, input.detach(), grad_output)
+            kept = input.detach().clone() if site.borrows_input else input.detach()
+            job = Job(
+                site.weight, leaves, whole, site.geometry, kept, grad_output, [input.detach(), *borrowed]
+            )
             site.queue._jobs.append(job)
             for i in () if site.hidden else wanted:
                 _hooks.before_hooks(site.targets[i], partial(_with_share, site, weakref.ref(job)))
@@ -184,9 +197,9 @@ def _record(
         _ddp.never_wait_for(targets)  # without edges, no backward(inputs=parameters) would come this far
     ddp_waits = _ddp.waits_for(targets)
     hidden = may_wait and ddp_waits is True
-    site = _Site(
-        queue, geometry, rules, weight, targets, between, may_wait and ddp_waits is not False, hidden
-    )
-    ends = [] if hidden else targets
     dtype = autocast_dtype(input)
+    borrows = rounding(input, dtype) is None and has_no_history(input)
+    may_wait = may_wait and ddp_waits is not False
+    site = _Site(queue, geometry, rules, weight, targets, between, may_wait, borrows, hidden)
+    ends = [] if hidden else targets
     return _QueuedConvolution.apply((site, rounded(weight, dtype)), *ends, rounded(input, dtype), bias)  # type: ignore[no-any-return]

@@ -10,14 +10,16 @@ from torch.compiler import is_compiling
 from torch.nn import functional as theirs
 
 from convgrad._torch import private
+from convgrad._torch.modes import without_cpu_autocast
 from convgrad._torch.overrides import OwnMode
 from convgrad._torch.patches import behind_patch, has_native_patch, is_patch
-from convgrad._torch.private import NATIVE, ConvBase
+from convgrad._torch.private import NATIVE
 from convgrad.nn import functional as ours
+from convgrad.nn._bypass import check_convolved
 from convgrad.nn._convolution import convolution
 from convgrad.nn._keepers import KEEPING_FUNCTIONS
 from convgrad.nn._owners import Owners
-from convgrad.nn._settings import RULES, checked_backward, has_rules, has_settings, settings_of
+from convgrad.nn._settings import RULES, checked_backward, has_settings, settings_of
 from convgrad.nn.functional import Backward
 
 _CONVOLUTIONS: dict[Any, Callable[..., Tensor]] = {
@@ -38,7 +40,8 @@ def _convolution(
     **backward: Unpack[Backward],
 ) -> Tensor:
     settings = (stride, padding, dilation, groups, transposed, output_padding if transposed else 0)
-    return convolution(weight.ndim - 2, input, weight, bias, settings, False, **backward)
+    with without_cpu_autocast():
+        return convolution(weight.ndim - 2, input, weight, bias, settings, False, **backward)
 
 
 _CONVOLUTIONS[NATIVE.convolution] = _convolution
@@ -139,10 +142,6 @@ class Route(OwnMode):
         self.checkpoint = None if is_compiling() else private.checkpoint_in_force()
         self.in_function = not is_compiling() and private.in_autograd_function()
 
-    def note_convolution(self) -> None:
-        if self.owners.awaits_convolution:
-            self.owners.awaits_convolution = False
-
     def _obstacle(self, input: Any, has_rule: bool) -> str | None:
         """Why the call stays PyTorch's. A checkpoint would repeat it as PyTorch's, after this has ended."""
         if not _is_served(input):
@@ -163,7 +162,6 @@ class Route(OwnMode):
             has_rule = any(settings.get(name) is not None for name in RULES)
             obstacle = self._obstacle(args[0] if args else kwargs.get("input"), has_rule)
             if obstacle is None:
-                self.note_convolution()
                 return _CONVOLUTIONS[func](*args, **kwargs, **settings)
             if has_rule:
                 raise RuntimeError(f"a convolution would lose its rule, as {obstacle}")
@@ -180,31 +178,14 @@ class Route(OwnMode):
         return result
 
 
-def run_forward(
-    module: torch.nn.Module, method: Callable[..., Any], /, *arguments: Any, **keywords: Any
-) -> Any:
-    """Within the module's route. A convolution's code may compute in another way, which no rule reaches."""
-    own = Route(settings_of(module), module)
-    own.owners.awaits_convolution = isinstance(module, ConvBase) and has_rules(module)
-    with own:
-        output = method(*arguments, **keywords)
-    if own.owners.awaits_convolution and torch.is_grad_enabled():
-        given = private.flatten((arguments, keywords))
-        for each in private.flatten(output):
-            is_new = isinstance(each, Tensor) and not any(each is one for one in given)
-            if is_new and each.requires_grad and each.numel() > 0:
-                raise RuntimeError(
-                    f"a {type(module).__name__} would lose its rule, as its code computes its output "
-                    "without a convolution; give the rule to the other layers alone, with where="
-                )
-    return output
-
-
 def run_patched(module: torch.nn.Module, method: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """A compiler cannot enter a route everywhere, so it does that only for the module's settings."""
     if is_compiling() and not has_settings(module):
         return method(*arguments)
-    return run_forward(module, method, *arguments)  # type: ignore[no-any-return]
+    with Route(settings_of(module), module):
+        output = method(*arguments)
+    check_convolved(module, arguments[:1], output)
+    return output
 
 
 def route(**backward: Unpack[Backward]) -> Route:

@@ -82,12 +82,15 @@ DEVICE uint32_t pack_bfloat16(float low, float high) {
     return bfloat16_bits(low) | bfloat16_bits(high) << 16;
 }
 
+template <bool Bfloat> DEVICE float half_of(uint32_t pair, int shift) {
+    return Bfloat ? __uint_as_float(pair >> shift << 16) : float16_to_float((uint16_t)(pair >> shift));
+}
+
 template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
-    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
-    return pack<KIND>(unpack_low<KIND>(a) + unpack_low<KIND>(b), unpack_high<KIND>(a) + unpack_high<KIND>(b));
+    return (Bfloat ? pack_bfloat16 : pack_float16)(half_of<Bfloat>(a, 0) + half_of<Bfloat>(b, 0),
+                                                   half_of<Bfloat>(a, 16) + half_of<Bfloat>(b, 16));
 }
 
 template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
-    constexpr int KIND = Bfloat ? BFLOAT16 : FLOAT16;
-    return (unpack_low<KIND>(pair) <= 0 ? 0 : 0xffffU) | (unpack_high<KIND>(pair) <= 0 ? 0 : 0xffff0000U);
+    return (half_of<Bfloat>(pair, 0) <= 0 ? 0 : 0xffffU) | (half_of<Bfloat>(pair, 16) <= 0 ? 0 : 0xffff0000U);
 }
