@@ -82,22 +82,22 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
     method = getattr(kind, name)
     unrouted = rebound(method) if is_simple else method
 
-    def run_within_route(self: Derived, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
+        is_patched = getattr(kind, name) is not method  # since the class was derived
+        if not is_patched:
+            if is_simple and not (is_compiling() or STEERED or has_settings(self)):
+                return unrouted(self, *arguments, **keywords)
+            is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
+            if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
+                return method(self, *arguments, **keywords)
         with Route(settings_of(self), self):
-            output = call(*arguments, **keywords)
+            if is_patched:
+                output = getattr(super(Derived, self), name)(*arguments, **keywords)
+            else:
+                output = method(self, *arguments, **keywords)
         if name == "forward":
             check_convolved(self, (arguments, keywords), output)
         return output
-
-    def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
-        if getattr(kind, name) is not method:  # the class has been patched since
-            return run_within_route(self, getattr(super(Derived, self), name), *arguments, **keywords)
-        if is_simple and not (is_compiling() or STEERED or has_settings(self)):
-            return unrouted(self, *arguments, **keywords)
-        is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
-        if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
-            return method(self, *arguments, **keywords)
-        return run_within_route(self, method, self, *arguments, **keywords)
 
     routed.__code__ = routed.__code__.replace()  # torch.compile limits its compiles for each code object
     return functools.wraps(method)(routed)
