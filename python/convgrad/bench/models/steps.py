@@ -38,8 +38,8 @@ def _variant_pairs() -> Iterator[tuple[str, tuple[str, str]]]:
             yield f"{kind} {rule}/no rule", (ours, f"{ours}, {rule} rule")
 
 
-def _check(name: str, what: str, error: float, usual: float) -> None:
-    if not error <= ERROR_FACTOR * usual + ERROR_FLOOR:
+def _check(name: str, what: str, error: float, usual: float, floor: float = ERROR_FLOOR) -> None:
+    if not error <= ERROR_FACTOR * usual + floor:
         raise WrongResultError(f"{name}'s {what} is off by {error:.1e}, and PyTorch's by {usual:.1e}")
 
 
@@ -102,7 +102,7 @@ class Row:
         plain = {name: name.partition(",")[0] for name in self.sides}
         found |= {name: errors(results[name], results[each]) for name, each in plain.items() if each != name}
         for name, (output, gradient) in found.items():
-            _check(name, "output", output, found["pytorch"][0])
+            _check(name, "output", output, found["pytorch"][0], 0 if self.sides[name].save else ERROR_FLOOR)
             if self.sides[name].save:
                 _check_direction(name, results[name][1], results[plain[name]][1])
             elif rule := self.sides[name].rule:
