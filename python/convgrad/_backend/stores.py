@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from convgrad._backend.graph import LOG, label
 from convgrad._torch import conv, conv_norm, norm, private
+from convgrad._torch.graph import behind
 
 _aten = torch.ops.aten
 
@@ -35,14 +36,9 @@ def _can_join(chain: list[Node]) -> bool:
 
     Earlier joins have put the nodes out of order, so the search cannot stop at the first one's place.
     """
-    found = [each for node in chain[1:] for each in node.all_input_nodes if each not in chain]
-    seen = set(found)
-    for node in found:
-        if node in chain:
-            return False
-        earlier = set(node.all_input_nodes) - seen
-        seen |= earlier
-        found += earlier
+    outside = [each for node in chain[1:] for each in node.all_input_nodes if each not in chain]
+    if not set(chain).isdisjoint(behind(outside, lambda node: node.all_input_nodes)):
+        return False
     return len({node.meta.get("custom", {}).get("stream") for node in chain}) == 1
 
 

@@ -1,6 +1,6 @@
 """What the backward pass that is running wants of the autograd graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -39,28 +39,37 @@ def asked_for(ctx: Any, given: Sequence[int], needed: Sequence[Outline | None]) 
     return outlines
 
 
+def behind(nodes: Iterable[Any], operands: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """These nodes and all that they are computed from, nearest first, in autograd's graph or a compiler's."""
+    found = list(nodes)
+    seen = set(found)
+    for node in found:
+        for each in operands(node):
+            if each not in seen:
+                seen.add(each)
+                found.append(each)
+    return found
+
+
+def operands_of(node: Node) -> list[Node]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
 def history_of(tensor: Tensor) -> tuple[list[Tensor], list[Node]]:
     """The leaves that it was computed from, and the nodes between."""
     if tensor.grad_fn is None:
         return [tensor], []
-    nodes: list[Any] = [tensor.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        for each, _ in node.next_functions:
-            if each is not None and each not in seen:
-                seen.add(each)
-                nodes.append(each)
+    nodes = behind([tensor.grad_fn], operands_of)
     leaves = [node.variable for node in nodes if not node.next_functions]
     return leaves, [node for node in nodes if node.next_functions]
 
 
+def _is_convolution(node: Node) -> bool:
+    return "Convolution" in node.name() or hasattr(getattr(node, "operation", None), "geometry")
+
+
 def sources_of(tensor: Tensor) -> list[Tensor]:
     """Itself, and the leaves that it was computed from with no convolution between."""
-    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
-        if "Convolution" not in node.name() and not hasattr(getattr(node, "operation", None), "geometry"):
-            new = {each for each, _ in node.next_functions if each is not None} - seen
-            seen |= new
-            nodes += new
+    start = [tensor.grad_fn] if tensor.grad_fn else []
+    nodes = behind(start, lambda node: () if _is_convolution(node) else operands_of(node))
     return [tensor, *(node.variable for node in nodes if hasattr(node, "variable"))]

@@ -1,7 +1,6 @@
 """Refuses a rule on a convolution whose own code uses its weight without convolving, as a matrix product or a
 deformable convolution does. It reads autograd's graph or the compiler's, so it keeps no state."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from convgrad._torch import private
+from convgrad._torch.graph import behind, operands_of
 from convgrad._torch.modes import in_transform
 from convgrad.nn._settings import STEERED, has_rules
 
@@ -21,16 +21,6 @@ _HOLDERS = (
     "Compiled",
     "Checkpoint",
 )
-
-
-def _behind(nodes: Iterable[Any], operands: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    found = list(nodes)
-    seen = set(found)
-    for node in found:
-        new = set(operands(node)) - seen
-        seen |= new
-        found += new
-    return seen
 
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
@@ -52,12 +42,12 @@ def _refuse(layer: object) -> None:
 def _check_traced(output: Node, identity: int) -> None:
     layer: Any = STEERED[identity]()
     own = set(map(id, _weights_of(layer)))
-    nodes = _behind([output], lambda node: node.all_input_nodes)
+    nodes = behind([output], lambda node: node.all_input_nodes)
     weights = {node for node in nodes if id(private.real_input(node)) in own}
     holders = [
         node for node in nodes if getattr(node.target, "namespace", "") in ("higher_order", "convgrad")
     ]
-    if weights and weights.isdisjoint(_behind(holders, lambda node: node.all_input_nodes)):
+    if weights and weights.isdisjoint(behind(holders, lambda node: node.all_input_nodes)):
         _refuse(layer)
 
 
@@ -65,14 +55,14 @@ def _check_recorded(output: Tensor, layer: nn.Module, inputs: list[Tensor]) -> N
     ends = {None, *(each.grad_fn for each in inputs)}
 
     def operands(node: Any) -> list[Any]:
-        return [each for each, _ in node.next_functions if each not in ends]
+        return [each for each in operands_of(node) if each not in ends]
 
-    nodes = _behind({output.grad_fn} - ends, operands)
+    nodes = behind({output.grad_fn} - ends, operands)
     holders = [node for node in nodes if any(part in node.name() for part in _HOLDERS)]
     own = {id(each) for each in _weights_of(layer) if each.requires_grad}
     weights = {node for node in nodes if id(getattr(node, "variable", None)) in own}
     # A frozen weight has no node, so there any convolution will do.
-    if weights.isdisjoint(_behind(holders, operands)) if weights else nodes and not (own or holders):
+    if weights.isdisjoint(behind(holders, operands)) if weights else nodes and not (own or holders):
         _refuse(layer)
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.nn.utils import parametrize
 
 from convgrad._torch import private
-from convgrad._torch.graph import sources_of
+from convgrad._torch.graph import behind, sources_of
 from convgrad._torch.private import ConvBase
 from convgrad._torch.rules import BoundRule
 from convgrad.nn._settings import SETTINGS, STEERED, STEERING, settings_of
@@ -67,12 +67,14 @@ def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:
     return [] if "conv" in name or name in _TRACED_LAYERS else _value_arguments(name, arguments)
 
 
+def _weight_operands(node: Node) -> list[Node]:
+    name = getattr(node.target, "__name__", str(node.target))
+    earlier = _weight_arguments(name, [*node.args, *node.kwargs.values()])
+    return [each for each in private.flatten(earlier) if isinstance(each, Node)]
+
+
 def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
-    nodes = [weight]
-    for node in nodes:
-        name = getattr(node.target, "__name__", str(node.target))
-        earlier = _weight_arguments(name, [*node.args, *node.kwargs.values()])
-        nodes += {each for each in private.flatten(earlier) if isinstance(each, Node)}.difference(nodes)
+    nodes = behind([weight], _weight_operands)
     inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
     sources = {id(each) for input in inputs for each in sources_of(input)}
     for layer in itertools.compress(_steered(), differ):
