@@ -344,7 +344,8 @@ def _restores_statistics(self, x):
 def _renormalizes(self, x):
     deviation = (self.norm.running_var.view(-1, 1, 1) + 1).sqrt()
     is_wide = (self.norm.running_var > 1.6).view(-1, 1, 1)
-    return self.norm(self.conv(x)) * deviation * (is_wide + 1.0)
+    count = self.norm.num_batches_tracked + 1
+    return self.norm(self.conv(x)) * deviation * (is_wide + 1.0) * count
 
 
 @pytest.mark.parametrize(

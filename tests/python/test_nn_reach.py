@@ -639,6 +639,14 @@ def test_a_rule_is_refused_where_a_layer_does_not_convolve(method, patched, comp
         (torch.compile(layer, backend="aot_eager") if compiled else layer)(x)
 
 
+def test_a_rule_is_refused_within_a_compiled_checkpoint_too():
+    kind = type("Pointwise", (nn.Conv1d,), {"_conv_forward": _by_product})
+    layer = convert(kind(4, 4, 1), weight_rule=_zero)
+    run = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="without a convolution"):
+        run(torch.randn(2, 4, 9))
+
+
 class Gated(nn.Conv1d):
     def __init__(self, *sizes):
         super().__init__(*sizes)

@@ -5,10 +5,10 @@ Inductor may repeat a cheap computation in the backward pass, where it would rea
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from convgrad._backend import steps
-from convgrad._backend.graph import example, name_of, share_memory
+from convgrad._backend.graph import example, first_argument, name_of, share_memory
 
 
 @torch.library.custom_op("convgrad::snapshot", mutates_args=())
@@ -20,22 +20,35 @@ def _snapshot(tensor: Tensor) -> Tensor:
 _snapshot.register_fake(torch.empty_like)
 
 
+def _updates(node: Node) -> list[Node]:
+    """The statistics that it writes. A counter that is also read is not taken in by its norm."""
+    if node.target is steps.norm and node.kwargs["training"] is not False:
+        given = (node.kwargs[name] for name in ("running_mean", "running_var", "batches"))
+        return [each for each in given if isinstance(each, Node)]
+    first = first_argument(node) if name_of(node) == "add_" else None
+    return (
+        [first]
+        if isinstance(first, Node) and first.op == "placeholder" and example(first).dtype == torch.int64
+        else []
+    )
+
+
+def _is_plain_read(reader: Node) -> bool:
+    name = name_of(reader)
+    return bool(name) and not name.endswith("_norm") and isinstance(example(reader), Tensor)
+
+
+def _snapshot_before(update: Node, value: Node) -> None:
+    for reader in [each for each in value.users if each < update]:
+        if share_memory(reader, value):
+            _snapshot_before(update, reader)
+        elif _is_plain_read(reader):
+            with reader.graph.inserting_before(reader):
+                copy = reader.graph.call_function(torch.ops.convgrad.snapshot.default, (value,))
+            reader.replace_input_with(value, copy)
+
+
 def snapshot_earlier_reads(graph: Graph) -> None:
-    norms = graph.find_nodes(op="call_function", target=steps.norm)
-    for norm in [each for each in norms if each.kwargs["training"] is not False]:
-        for statistic in filter(
-            None, (norm.kwargs[name] for name in ("running_mean", "running_var", "batches"))
-        ):
-            views = [statistic]
-            for view in views:
-                for reader in [each for each in view.users if each < norm]:
-                    if share_memory(reader, view):
-                        views.append(reader)
-                    elif (
-                        name_of(reader)
-                        and isinstance(example(reader), Tensor)
-                        and not name_of(reader).endswith("_norm")
-                    ):
-                        with graph.inserting_before(reader):
-                            copy = graph.call_function(torch.ops.convgrad.snapshot.default, (view,))
-                        reader.replace_input_with(view, copy)
+    for node in list(graph.nodes):
+        for statistic in _updates(node):
+            _snapshot_before(node, statistic)

@@ -227,8 +227,14 @@ def _check_node_of(context: Any) -> None:
 
 
 def real_input(node: torch.fx.Node) -> object:
-    """What an input of that graph stands for. None for other nodes."""
-    return node.meta["grapharg"].example if "grapharg" in node.meta else None
+    """What an input of that graph stands for. None for other nodes. A checkpoint's graph has inputs of its
+    own, with the examples of the outermost graph's."""
+    if node.op != "placeholder":
+        return None
+    outermost = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.root_tracer.graph
+    inputs = (each.meta for each in outermost.find_nodes(op="placeholder") if "grapharg" in each.meta)
+    own = node.meta.get("example_value")
+    return next((each["grapharg"].example for each in inputs if each.get("example_value") is own), None)
 
 
 def is_plain_fake(value: object) -> bool:
