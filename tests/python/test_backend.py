@@ -115,7 +115,16 @@ def test_random_chains_match_float64(seed, device):
     forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]
     traced = check(model.to(device), x.to(device), backend=Traced(forbid), converted=seed % 2, steps=2)
     assert not traced.has("aten.convolution", "native_batch_norm", "native_group_norm")
-    assert traced.has("constant_pad") <= ("padding" in forbid)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_zeros_that_a_model_pads_with_are_terms_of_the_sums(device):
+    model = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(1, 1, 3)).to(device)
+    output = torch.compile(model, backend=Traced(), fullgraph=True)(image(device)[:, :1])
+    grad = torch.ones_like(output)
+    grad[0, 0, 0, 0] = torch.nan
+    output.backward(grad)
+    assert model[1].weight.grad.isnan().all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -227,13 +236,6 @@ def _no_grad_between(self, x):
     return z * x
 
 
-def _padded_input_changes(self, x):
-    x = x * 2
-    padded = F.pad(x, (1, 0))
-    x.zero_()
-    return self.conv(padded)
-
-
 def _reshaped(self, x):
     return F.silu(self.norm(self.conv(x))).unsqueeze_(0).transpose_(1, 2) * 2
 
@@ -252,7 +254,6 @@ def _shared_convolution(self, x):
         (_input_changes, "no residual, as the norm's operands or the mode change"),
         (_norm_twice, "no residual, as the norm's operands or the mode change"),
         (_no_grad_between, "no activation, as the mode changes"),
-        (_padded_input_changes, "conv: convolution\n"),
         (_reshaped, "norm: batch norm + bias"),
         (_shared_convolution, "no bias, as the convolution has another reader"),
         (lambda self, x: self.norm(x) + x.mean(0), "no residual, as it is broadcast"),
@@ -260,7 +261,6 @@ def _shared_convolution(self, x):
         (lambda self, x: (y := self.norm(x)) + y, "no residual, as it is broadcast, or the norm's own"),
         (lambda self, x: F.gelu(self.norm(x), approximate="tanh"), "norm: batch norm\n"),
         (lambda self, x: F.hardtanh(self.norm(x)), "norm: batch norm\n"),
-        (lambda self, x: self.conv(F.pad(x, (1, 1), value=2.0)), "conv: convolution\n"),
         (lambda self, x: self.conv(x[0]), "conv: convolution\n"),
         (lambda self, x: torch.vmap(lambda each: self.conv(each))(x[:, None]), "left to Inductor"),
     ],

@@ -20,7 +20,6 @@ FUSIONS = (
     "residual",
     "bias",
     "counter",
-    "padding",
     "rounding",
     "pool",
     "upsampling",
@@ -55,7 +54,7 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     graph.spell_out_defaults(module.graph)
     graph.forget_reshaped(module.graph)
     layouts.drop_idle_copies(module.graph)
-    convolutions.replace(module.graph, allowed)
+    convolutions.replace(module.graph)
     norms.replace(module.graph, allowed)
     if "pool" in allowed:
         resampling.replace_pools(module.graph)

@@ -1,4 +1,4 @@
-"""Gives a graph's convolutions to convgrad, with the padding and the rounding that come before them."""
+"""Gives a graph's convolutions to convgrad, with the rounding that comes before them."""
 
 import operator
 from typing import Any
@@ -88,26 +88,7 @@ def _before_cast(value: Any, reader: Node) -> Any:
     return source if is_cast and can_move(value, reader, [source]) else value
 
 
-def _zeros(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> tuple[Any, Any] | None:
-    is_zero = mode == "constant" and (value is None or (isinstance(value, int | float) and value == 0))
-    return (input, tuple(pad)) if is_zero and all(type(each) is int and each >= 0 for each in pad) else None
-
-
-def _before_padding(value: Node, reader: Node, spatial: int) -> tuple[Any, tuple[int, ...]]:
-    """The value without the zeros around it, and their widths as `pad` takes them."""
-    found = bind(value, _zeros) if name_of(value) == "pad" and len(value.users) == 1 else None
-    if found and len(found[1]) <= 2 * spatial and is_served(found[0]) and can_move(value, reader, found[:1]):
-        return found  # type: ignore[no-any-return]
-    return value, ()
-
-
-def _remove_unread(value: Any, source: Any) -> None:
-    while value is not source:
-        value, unread = value.all_input_nodes[0], value
-        unread.graph.erase_node(unread)
-
-
-def replace(graph: Graph, allowed: set[str]) -> None:
+def replace(graph: Graph) -> None:
     for node in list(graph.nodes):
         if name_of(node) not in _SIGNATURES:
             continue
@@ -119,16 +100,14 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         distinct = len(set(given)) == len(given)
         input, weight, bias = (_before_cast(each, node) if distinct else each for each in given)
         rank, output = example(weight).ndim, example(node)
-        zeros: tuple[int, ...] = ()
-        if "padding" in allowed and distinct and not settings[4]:
-            input, zeros = _before_padding(input, node, rank - 2)
-        LOG.info("%s: convolution%s", label(node), " + padding" if zeros else "")
-        arguments = {"input": input, "weight": weight, "bias": bias, "settings": settings, "zeros": zeros}
+        LOG.info("%s: convolution", label(node))
+        arguments = {"input": input, "weight": weight, "bias": bias, "settings": settings}
         result = {"dtype": output.dtype, "channels_last": output.ndim == rank and is_channels_last(output)}
         bits = node.args[-1] if name_of(node) == "convgrad.conv" else 0
         substitute([node], node, steps.convolution, arguments | result | {"bits": bits})
         for value, source in zip(given, (input, weight, bias), strict=True):
-            _remove_unread(value, source)
+            if value is not source:
+                graph.erase_node(value)
 
 
 def round_together(graph: Graph) -> None:

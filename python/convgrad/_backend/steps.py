@@ -57,24 +57,16 @@ def convolution(
     bias: Vector,
     settings: Sequence[Any],
     bits: int,
-    zeros: Sequence[int],
     dtype: torch.dtype,
     channels_last: bool,
     rounded_weight: Vector = None,
     rounded_bias: Vector = None,
 ) -> Tensor:
-    """`zeros` are more padding, as torch.nn.functional.pad takes it."""
-    geometry = geometry_of(weight.shape, *settings)
-    before, after = list(geometry.before), list(geometry.after)
-    for index, width in enumerate(zeros):
-        (after if index % 2 else before)[-1 - index // 2] += width
     if rounded_weight is None:
         rounded_weight = weight.detach().to(dtype)
     if rounded_bias is None and bias is not None:
         rounded_bias = bias.detach().to(dtype)
-    forward = _Rounded(
-        geometry._replace(before=tuple(before), after=tuple(after)), channels_last, (), None, bits
-    )
+    forward = _Rounded(geometry_of(weight.shape, *settings), channels_last, (), None, bits)
     batched = input.ndim == weight.ndim
     input = input.to(dtype) if batched else input.to(dtype).unsqueeze(0)
     if channels_last and not is_channels_last(input):
