@@ -470,11 +470,24 @@ def test_wrong_loops_are_refused():
         model[0](x)
 
 
-def test_an_input_that_is_overwritten_before_the_step_is_refused():
-    model, x = nn.Linear(64, 64), torch.randn(6, 64)
+def test_the_callers_buffers_may_be_filled_again_before_the_step():
+    model, x, grad = nn.Linear(64, 64).double(), torch.randn(6, 64).double(), torch.randn(6, 64).double()
+    expected, bound = clipped_mean(
+        sample_gradients(model, x, grad, lambda model, x, grad: (model(x) * grad).sum())
+    )
+    private, optimizer, *_ = make_private(model, bound)
+    private(x).backward(grad.div_(len(x)))
+    x.numpy()[:] = grad.numpy()[:] = 1
+    optimizer.step()
+    assert_close(gradient(model), expected)
+
+
+def test_an_activation_that_is_overwritten_before_the_step_is_refused():
+    model, seen = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), []
+    model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
     private, optimizer, *_ = make_private(model, 1.0)
-    private(x).sum().backward()
-    x.zero_()
+    private(torch.randn(6, 64)).sum().backward()
+    seen[-1].zero_()
     with pytest.raises(RuntimeError, match="written to"):
         optimizer.step()
 

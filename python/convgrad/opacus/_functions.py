@@ -15,6 +15,7 @@ from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import Geometry, geometry_of
 from convgrad._torch.modes import autocast_dtype, rounded, widens_group_norm
 from convgrad._torch.norm_formulas import sum_dtype
+from convgrad._torch.private import has_no_history
 from convgrad.opacus._recorder import Call
 from convgrad.opacus._shares import Product, Share, Stored, cheaper_form
 
@@ -50,12 +51,16 @@ def observed(call: Call, output: Tensor, sampler: Callable[..., Iterable[Share]]
     return _Observe.apply(call.recorder.anchor, output, call, sampler, [each.detach() for each in saved])  # type: ignore[no-any-return]
 
 
-def _conv_shares(call: Call, size: Any, geometry: Geometry, grad: Tensor, input: Tensor) -> Iterator[Share]:
+def _conv_shares(
+    call: Call, size: Any, geometry: Geometry, borrows: bool, grad: Tensor, input: Tensor
+) -> Iterator[Share]:
+    """With `borrows`, the input may be the caller's buffer, which NumPy can fill again unnoticed."""
     weight, bias = call.targets
     if weight:
         if geometry.allow_tf32 is None:
             geometry = geometry._replace(allow_tf32=grad.is_cuda and allows_tf32())
-        yield cheaper_form(Product(weight, size, input, grad, geometry), call.batch.copies)
+        share = cheaper_form(Product(weight, size, input, grad, geometry), call.batch.copies)
+        yield share.with_own_input() if borrows and isinstance(share, Product) else share
     if bias:
         yield Stored(bias, _core.conv_bias(grad, per_sample=True, dtype=sum_dtype(grad)), call.batch.copies)
 
@@ -65,15 +70,16 @@ def conv(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, geometr
         raise _no_batch(call, input)
     input = rounded(input, autocast_dtype(input))
     output = conv_calls.conv(input, weight.detach(), _detached(bias), geometry)
-    return observed(call, output, partial(_conv_shares, call, weight.shape, geometry), input)
+    sampler = partial(_conv_shares, call, weight.shape, geometry, has_no_history(input))
+    return observed(call, output, sampler, input)
 
 
-def _linear_shares(call: Call, grad: Tensor, input: Tensor) -> Iterator[Share]:
+def _linear_shares(call: Call, borrows: bool, grad: Tensor, input: Tensor) -> Iterator[Share]:
     """It is a pointwise convolution, in the precision of PyTorch's matrix products."""
     size = grad.shape[-1], input.shape[-1], 1
     tf32 = grad.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     images = (each.reshape(len(each), -1, each.shape[-1]).transpose(1, 2) for each in (grad, input))
-    return _conv_shares(call, size, geometry_of(size, 1, 0, 1, 1)._replace(allow_tf32=tf32), *images)
+    return _conv_shares(call, size, geometry_of(size, 1, 0, 1, 1)._replace(allow_tf32=tf32), borrows, *images)
 
 
 def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,7 +87,7 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> Te
         raise _no_batch(call, input)
     input = rounded(input, autocast_dtype(input))
     output = functional.linear(input, weight.detach(), _detached(bias))
-    return observed(call, output, partial(_linear_shares, call), input)
+    return observed(call, output, partial(_linear_shares, call, has_no_history(input)), input)
 
 
 class _GroupNorm(torch.autograd.Function):

@@ -58,6 +58,9 @@ class Product:
         self.target, self.size, self.input, self.grad, self.geometry = target, size, input, grad, geometry
         self.versions = private.version_of(input), private.version_of(grad)
 
+    def with_own_input(self) -> "Product":
+        return Product(self.target, self.size, self.input.clone(), self.grad, self.geometry)
+
     def check_unchanged(self) -> None:
         if self.versions != (private.version_of(self.input), private.version_of(self.grad)):
             raise RuntimeError("a layer's input or grad_output was written to before optimizer.step()")
