@@ -109,7 +109,7 @@ def random_chain(rng, converted):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", range(34))
+@pytest.mark.parametrize("seed", range(10 + 2 * len(FUSIONS)))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
     forbid = [(), *zip(FUSIONS)][max(seed // 2 - 4, 0)]
