@@ -7,7 +7,7 @@ import torch
 from torch.backends import cudnn
 
 import convgrad as cg
-from convgrad._arrays.torch import LIBRARY
+from convgrad._arrays.torch import LIBRARY, PyTorch
 from support.targets import every_device
 
 
@@ -66,12 +66,12 @@ def test_tensors_without_an_exchange_table(target):
     assert cg.conv_bias(dy.as_subclass(Legacy)).tolist() == dy.sum((0, 2)).tolist()
 
 
-@pytest.fixture
-def gpu_defaults():
+@pytest.fixture(params=[PyTorch(), LIBRARY], ids=["public", "as the layers read them"])
+def gpu_defaults(request):
     """Reads the defaults of a tensor that is not on the CPU. The flags are restored after the test."""
     precisions = [(owner, owner.fp32_precision) for owner in (torch.backends, cudnn, cudnn.conv, cudnn.rnn)]
     with warnings.catch_warnings(action="error"):
-        yield lambda: LIBRARY.defaults(torch.empty(1, device="meta"))[:3]
+        yield lambda: request.param.defaults(torch.empty(1, device="meta"))[:3]
     cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = True, False, False
     torch.use_deterministic_algorithms(False)
     for owner, precision in precisions:

@@ -1,5 +1,6 @@
 """PyTorch tensors."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -40,13 +41,19 @@ _core.use_torch(
 )
 
 
-def allows_tf32() -> bool:
-    # Reading the older flag raises once the newer settings tell convolutions and RNNs apart.
-    return bool(cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
-
-
 class PyTorch(Library):
     name = "PyTorch"
+
+    def __init__(self) -> None:
+        """The layers put faster readers of cuDNN's switches in the place of these."""
+        # Reading the older flag raises once the newer settings tell convolutions and RNNs apart.
+        self.precision: Callable[[], Any] = partial(getattr, cudnn.conv, "fp32_precision")  # type: ignore[attr-defined]
+        self.deterministic: Callable[[], bool] = partial(getattr, cudnn, "deterministic")
+        self.benchmark: Callable[[], bool] = partial(getattr, cudnn, "benchmark")
+        self.enabled: Callable[[], bool] = partial(getattr, cudnn, "enabled")
+
+    def allows_tf32(self) -> bool:
+        return bool(self.precision() == "tf32")
 
     def accepts(self, array_type: Any) -> bool:
         return array_type.__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -78,7 +85,13 @@ class PyTorch(Library):
         deterministic = torch.are_deterministic_algorithms_enabled()
         if like.is_cpu:  # as in PyTorch, the cuDNN flags leave the CPU alone
             return False, deterministic, False, False, torch.get_num_threads()
-        return allows_tf32(), deterministic or cudnn.deterministic, cudnn.benchmark, not cudnn.enabled, 0
+        return (
+            self.allows_tf32(),
+            deterministic or self.deterministic(),
+            self.benchmark(),
+            not self.enabled(),
+            0,
+        )
 
     def dtype_name(self, dtype: Any) -> str:
         if not isinstance(dtype, torch.dtype | str):

@@ -13,7 +13,7 @@ from typing import Any
 from torch.backends import cudnn
 
 from convgrad import _core
-from convgrad._arrays.torch import allows_tf32
+from convgrad._arrays.torch import LIBRARY
 from convgrad._torch.geometry import Geometry
 from convgrad._torch.outline import Outlines, recipe_of
 
@@ -38,7 +38,7 @@ def _submit(*arguments: Any) -> Future[Any]:
 
 def start(geometry: Geometry, operands: Outlines, results: Outlines, gpu: int) -> Future[Any]:
     """Starts on the passes that give these results, by slot. Once for each kind of call."""
-    tf32 = allows_tf32() if geometry.allow_tf32 is None else geometry.allow_tf32
+    tf32 = LIBRARY.allows_tf32() if geometry.allow_tf32 is None else geometry.allow_tf32
     benchmark = cudnn.benchmark if geometry.benchmark is None else geometry.benchmark
     settled = geometry._replace(allow_tf32=tf32, benchmark=benchmark)
     return _submit(

@@ -21,8 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-import convgrad._arrays.torch  # noqa: F401 (it hands over the public allocators, which those below replace)
 from convgrad import _core
+from convgrad._arrays.torch import LIBRARY
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -54,7 +54,7 @@ def caches_parametrizations() -> bool:
 NATIVE = _C._VariableFunctions  # what torch's functions were before any patch
 
 
-# ---- For the extension. These allocators cost the host a fraction of what the public ones do. ----
+# ---- For the extension. These cost the host a fraction of what the public ones, which they replace, do. ----
 
 _guards: Any = _C._dynamo.guards
 _FUNCTIONS = {
@@ -76,6 +76,9 @@ if torch.version.cuda:
         "return_block": _C._cuda_cudaCachingAllocator_raw_delete,
     }
 _core.use_torch(_FUNCTIONS)
+LIBRARY.precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
+LIBRARY.deterministic, LIBRARY.benchmark = _C._get_cudnn_deterministic, _C._get_cudnn_benchmark
+LIBRARY.enabled = _C._get_cudnn_enabled
 
 # ---- Autograd ----
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convgrad import _core
-from convgrad._arrays.torch import allows_tf32
+from convgrad._arrays.torch import LIBRARY
 from convgrad._torch import conv_calls
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import Geometry, geometry_of
@@ -58,7 +58,7 @@ def _conv_shares(
     weight, bias = call.targets
     if weight:
         if geometry.allow_tf32 is None:
-            geometry = geometry._replace(allow_tf32=grad.is_cuda and allows_tf32())
+            geometry = geometry._replace(allow_tf32=grad.is_cuda and LIBRARY.allows_tf32())
         share = cheaper_form(Product(weight, size, input, grad, geometry), call.batch.copies)
         yield share.with_own_input() if borrows and isinstance(share, Product) else share
     if bias:
