@@ -1,5 +1,5 @@
 /* The activations, for one value. The host computes them in double, and the GPU's kernels in the value's
- * type. At an infinity each has its limit. */
+ * type. At an infinity each gives what its formula does, as in PyTorch. */
 #ifndef CG_TENSOR_ACTIVATION_H
 #define CG_TENSOR_ACTIVATION_H
 
@@ -13,8 +13,6 @@ enum {
     CG_ACT_GELU,
     CG_ACT_HARDSWISH
 };
-
-enum { CG_SATURATED = 1000 }; /* from this size on, every curve is a straight line in double */
 
 #define CG_SQRT_HALF 0.70710678118654752
 #define CG_NORMAL_PEAK 0.39894228040143268
@@ -52,11 +50,11 @@ CG_GENERIC cg_real cg_activate(int kind, cg_real slope, cg_real z) {
     case CG_ACT_LEAKY_RELU:
         return z > 0 ? z : z * slope;
     case CG_ACT_SILU:
-        return cg_at_least(z, -CG_SATURATED) * cg_sigmoid(z);
+        return z * cg_sigmoid(z);
     case CG_ACT_GELU:
-        return cg_at_least(z, -CG_SATURATED) * cg_normal_cdf(z);
+        return z * cg_normal_cdf(z);
     case CG_ACT_HARDSWISH:
-        return cg_at_least(z, -3) * (cg_at_most(cg_at_least(z + 3, 0), 6) * (cg_real)(1.0 / 6));
+        return z * (cg_at_most(cg_at_least(z + 3, 0), 6) * (cg_real)(1.0 / 6));
     default:
         return z;
     }
@@ -64,7 +62,6 @@ CG_GENERIC cg_real cg_activate(int kind, cg_real slope, cg_real z) {
 
 /* The gradient of z, from that of its activation. Where the curve is flat it is zero, whatever dy is. */
 CG_GENERIC cg_real cg_activate_backward(int kind, cg_real slope, cg_real z, cg_real dy) {
-    const cg_real t = cg_at_most(cg_at_least(z, -CG_SATURATED), CG_SATURATED);
     switch (kind) {
     case CG_ACT_RELU:
         return z <= 0 ? 0 : dy;
@@ -73,11 +70,11 @@ CG_GENERIC cg_real cg_activate_backward(int kind, cg_real slope, cg_real z, cg_r
     case CG_ACT_LEAKY_RELU:
         return z > 0 ? dy : dy * slope;
     case CG_ACT_SILU: {
-        const cg_real s = cg_sigmoid(t);
-        return dy * (s * (1 + t * (1 - s)));
+        const cg_real s = cg_sigmoid(z);
+        return dy * (s * (1 + z * (1 - s)));
     }
     case CG_ACT_GELU:
-        return dy * (cg_normal_cdf(t) + t * (cg_real)CG_NORMAL_PEAK * cg_exp(t * t / -2));
+        return dy * (cg_normal_cdf(z) + z * (cg_real)CG_NORMAL_PEAK * cg_exp(z * z / -2));
     case CG_ACT_HARDSWISH:
         return z <= -3 ? 0 : z >= 3 ? dy : dy * (z * (cg_real)(1.0 / 3) + (cg_real)0.5);
     default:

@@ -239,6 +239,21 @@ def test_wrong_calls(function, arguments, keywords, message):
         function(*arguments, **keywords)
 
 
+@every_device
+@pytest.mark.parametrize("activation", ["silu", "gelu", "hardswish"])
+def test_an_activation_gives_pytorchs_values_at_huge_and_infinite_sums(target, activation):
+    x = torch.arange(16.0).view(1, 4, 4)
+    residual = torch.tensor([[[-torch.inf], [torch.inf], [-1e38], [1e38]]]).expand_as(x).contiguous()
+    exact = residual.double().requires_grad_()
+    own = residual.to(target.device).requires_grad_()
+    expected = ACTIVATIONS[activation](F.group_norm(x.double(), 2) + exact)
+    found = convgrad.nn.functional.group_norm(x.to(target.device), 2, activation=activation, residual=own)
+    expected.sum().backward(), found.sum().backward()
+    assert_close(
+        (found, own.grad), (expected.float(), exact.grad.float()), equal_nan=True, check_device=False
+    )
+
+
 def test_an_activation_is_never_dropped():
     norm = convgrad.nn.convert(nn.GroupNorm(2, 6))
     norm.activation = "relu"

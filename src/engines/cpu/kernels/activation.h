@@ -49,18 +49,18 @@ INLINE vec activated(int kind, real slope, vec z) {
     case CG_ACT_LEAKY_RELU:
         return where(z > 0, z, z * slope);
     case CG_ACT_SILU:
-        return at_least(z, -CG_SATURATED) * sigmoid(z);
+        return z * sigmoid(z);
     case CG_ACT_GELU:
-        return at_least(z, -CG_SATURATED) * normal_cdf(z, exp_of_negative(z * z * -0.5F));
+        return z * normal_cdf(z, exp_of_negative(z * z * -0.5F));
     case CG_ACT_HARDSWISH:
-        return at_least(z, -3) * (at_most(at_least(z + 3, 0), 6) * (1.0F / 6));
+        return z * (at_most(at_least(z + 3, 0), 6) * (1.0F / 6));
     default:
         return z;
     }
 }
 
 INLINE vec activated_backward(int kind, real slope, vec z, vec dy) {
-    const vec zero = {0}, t = at_most(at_least(z, -CG_SATURATED), CG_SATURATED);
+    const vec zero = {0};
     switch (kind) {
     case CG_ACT_RELU:
         return where(z <= 0, zero, dy);
@@ -69,12 +69,12 @@ INLINE vec activated_backward(int kind, real slope, vec z, vec dy) {
     case CG_ACT_LEAKY_RELU:
         return where(z > 0, dy, dy * slope);
     case CG_ACT_SILU: {
-        const vec s = sigmoid(t);
-        return dy * (s * (1 + t * (1 - s)));
+        const vec s = sigmoid(z);
+        return dy * (s * (1 + z * (1 - s)));
     }
     case CG_ACT_GELU: {
-        const vec bell = exp_of_negative(t * t * -0.5F);
-        return dy * (normal_cdf(t, bell) + t * (real)CG_NORMAL_PEAK * bell);
+        const vec bell = exp_of_negative(z * z * -0.5F);
+        return dy * (normal_cdf(z, bell) + z * (real)CG_NORMAL_PEAK * bell);
     }
     case CG_ACT_HARDSWISH:
         return where(z <= -3, zero, where(z >= 3, dy, dy * (z * (1.0F / 3) + 0.5F)));
