@@ -140,7 +140,7 @@ def test_a_residual_block_is_left_with_no_elementwise_step(converted, caplog):
     model = torchvision.models.resnet.Bottleneck(4, 2, downsample=shortcut)
     traced = check(model, image(), converted=converted)
     assert not traced.has("relu", "threshold")
-    assert {"bn3: batch norm + residual + relu", "downsample.1: batch norm + bias"} <= set(caplog.messages)
+    assert {"bn3: batch norm + residual + relu", "downsample.1: batch norm"} <= set(caplog.messages)
 
 
 def two_blocks(last=True):
@@ -254,8 +254,8 @@ def _shared_convolution(self, x):
         (_input_changes, "no residual, as the norm's operands or the mode change"),
         (_norm_twice, "no residual, as the norm's operands or the mode change"),
         (_no_grad_between, "no activation, as the mode changes"),
-        (_reshaped, "norm: batch norm + bias"),
-        (_shared_convolution, "no bias, as the convolution has another reader"),
+        (_reshaped, "norm: batch norm; no activation"),
+        (_shared_convolution, "norm: batch norm + residual + relu"),
         (lambda self, x: self.norm(x) + x.mean(0), "no residual, as it is broadcast"),
         (lambda self, x: self.norm(x).add(x, alpha=2), "norm: batch norm\n"),
         (lambda self, x: (y := self.norm(x)) + y, "no residual, as it is broadcast, or the norm's own"),
@@ -362,14 +362,29 @@ def test_a_view_gets_the_layout_that_was_traced():
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.BatchNorm2d(4, affine=False), nn.GroupNorm(4, 4)])
-def test_a_bias_that_is_not_finite_still_shows(norm, caplog):
+def test_a_bias_that_is_not_finite_still_shows(norm):
     model, x = Block(lambda self, x: self.norm(self.conv(x)), norm, bias=True).double(), image().double()
     model.conv.bias.data[1:3] = torch.tensor([torch.inf, torch.nan])
     ours = copy.deepcopy(model)
     found, expected = step(ours, torch.compile(ours, backend=Traced()), x), step(model, model, x)
     for pair in zip(found, expected, strict=True):
         torch.testing.assert_close(*(each if each is None else each.nan_to_num(9, 9, 9) for each in pair))
-    assert "+ bias" in caplog.text
+
+
+def test_a_bias_is_added_before_the_sum_is_rounded():
+    model = nn.Sequential(nn.Conv1d(2, 1, 1), nn.BatchNorm1d(1))
+    nn.init.ones_(model[0].weight), nn.init.constant_(model[0].bias, -256)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = torch.compile(model, backend=Traced())(torch.tensor([[[256, 256, 256], [0.125, 0.25, 0.5]]]))
+    assert output.flatten().tolist() == pytest.approx([-1.069, -0.267, 1.336], abs=0.01)
+
+
+def test_an_infinite_gradient_reaches_a_frozen_norm_after_a_bias():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1)).eval()
+    nn.init.ones_(model[0].weight), nn.init.constant_(model[0].bias, -10)
+    output = torch.compile(model, backend=Traced())(torch.tensor([[[1.0, 2, 4]]]))
+    output.backward(torch.tensor([[[0, 0, torch.inf]]]))
+    assert model[1].weight.grad.item() == -torch.inf
 
 
 @pytest.mark.parametrize(
@@ -396,7 +411,7 @@ def test_dynamic_shapes_compile_once(converted, caplog):
         x = torch.randn(shape, dtype=torch.float64)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             torch.testing.assert_close(step(ours, compiled, x), step(model, model, x))
-    assert "norm: batch norm + residual + silu + bias" in caplog.messages
+    assert "norm: batch norm + residual + silu" in caplog.messages
 
 
 def test_a_checkpoint_is_fused_inside(caplog):
@@ -429,7 +444,7 @@ def test_autocast_rounds_all_parameters_at_once(norm, converted, device, caplog)
         copy.deepcopy(model).double(),
         copy.deepcopy(model),
         image(device),
-        Traced(["bias"]),
+        Traced(),
     )
     ours = convgrad.nn.convert(ours) if converted else ours
     found = step(ours, torch.compile(ours, backend=traced, fullgraph=True), x, autocast=True)

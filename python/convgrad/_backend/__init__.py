@@ -18,7 +18,6 @@ from convgrad._torch import private
 FUSIONS = (
     "activation",
     "residual",
-    "bias",
     "counter",
     "rounding",
     "pool",

@@ -6,7 +6,6 @@ from torch.fx import Graph, Node
 from convgrad._backend import spellings, steps
 from convgrad._backend.graph import (
     LOG,
-    Writes,
     can_move,
     example,
     is_fresh,
@@ -95,21 +94,6 @@ class _Chain:
             self.nodes += following
             self.fused.append(activation if isinstance(activation, str) else activation[0])
 
-    def take_bias(self, writes: Writes) -> None:
-        """A convolution's bias only moves the mean of a channel."""
-        norm, source = self.norm, self.norm.input
-        if source.target is not steps.convolution or not (bias := source.kwargs["bias"]):
-            return
-        if norm.kind == "group" and not private.are_same_sizes([example(norm.groups)], example(bias).shape):
-            return
-        is_batched = example(source).ndim == example(source.kwargs["weight"]).ndim
-        if len(source.users) > 1 or norm.residual is source or not is_batched:
-            self.remarks.append("no bias, as the convolution has another reader")
-        elif bias not in writes and can_move(source, self.nodes[0]):
-            norm.input_bias = bias
-            source.update_kwarg("bias", None)
-            self.fused.append("bias")
-
     def take_counter(self) -> None:
         """A module adds 1 to its count of batches just before, which would take a launch of its own."""
         norm, increment = self.norm, self.nodes[0].prev
@@ -165,7 +149,6 @@ def _result_dtype(chain: _Chain) -> torch.dtype:
 
 
 def replace(graph: Graph, allowed: set[str]) -> None:
-    writes = Writes(graph)
     for node in list(graph.nodes):
         chain = _chain_from(node)
         if chain is None:
@@ -174,8 +157,6 @@ def replace(graph: Graph, allowed: set[str]) -> None:
             chain.take_residual()
         if "activation" in allowed:
             chain.take_activation()
-        if "bias" in allowed:
-            chain.take_bias(writes)
         if "counter" in allowed:
             chain.take_counter()
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])

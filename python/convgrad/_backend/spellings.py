@@ -28,7 +28,6 @@ class Norm:
     activation: Activation = None
     residual: Any = None
     bits: int = 0
-    input_bias: Any = None
 
 
 def _functional(kind: str, default: bool) -> Callable[..., Norm]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from convgrad._torch import conv, keepers, norm_calls, norm_saving, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
-from convgrad._torch.norm_formulas import Vector, sum_dtype
+from convgrad._torch.norm_formulas import Vector
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
@@ -75,22 +75,6 @@ def convolution(
     return output if batched else output.squeeze(0)
 
 
-def _taking_in(
-    input_bias: Tensor, weight: Vector, bias: Vector, running_var: Vector, training: bool, eps: float
-) -> tuple[Vector, Vector]:
-    """A weight and a bias that stand for a bias of the input too.
-
-    The input's own statistics cancel that. If it is not finite, they make NaN of the output and of every
-    gradient but the norm's bias's, as this weight does.
-    """
-    if training or running_var is None:
-        one = (input_bias * 0).exp()
-        return one if weight is None else weight * one, bias
-    shift = input_bias * (running_var.to(input_bias.dtype) + eps).rsqrt()
-    shift = shift if weight is None else shift * weight
-    return weight, shift if bias is None else bias + shift
-
-
 def norm(
     kind: str,
     input: Tensor,
@@ -106,14 +90,8 @@ def norm(
     activation: Activation,
     residual: Tensor | None,
     bits: int,
-    input_bias: Vector,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`input_bias` is a convolution's, which has not been added to `input`."""
-    if input_bias is not None:
-        input_bias = input_bias.to(sum_dtype(input))
-        weight, bias = (None if each is None else each.to(input_bias.dtype) for each in (weight, bias))
-        weight, bias = _taking_in(input_bias, weight, bias, running_var, training, eps)
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE
     statistics = (running_mean, running_var, weight, bias, training, momentum, eps)
@@ -124,10 +102,6 @@ def norm(
         output = norm_calls.instance_norm(input, *statistics, activation, residual, bits)
     else:
         output = norm_calls.batch_norm(input, *statistics, batches, activation, residual, bits)[0]
-    if input_bias is not None and training and running_mean is not None and input.numel() > 0:
-        running_mean.detach().add_(momentum * input_bias.detach())
-        if running_var is not None:
-            running_var.detach().add_(0 * input_bias.detach())
     return output.to(dtype)
 
 
