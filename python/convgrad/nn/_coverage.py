@@ -4,10 +4,12 @@ import math
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from convgrad._torch import private
 from convgrad.nn._convert import obstacle, would_convert
@@ -143,13 +145,25 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Coverage:
     """Runs `model(*args, **kwargs)` once, and counts. Its buffers and the random generators are left as they
     were."""
     counter, hooks = _Counter(model), []
-    for entry in model.named_modules():
-        if not isinstance(entry[1], torch.jit.ScriptModule):  # it takes no hooks
-            hooks.append(
-                entry[1].register_forward_pre_hook(lambda *_, entry=entry: counter.running.append(entry))
-            )
-            hooks.append(entry[1].register_forward_hook(lambda *_: counter.running.__delitem__(-1)))
-    buffers = [(each, each.clone()) for each in model.buffers() if not nn.parameter.is_lazy(each)]
+    buffers: dict[Tensor, Tensor] = {}
+
+    def remember(module: nn.Module) -> None:
+        """A lazy module has its buffers only once it is called."""
+        for each in module.buffers():
+            if not nn.parameter.is_lazy(each) and each not in buffers:
+                buffers[each] = each.clone()
+
+    def enter(name: str, module: nn.Module, _: object) -> None:
+        counter.running.append((name, module))
+        if module in lazy:
+            remember(module)
+
+    lazy = {each for each in model.modules() if isinstance(each, LazyModuleMixin)}
+    remember(model)
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            hooks.append(module.register_forward_pre_hook(partial(enter, name)))
+            hooks.append(module.register_forward_hook(lambda *_: counter.running.__delitem__(-1)))
     tables = [
         (table, dict(table.items())) for table in (vars(each)[private.BUFFERS] for each in model.modules())
     ]
@@ -173,8 +187,11 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Coverage:
     finally:
         for hook in hooks:
             hook.remove()
-        for buffer, before in buffers:
-            buffer.data = buffer.data.copy_(before) if buffer.shape == before.shape else before
+        for buffer, before in buffers.items():
+            if buffer.shape != before.shape:
+                buffer.data = before
+            elif buffer.layout != torch.strided or 0 not in buffer.stride():  # or nothing could write to it
+                buffer.data.copy_(before)
         for table, entries in tables:
             for name, buffer in entries.items():
                 table[name] = buffer
