@@ -663,6 +663,86 @@ def test_a_childs_convolution_does_not_stand_for_the_layers_own(compiled):
         (torch.compile(layer, backend="aot_eager") if compiled else layer)(torch.randn(2, 4, 9))
 
 
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lender, self.last = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+
+
+class Multiplying(Parent):
+    def forward(self, x):
+        return self.last(self.lender.weight[..., 0] @ x)
+
+
+class Importing(Parent):
+    def forward(self, x):
+        from support.modules import convolve
+
+        return self.last(convolve(x, self.lender.weight))
+
+
+class Penalising(Parent):
+    def forward(self, x):
+        return self.last(x.to(self.last.weight.dtype)), self.lender.weight.square().sum()
+
+
+WAYS = {
+    "eager": lambda model: model,
+    "compiled": lambda model: torch.compile(model, backend="aot_eager"),
+    "transformed": lambda model: (
+        lambda x: torch.func.vjp(
+            lambda own: torch.func.functional_call(model, own, x), dict(model.named_parameters())
+        )[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_is_refused_where_a_parent_does_not_convolve(way):
+    with pytest.raises(RuntimeError, match="without a convolution"):
+        WAYS[way](convert(Multiplying(), weight_rule=_zero))(torch.randn(2, 4, 9))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_follows_its_weight_to_a_call_that_convert_cannot_see(way):
+    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "lender")
+    loss_of(WAYS[way](model)(torch.randn(2, 4, 9))).backward()
+    assert not model.lender.weight.grad.any()
+    assert model.last.weight.grad.any()
+
+
+def test_a_penalty_on_a_layer_with_a_rule_keeps_its_gradient():
+    model = convert(Penalising(), weight_rule=_zero)
+    sum(each.sum() for each in model(torch.randn(2, 4, 9))).backward()
+    assert_close(model.lender.weight.grad, 2 * model.lender.weight)
+
+
+_BY_RANK = {3: F.conv1d, 4: F.conv2d}
+
+
+@functools.cache
+def _picked():
+    return F.conv1d
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: _BY_RANK[x.ndim](x, self.filters),
+        lambda self, x: self.table[0](x, self.filters),
+        lambda self, x, function=F.conv1d: function(x, self.filters),
+        lambda self, x: self.function(x, self.filters),
+        lambda self, x: _picked()(x, self.filters),
+    ],
+)
+def test_a_function_is_found_however_a_class_picks_it(forward):
+    namespace = {"forward": forward, "table": (F.conv1d,), "function": property(lambda _: F.conv1d)}
+    model = type("Picking", (nn.Module,), namespace)()
+    model.filters = nn.Parameter(torch.ones(4, 4, 1))
+    convert(model, weight_rule=_zero)(torch.randn(2, 4, 9)).sum().backward()
+    assert not model.filters.grad.any()
+
+
 class Recomputing(nn.Conv1d):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
@@ -728,6 +808,40 @@ def test_folding_refuses_to_lose_an_activation(fold, layer):
         fold(layer.eval(), norm)
     norm.activation = None
     assert_close(fold(layer, norm)(x), norm(layer(x)))
+
+
+@pytest.mark.parametrize(("name", "value"), [("activation", "relu"), ("input_rule", _zero)])
+def test_a_converted_subclass_of_pytorchs_norm_refuses_what_it_would_ignore(name, value):
+    with pytest.raises(AttributeError, match=r"ignore the activation|only a convolution"):
+        setattr(convert(type("Own", (nn.BatchNorm1d,), {})(4)), name, value)
+
+
+def test_a_deleted_activation_is_gone():
+    norm = convgrad.nn.GroupNorm(2, 4, activation="relu")
+    del norm.activation
+    assert norm(torch.randn(2, 4, 9)).min() < 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(F.instance_norm, eps=0.0),
+        lambda x: F.batch_norm(x, None, None, x[:1, :, :1].contiguous(), None, True),
+    ],
+)
+def test_a_route_takes_the_calls_that_pytorch_does(call):
+    x = torch.randn(2, 4, 9)
+    with route():
+        found = call(x)
+    assert_close(found, call(x))
+
+
+def test_coverage_restores_a_lazy_norm_beside_an_expanded_buffer():
+    model = nn.Sequential(nn.LazyBatchNorm1d())
+    model.register_buffer("blur", torch.ones(1).expand(3))
+    coverage(model, torch.randn(2, 4, 9))
+    assert not model[0].running_mean.any()
+    assert model[0].num_batches_tracked == 0
 
 
 def test_a_subclass_takes_an_activation_later():

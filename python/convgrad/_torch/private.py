@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial, update_wrapper
+from functools import cache, lru_cache, partial, update_wrapper
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
@@ -97,13 +97,22 @@ gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backwar
 accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
 
 
-def is_given_gradient(grad: Tensor) -> bool:
-    """Whether its memory is that of a gradient which the caller gave to the running backward pass. Only the
-    frame of that call tells, which on a GPU is another thread's."""
+def _memory_of(value: object) -> int | None:
+    return _C._storage_address(value) if type(value) is Tensor and _C._has_storage(value) else None  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=8)
+def _given_memory(backward_pass: int) -> set[int | None]:
+    """Only the frame of the caller's call tells, which on a GPU is another thread's."""
     code = torch.autograd.graph._engine_run_backward.__code__
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     given = flatten([frame.f_locals.get("args") for frame in frames if frame.f_code is code])
-    return any(type(each) is Tensor and _C._is_alias_of(each, grad) for each in given)  # type: ignore[attr-defined]
+    return set(map(_memory_of, given)) - {None}
+
+
+def is_given_gradient(grad: Tensor) -> bool:
+    """Whether its memory is that of a gradient which the caller gave to the running backward pass."""
+    return _memory_of(grad) in _given_memory(_C._current_graph_task_id())
 
 
 def has_no_history(tensor: Tensor) -> bool:
@@ -218,15 +227,15 @@ def arguments_of(node: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def check_node_of(tensor: Tensor, check: Any, constant: Any) -> object:
-    """While compiling, calls `check(node, constant)` with the tensor's node in the graph so far."""
-    torch._dynamo.comptime.comptime(_check_node_of)
-    return tensor, check, constant  # or the compiler would drop them before that
+def check_nodes_of(tensors: list[Tensor], check: Any, constant: Any) -> object:
+    """While compiling, calls `check(nodes, constant)` with the tensors' nodes in the graph so far."""
+    torch._dynamo.comptime.comptime(_check_nodes_of)
+    return tensors, check, constant  # or the compiler would drop them before that
 
 
-def _check_node_of(context: Any) -> None:
+def _check_nodes_of(context: Any) -> None:
     check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
-    check(context.get_local("tensor").as_proxy().node, constant)
+    check([each.node for each in context.get_local("tensors").as_proxy()], constant)
 
 
 def real_input(node: torch.fx.Node) -> object:

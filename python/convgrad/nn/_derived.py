@@ -16,17 +16,20 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
-from convgrad.nn._bypass import check_convolved
+from convgrad.nn._bypass import check_convolved, layers_named
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
+from convgrad.nn._norm import Norm, check_unsteered_norm
 from convgrad.nn._rebound import rebound
 from convgrad.nn._route import Route
 from convgrad.nn._scan import (
     calling_methods,
     calls_only_through_functional,
+    has_attribute_in_code,
     is_foreign,
     own_methods,
     reads_weights,
+    weight_owners,
 )
 from convgrad.nn._settings import (
     RULES,
@@ -51,7 +54,20 @@ class Derived(Converted):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_rule = name in RULES and name != "rule"  # which a model may well mean otherwise
+        if (
+            name == "activation"
+            and isinstance(self, NORM_BASES)
+            and not isinstance(self, Norm)
+            and isinstance(value, str | tuple)
+            and not has_attribute_in_code(self._derived_from, name)
+        ):
+            raise AttributeError(
+                f"{type(self).__name__} runs its own forward, which would ignore the activation; put a "
+                "norm of convgrad.nn in its place"
+            )
         if is_rule and not isinstance(self, Convolution) and not hasattr(self, name):
+            if isinstance(self, NORM_BASES):
+                check_unsteered_norm(name, value)
             checked_backward(**{name: value})
             update(self, False, {name: value})  # type: ignore[misc]
             note_steered(self)
@@ -81,13 +97,17 @@ def new_derived(original: type, holds_caller: bool) -> Any:
 def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..., Any]:
     method = getattr(kind, name)
     unrouted = rebound(method) if is_simple else method
+    owners = tuple(weight_owners(kind)) if name == "forward" else ()
 
     def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
         is_patched = getattr(kind, name) is not method  # since the class was derived
+        lenders = (
+            [each for each in layers_named(self, owners) if has_rules(each)] if owners and STEERED else []
+        )
         if not is_patched:
             if is_simple and not (is_compiling() or STEERED or has_settings(self)):
                 return unrouted(self, *arguments, **keywords)
-            is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
+            is_steered = has_rules(self) or len(lenders) > 0 or (is_compiling() and len(STEERED) > 0)
             if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
                 return method(self, *arguments, **keywords)
         with Route(settings_of(self), self):
@@ -96,7 +116,7 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
             else:
                 output = method(self, *arguments, **keywords)
         if name == "forward":
-            check_convolved(self, (arguments, keywords), output)
+            check_convolved(self, (arguments, keywords), output, lenders)
         return output
 
     routed.__code__ = routed.__code__.replace()  # torch.compile limits its compiles for each code object

@@ -21,6 +21,11 @@ from convgrad.nn._settings import STEERING, set_save
 ACTIVATED: "weakref.WeakSet[Norm]" = weakref.WeakSet()  # the norms that have been given an activation
 
 
+def check_unsteered_norm(name: str, value: Any) -> None:
+    if name in STEERING and value is not None:
+        raise AttributeError(f"{name} is set on a norm, but only a convolution takes it")
+
+
 class Norm(Converted):
     """A subclass may have an `activation` of its own, so the one that is applied has another name too."""
 
@@ -63,12 +68,16 @@ class Norm(Converted):
         return unfused(output, self._fused, residual, BITS[self._convgrad_save])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in STEERING and value is not None:
-            raise AttributeError(f"{name} is set on a norm, but only a convolution takes it")
+        check_unsteered_norm(name, value)
         if name == "activation" and (self._fused or self._means_fused(value)):
             self._fuse(value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "activation":
+            self._fused = None
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self._fused!r}" if self._fused else "")

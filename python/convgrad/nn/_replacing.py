@@ -37,6 +37,8 @@ def _refusing_activation(fold: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-fusion.fuse_conv_bn_weights = _refusing_activation(fusion.fuse_conv_bn_weights)
-fusion.fuse_linear_bn_weights = _refusing_activation(fusion.fuse_linear_bn_weights)
+for _name in ("fuse_conv_bn_weights", "fuse_linear_bn_weights"):
+    _checked = _refusing_activation(getattr(fusion, _name))
+    for _owner in (fusion, nn.utils):
+        setattr(_owner, _name, _checked)
 nn.modules.module.register_module_module_registration_hook(_refuse_to_lose_activation)

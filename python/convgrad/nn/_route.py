@@ -81,19 +81,38 @@ def _group_norm(
     return ours.group_norm(*arguments, save=save) if eps > 0 else NATIVE.group_norm(*arguments)
 
 
+def _instance_norm(
+    input: Tensor,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    save: str | None = None,
+) -> Tensor:
+    running, parameters = (running_mean, running_var), (weight, bias)
+    if eps > 0:
+        return ours.instance_norm(input, *running, *parameters, use_input_stats, momentum, eps, save=save)
+    return NATIVE.instance_norm(
+        input, *parameters, *running, use_input_stats, momentum, eps, torch.backends.cudnn.enabled
+    )
+
+
+_SERVED_NORMS: dict[str, Callable[..., Tensor]] = {
+    "batch_norm": ours.batch_norm,
+    "group_norm": _group_norm,
+    "instance_norm": _instance_norm,
+}
 _FUNCTIONAL_NORMS = {
-    function: name
-    for name in ("batch_norm", "group_norm", "instance_norm")
-    if not is_patch(function := getattr(theirs, name))
+    function: name for name in _SERVED_NORMS if not is_patch(function := getattr(theirs, name))
 }
 _NORMS: dict[Any, Callable[..., Tensor]] = {
-    **{
-        each: _group_norm if name == "group_norm" else getattr(ours, name)
-        for each, name in _FUNCTIONAL_NORMS.items()
-    },
+    **{each: _SERVED_NORMS[name] for each, name in _FUNCTIONAL_NORMS.items()},
     NATIVE.batch_norm: _in_atens_order(ours.batch_norm),
     NATIVE.group_norm: _group_norm,
-    NATIVE.instance_norm: _in_atens_order(ours.instance_norm),
+    NATIVE.instance_norm: _in_atens_order(_instance_norm),
 }
 
 

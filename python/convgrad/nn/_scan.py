@@ -7,19 +7,22 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 from torch import nn
 from torch.jit import ScriptFunction
 
+from convgrad._torch.graph import behind
 from convgrad._torch.private import CONV_FORWARD
 from convgrad.nn._route import SERVED
 
 _NAMES = frozenset(each.__name__ for each in SERVED)
 _CLASS = re.compile(r"_?Conv(Transpose)?[123N]d")
 _MOST_DEPTH = 5
+_CACHED = type(functools.cache(len))
+_METADATA = ("dtype", "device", "shape", "size", "ndim", "requires_grad")
 OPERATOR = re.compile(r"\b(aten|convgrad)(::|\.)_?conv(olution|_transpose\dd|\dd)?\b")
 
 Words = list[tuple[str, bool]]
@@ -29,6 +32,10 @@ def is_foreign(thing: Any) -> bool:
     """Whether it is code of neither PyTorch's nor convgrad's."""
     module = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     return (module or "").partition(".")[0] not in ("torch", "convgrad", "builtins")
+
+
+def _is_self(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith("LOAD_FAST") and instruction.argrepr.split(", ")[-1] == "self"
 
 
 def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, bool]]:
@@ -42,14 +49,21 @@ def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, b
             pass
         elif each.opcode in dis.hasname or (isinstance(each.argval, str) and "getattr" in code.co_names):
             yield each.argval, of_self
-        of_self = each.opname.startswith("LOAD_FAST") and each.argrepr.split(", ")[-1] == "self"
+        of_self = _is_self(each)
         is_hidden = each.opname == "LOAD_GLOBAL" and each.argval in opaque
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    return (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
 
 
 def _named(function: FunctionType, words: Words, owner: type) -> Iterator[Any]:
     """What the words may stand for, but for the owner's plain methods, which are read by themselves."""
     names = {word for word, of_self in words if not of_self}
     found = [function.__globals__[name] for name in names if name in function.__globals__]
+    found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
@@ -60,9 +74,9 @@ def _named(function: FunctionType, words: Words, owner: type) -> Iterator[Any]:
         if isinstance(each, ModuleType | type) and is_foreign(each) and not is_layer:
             inner = [vars(each)[name] for name in (*names, "__call__") if name in vars(each)]
             found += [one for one in inner if not any(one is other for other in found)]
-    yield from found
     attributes = (inspect.getattr_static(owner, word, None) for word, of_self in words if of_self)
-    yield from (each for each in attributes if not isinstance(each, FunctionType))
+    for each in (*found, *(each for each in attributes if not isinstance(each, FunctionType))):
+        yield from (entry for entry in _entries(each) if entry is each or any(entry is one for one in SERVED))
 
 
 def _is_function(thing: Any, words: Words) -> bool:
@@ -91,6 +105,10 @@ def _calls_one(
         thing = thing.__func__
     elif isinstance(thing, functools.partial):
         thing = thing.func
+    elif isinstance(thing, property):
+        thing = thing.fget
+    elif isinstance(thing, _CACHED):
+        thing = inspect.unwrap(cast("Any", thing))
     elif callable(thing) and is_foreign(type(thing)) and not isinstance(thing, nn.Module | type):
         thing = type(thing).__call__
     if (
@@ -171,6 +189,34 @@ def reads_weights(kind: type) -> bool:
     )
 
 
+def _weight_owners(code: CodeType) -> Iterator[str]:
+    loads = list(dis.get_instructions(code))
+    for before, each, after in zip(loads, loads[1:], loads[2:], strict=False):
+        if isinstance(each.argval, CodeType):
+            yield from _weight_owners(each.argval)
+        elif (each.opname, each.argval) == ("LOAD_ATTR", "weight") and after.argval not in _METADATA:
+            if before.opname == "LOAD_ATTR":
+                yield before.argval
+            elif not _is_self(before):
+                yield ""
+
+
+@functools.cache
+def weight_owners(kind: type) -> frozenset[str]:
+    """The names of the modules whose weights' values `forward` reads. "" is one that has no name."""
+    methods = _methods(kind)
+
+    def called(name: str) -> list[str]:
+        return [
+            word for own, each in methods if own == name for word, of_self in _words(each.__code__) if of_self
+        ]
+
+    names = behind(["forward"], called)
+    return frozenset(
+        owner for name, each in methods if name in names for owner in _weight_owners(each.__code__)
+    )
+
+
 def has_attribute_in_code(kind: type, attribute: str) -> bool:
     """Whether a method names it that does more than set or print it."""
     return any(
@@ -198,13 +244,9 @@ def forbids_subclass(kind: type) -> bool:
 
 def holds_caller(module: nn.Module) -> bool:
     """Whether an attribute is or lists such a function, or an object whose methods call one."""
-    held = [
-        each.values() if isinstance(each, dict) else each if isinstance(each, list | tuple) else [each]
-        for each in vars(module).values()
-    ]
     return any(
         _calls_one(each, type(module))
         or (not isinstance(each, nn.Module) and calling_methods(cast("type", type(each))))
-        for values in held
-        for each in values
+        for value in vars(module).values()
+        for each in _entries(value)
     )

@@ -79,7 +79,7 @@ def settings_of(module: nn.Module) -> Backward:
 
 def _has_any(module: nn.Module, names: tuple[str, ...]) -> bool:
     own = _own(module)
-    return bool(own) and any(own.get(name) is not None for name in names)
+    return any(own.get(name) is not None for name in names)
 
 
 def has_settings(module: nn.Module) -> bool:

@@ -152,6 +152,8 @@ def batch_norm(
         )
     if type(training) is not bool:
         training = flag("training", training)
+    if getattr(weight, "ndim", 1) > 1 or getattr(bias, "ndim", 1) > 1:  # PyTorch only counts their values
+        weight, bias = (each if each is None else each.flatten() for each in (weight, bias))
     vectors = (running_mean, running_var, weight, bias)
     if (
         isinstance(input, Tensor) and input.ndim == 1 and len(input) == 0

@@ -15,7 +15,7 @@ from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import Geometry, geometry_of
 from convgrad._torch.modes import autocast_dtype, rounded, widens_group_norm
 from convgrad._torch.norm_formulas import sum_dtype
-from convgrad._torch.private import has_no_history
+from convgrad._torch.private import has_no_history, is_given_gradient
 from convgrad.opacus._recorder import Call
 from convgrad.opacus._shares import Product, Share, Stored, cheaper_form
 
@@ -41,7 +41,8 @@ class _Observe(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved = ctx.saved_tensors  # first, as a checkpoint may repeat the model's forward pass
         if ctx.call.is_recorded(ctx, grad):
-            ctx.call.add(ctx.sampler(grad, *saved))
+            # It is kept until the step, and the caller may fill its own buffer again before that.
+            ctx.call.add(ctx.sampler(grad.clone() if is_given_gradient(grad) else grad, *saved))
         return None, grad, None, None, None
 
 

@@ -91,14 +91,6 @@ class _Entrance:
         return given
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _copy_gradients(model: nn.Module, given: Any, results: Any) -> None:
-    """The layers keep their gradients until the step, and the caller may fill its own again before that."""
-    for each in private.flatten(results):
-        if isinstance(each, Tensor) and each.grad_fn:
-            each.register_hook(lambda grad: grad if grad is None else grad.clone())  # type: ignore[no-untyped-call]
-
-
 class OnePassModule(AbstractGradSampleModule):  # type: ignore[misc]
     """It converts the module, and changes it until `to_standard_module`."""
 
@@ -112,10 +104,7 @@ class OnePassModule(AbstractGradSampleModule):  # type: ignore[misc]
         entrance = _Entrance(recorder, convert(model))
         super().__init__(module, loss_reduction=loss_reduction)
         self.recorder, self.entrance = recorder, entrance
-        self.handles = (
-            model.register_forward_pre_hook(entrance, with_kwargs=True),
-            model.register_forward_hook(_copy_gradients),
-        )
+        self.handle = model.register_forward_pre_hook(entrance, with_kwargs=True)
         self._let_ddp_reduce(False)
 
     def _let_ddp_reduce(self, reduces: bool) -> None:
@@ -143,7 +132,7 @@ class OnePassModule(AbstractGradSampleModule):  # type: ignore[misc]
         self.recorder.clear()
 
     def remove_hooks(self) -> None:
-        for each in (*self.handles, *self.entrance.layers, *self.entrance.guards.values()):
+        for each in (self.handle, *self.entrance.layers, *self.entrance.guards.values()):
             each.remove()
         self.entrance.layers.clear()
         self._let_ddp_reduce(True)

@@ -88,3 +88,7 @@ def assert_near(actual, expected, tolerance):
     for ours, theirs in zip(actual, expected, strict=True):
         scale = theirs.detach().double().square().mean().sqrt().nan_to_num().item()
         torch.testing.assert_close(ours.double(), theirs.double(), rtol=tolerance, atol=tolerance * scale)
+
+
+def convolve(x, weight):
+    return torch.conv1d(x, weight)
