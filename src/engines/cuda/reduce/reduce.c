@@ -4,7 +4,7 @@
 #include "engines/cuda/device/exact.h"
 #include "engines/cuda/device/reader.h"
 
-enum { WARP = 32 };
+enum { WARP = 32, LEAST_PART = 8192 /* elements of a row that are worth a block */ };
 
 static void arrange_axes(const cg_problem *problem, cg_reduction *self) {
     cg_reader_args *reader = &self->args.source;
@@ -90,8 +90,8 @@ cg_status cg_reduction_run(const void *state, const cg_problem *problem, void *w
     return cg_gradient_finish(plan->adder, problem, &self.args.result, stream);
 }
 
-cg_status cg_cuda_row_norms(const cg_queue *queue, const cg_view *rows, const cg_view *norms,
-                            bool accumulate) {
+static cg_status whole_row_norms(const cg_queue *queue, const cg_view *rows, const cg_view *norms,
+                                 bool accumulate) {
     const cg_problem problem = {.op = CG_OP_WEIGHT_NORMS,
                                 .device = queue->device,
                                 .y = {*rows},
@@ -103,4 +103,21 @@ cg_status cg_cuda_row_norms(const cg_queue *queue, const cg_view *rows, const cg
     CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), "engines/cuda/reduce/reduce.cu", "reduce", &defines,
                          &plan.kernel));
     return queue->dry_run ? CG_OK : cg_reduction_run(&plan, &problem, NULL, queue->stream);
+}
+
+/* A block takes a whole row. So long rows are cut into parts, whose norms replace their first elements. A
+ * wider result could hold a norm that those cannot. */
+cg_status cg_cuda_row_norms(const cg_queue *queue, const cg_view *rows, const cg_view *norms,
+                            bool accumulate) {
+    const int64_t length = rows->shape[CG_W];
+    const int64_t count = cg_gcd(length, cg_power_of_two_below(length / LEAST_PART));
+    if (count <= 2 || cg_dtype_bytes(norms->dtype) > cg_dtype_bytes(rows->dtype))
+        return whole_row_norms(queue, rows, norms, accumulate);
+    const int64_t shape[CG_AXES] = {rows->shape[CG_N] * count, 1, 1, 1, length / count};
+    const cg_view parts = cg_view_dense(rows->data, rows->dtype, shape, CG_CHANNELS_FIRST);
+    cg_view of_parts = parts, by_row = *rows;
+    cg_view_narrow(&of_parts, CG_W, 0, 1, 1);
+    cg_view_narrow(&by_row, CG_W, 0, count, length / count);
+    CG_TRY(whole_row_norms(queue, &parts, &of_parts, false));
+    return whole_row_norms(queue, &by_row, norms, accumulate);
 }
