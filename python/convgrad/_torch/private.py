@@ -268,7 +268,11 @@ def are_same_sizes(one: Sequence[Any], other: Sequence[Any]) -> bool:
 
 
 flatten, flatten_with_structure, map_leaves = tree_leaves, tree_flatten, tree_map
-copy_all, divide_all = torch._foreach_copy_, torch._foreach_div_  # in few launches
+copy_all, add_all, divide_all = (
+    torch._foreach_copy_,
+    torch._foreach_add,
+    torch._foreach_div_,
+)  # in few launches
 
 
 @cache

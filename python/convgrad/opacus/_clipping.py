@@ -14,7 +14,7 @@ SMALL = 4096  # gradients up to this size are joined, to save launches
 
 
 class Rounding(NamedTuple):
-    """The errors are at most these multiples of `Product.bounds()`, or of its square."""
+    """The errors are at most these multiples of the product of `Product.bounds()`, or of its square."""
 
     of_total: float
     of_square: float
@@ -57,9 +57,21 @@ def _matrices(shares: Sequence[Share], samples: slice, wanted: set[Tensor]) -> l
     return matrices
 
 
-def _joined(norms: Sequence[Tensor], zero: Tensor) -> Tensor:
-    stacked = torch.stack([zero, *(each.to(zero.device) for each in norms)])
-    return torch.linalg.vector_norm(stacked, dim=0)  # type: ignore[no-any-return]
+def _stacked(vectors: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Vectors of one type are stacked in a single launch."""
+    return (
+        torch.stack([each.to(like.device) for each in vectors]).to(like.dtype)
+        if vectors
+        else like.new_empty(0, len(like))
+    )
+
+
+def _joined(norms: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(norms, dim=0)  # type: ignore[no-any-return]
+
+
+def _by_dtype(factors: Tensor) -> dict[torch.dtype, Tensor]:
+    return {torch.float64: factors, torch.float32: factors.float()}
 
 
 def _rounding_of(products: Sequence[Product]) -> Rounding:
@@ -92,8 +104,11 @@ def clipped_sums(
             others.append(share)
 
     zero = next(iter(uses)).new_zeros(count, dtype=torch.float64)
-    of_products = _joined([each.norms() for each in products], zero)
-    bounds, rounding = _joined([each.bounds() for each in products], zero), _rounding_of(products)
+    of_products = _joined(_stacked([each.norms() for each in products], zero))
+    pairs, rounding = [each.bounds() for each in products], _rounding_of(products)
+    bounds = _joined(
+        _stacked([each[0] for each in pairs], zero) * _stacked([each[1] for each in pairs], zero)
+    )
     built = [
         each.target.tensor for each in others if not (isinstance(each, Stored) and each.target.tensor.is_leaf)
     ]
@@ -102,13 +117,15 @@ def clipped_sums(
     for start in range(0, count, length):
         samples = slice(start, start + length) if length < count else EVERY
         matrices = _matrices(others, samples, wanted)
-        norms = _joined([each.norms() for each in matrices], of_products[samples])
+        norms = _joined(_stacked([each.norms() for each in matrices], zero[samples])).hypot(
+            of_products[samples]
+        )
         worst = norms.hypot(bounds[samples] * rounding.of_square**0.5) + bounds[samples] * rounding.of_total
         sizes = norms.maximum(worst / (1 + rounding.margin)) * scale
         factors.append((bound / (sizes + 1e-6)).clamp(max=1) * scale)  # with Opacus's constant
+        own = _by_dtype(factors[-1])
         for matrix in matrices:
-            yield from matrix.totals(factors[-1])
-    every = {torch.float64: torch.cat(factors)}
-    every[torch.float32] = every[torch.float64].float()
+            yield from matrix.totals(own[matrix.rows.dtype])
+    every = _by_dtype(torch.cat(factors))
     for product in products:
         yield product.target.tensor, product.total(every[product.target.tensor.dtype])

@@ -18,10 +18,11 @@ ONE_PASS = "one_pass"
 
 
 class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
-    """It takes the clipped sums from the recorder. The noise and the rest of a step are Opacus's."""
+    """It takes the clipped sums from the recorder. The noise and the rest of a step are as Opacus's."""
 
     recorder: Recorder
     accumulated_iterations = 1
+    _has_released = False  # whether the sums have been given their noise
 
     @property
     def grad_samples(self) -> Any:
@@ -45,6 +46,22 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
         self.accumulated_iterations = self.recorder.batches
         self.recorder.clear()
 
+    def add_noise(self) -> None:
+        """It draws what Opacus would, in fewer launches."""
+        if self._has_released:
+            raise ValueError("these gradients have had their step; call optimizer.zero_grad() after each")
+        parameters, spread = self.params, self.noise_multiplier * self.max_grad_norm
+        if self.secure_mode or spread == 0 or getattr(self, "rank", 0) > 0:
+            super().add_noise()
+        else:
+            sums = [each.summed_grad for each in parameters]
+            noises = [
+                each.new_empty(each.shape).normal_(0, spread, generator=self.generator) for each in sums
+            ]
+            for parameter, gradient in zip(parameters, private.add_all(sums, noises), strict=True):
+                parameter.grad = gradient
+        self._has_released = True
+
     def scale_grad(self) -> None:
         if self.loss_reduction == "mean":
             count = self.expected_batch_size * self.accumulated_iterations
@@ -52,6 +69,7 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.recorder.clear()
+        self._has_released = self._has_released and self._is_last_step_skipped
         super().zero_grad(set_to_none)
 
 

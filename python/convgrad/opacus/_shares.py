@@ -79,15 +79,16 @@ class Product:
     def norms(self) -> Tensor:
         return self._call(_core.conv_weight_norms, self.input, self.grad, dtype=sum_dtype(self.grad))
 
-    def bounds(self) -> Tensor:
-        """At least what the norms would be if no terms cancelled. Rounding errors are in proportion to it."""
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """Their product is at least what the norms would be if no terms cancelled. Rounding errors are in
+        proportion to it."""
         input, grad = (
             torch.linalg.vector_norm(each, dim=list(range(1, each.ndim)), dtype=sum_dtype(each))
             for each in (self.input, self.grad)
         )
         axes = zip(self.size[2:], self.geometry.stride, self.geometry.dilation, strict=True)
         meetings = math.prod(taps if gap > 1 else math.ceil(taps / stride) for taps, stride, gap in axes)
-        return input * grad * math.sqrt(meetings)  # type: ignore[no-any-return]
+        return input if meetings == 1 else input * math.sqrt(meetings), grad
 
     def is_coarse(self) -> bool:
         """Whether its operands may be rounded to TF32 or 16 bits."""
