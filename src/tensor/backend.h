@@ -76,8 +76,8 @@ typedef struct cg_backend {
 
     cg_status (*pack)(const cg_queue *queue, const struct cg_packing *job);
 
-    /* norms[n] = (or +=) the L2 norm of sample n of `rows`, a dense [N, 1, 1, 1, length] in a type of sums.
-     * It may overwrite `rows`.     */
+    /* norms[n] = (or +=) the L2 norm of sample n of `rows`, a dense [N, 1, 1, 1, length] in a type of sums,
+     * which it may overwrite. */
     cg_status (*row_norms)(const cg_queue *queue, const cg_view *rows, const cg_view *norms, bool accumulate);
 
     cg_status (*gram_norms)(const cg_queue *queue, const struct cg_gram_job *job);

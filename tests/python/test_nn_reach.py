@@ -666,24 +666,24 @@ def test_a_childs_convolution_does_not_stand_for_the_layers_own(compiled):
 class Parent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lender, self.last = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+        self.first, self.last = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
 
 
-class Multiplying(Parent):
-    def forward(self, x):
-        return self.last(self.lender.weight[..., 0] @ x)
+class Handed(Parent):
+    def forward(self, x, function):
+        return self.last(function(x, self.first.weight))
 
 
 class Importing(Parent):
     def forward(self, x):
         from support.modules import convolve
 
-        return self.last(convolve(x, self.lender.weight))
+        return self.last(convolve(x, self.first.weight))
 
 
 class Penalising(Parent):
     def forward(self, x):
-        return self.last(x.to(self.last.weight.dtype)), self.lender.weight.square().sum()
+        return self.last(x.to(self.last.weight.dtype)), self.first.weight.square().sum()
 
 
 WAYS = {
@@ -698,23 +698,31 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_rule_is_refused_where_a_parent_does_not_convolve(way):
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_rule_is_refused_where_a_computed_weight_is_not_convolved_with(way):
+    layer = nn.utils.weight_norm(type("Pointwise", (nn.Conv1d,), {"forward": _by_product})(4, 4, 1))
     with pytest.raises(RuntimeError, match="without a convolution"):
-        WAYS[way](convert(Multiplying(), weight_rule=_zero))(torch.randn(2, 4, 9))
+        WAYS[way](convert(layer, weight_rule=_zero))(torch.randn(2, 4, 9))
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_rule_follows_its_weight_to_a_call_that_convert_cannot_see(way):
-    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "lender")
+def test_a_rule_follows_its_weight_to_a_function_that_a_method_imports(way):
+    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "first")
     loss_of(WAYS[way](model)(torch.randn(2, 4, 9))).backward()
-    assert not model.lender.weight.grad.any()
+    assert not model.first.weight.grad.any()
     assert model.last.weight.grad.any()
+
+
+def test_a_rule_follows_its_weight_to_a_function_that_is_an_argument():
+    model = convert(Handed(), weight_rule=_zero, where=lambda name, _: name == "first")
+    loss_of(model(torch.randn(2, 4, 9), F.conv1d)).backward()
+    assert not model.first.weight.grad.any()
 
 
 def test_a_penalty_on_a_layer_with_a_rule_keeps_its_gradient():
     model = convert(Penalising(), weight_rule=_zero)
     sum(each.sum() for each in model(torch.randn(2, 4, 9))).backward()
-    assert_close(model.lender.weight.grad, 2 * model.lender.weight)
+    assert_close(model.first.weight.grad, 2 * model.first.weight)
 
 
 _BY_RANK = {3: F.conv1d, 4: F.conv2d}

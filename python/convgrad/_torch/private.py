@@ -227,15 +227,15 @@ def arguments_of(node: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def check_nodes_of(tensors: list[Tensor], check: Any, constant: Any) -> object:
-    """While compiling, calls `check(nodes, constant)` with the tensors' nodes in the graph so far."""
-    torch._dynamo.comptime.comptime(_check_nodes_of)
-    return tensors, check, constant  # or the compiler would drop them before that
+def check_node_of(tensor: Tensor, check: Any, constant: Any) -> object:
+    """While compiling, calls `check(node, constant)` with the tensor's node in the graph so far."""
+    torch._dynamo.comptime.comptime(_check_node_of)
+    return tensor, check, constant  # or the compiler would drop them before that
 
 
-def _check_nodes_of(context: Any) -> None:
+def _check_node_of(context: Any) -> None:
     check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
-    check([each.node for each in context.get_local("tensors").as_proxy()], constant)
+    check(context.get_local("tensor").as_proxy().node, constant)
 
 
 def real_input(node: torch.fx.Node) -> object:

@@ -13,7 +13,6 @@ from convgrad._torch.packing import restart_noise
 from convgrad._torch.private import NORM_BASES, ConvBase, InstanceNormBase
 from convgrad.nn import _conv, _settings
 from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
-from convgrad.nn._bypass import layers_named
 from convgrad.nn._classes import original_class, switch_class
 from convgrad.nn._convolution import NOT_WITH_QUEUE
 from convgrad.nn._derived import Derived, derived_class
@@ -28,7 +27,6 @@ from convgrad.nn._scan import (
     holds_caller,
     is_foreign,
     reads_weights,
-    weight_owners,
 )
 from convgrad.nn.functional import Backward
 
@@ -91,13 +89,13 @@ def _is_caller(module: nn.Module) -> bool:
 
 
 def _may_hand_on_weights(parent: nn.Module) -> bool:
-    """Only a route sees what it does with a child's weight, or under a compiler, what another child does."""
+    """Under a compiler, a rule can follow a weight from one child to another only within a route."""
     kind: type = original_class(parent)
     return (
         reads_weights(kind)
         and not forbids_subclass(kind)
         and any(isinstance(each, ConvBase) for each in parent.modules())
-        and (bool(layers_named(parent, weight_owners(kind))) or any(map(_is_caller, parent.modules())))
+        and any(map(_is_caller, parent.modules()))
     )
 
 

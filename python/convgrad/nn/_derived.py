@@ -16,7 +16,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from convgrad._torch.private import NORM_BASES, ConvTransposeBase, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
-from convgrad.nn._bypass import check_convolved, layers_named
+from convgrad.nn._bypass import check_convolved
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
@@ -29,7 +29,6 @@ from convgrad.nn._scan import (
     is_foreign,
     own_methods,
     reads_weights,
-    weight_owners,
 )
 from convgrad.nn._settings import (
     RULES,
@@ -52,15 +51,13 @@ class Derived(Converted):
     def __init_subclass__(cls) -> None:
         """The model's own may want keywords, or register each class."""
 
+    def _ignores_activation(self) -> bool:
+        is_foreign_norm = isinstance(self, NORM_BASES) and not isinstance(self, Norm)
+        return is_foreign_norm and not has_attribute_in_code(self._derived_from, "activation", unless=())
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_rule = name in RULES and name != "rule"  # which a model may well mean otherwise
-        if (
-            name == "activation"
-            and isinstance(self, NORM_BASES)
-            and not isinstance(self, Norm)
-            and isinstance(value, str | tuple)
-            and not has_attribute_in_code(self._derived_from, name)
-        ):
+        if name == "activation" and isinstance(value, str | tuple) and self._ignores_activation():
             raise AttributeError(
                 f"{type(self).__name__} runs its own forward, which would ignore the activation; put a "
                 "norm of convgrad.nn in its place"
@@ -97,17 +94,13 @@ def new_derived(original: type, holds_caller: bool) -> Any:
 def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..., Any]:
     method = getattr(kind, name)
     unrouted = rebound(method) if is_simple else method
-    owners = tuple(weight_owners(kind)) if name == "forward" else ()
 
     def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
         is_patched = getattr(kind, name) is not method  # since the class was derived
-        lenders = (
-            [each for each in layers_named(self, owners) if has_rules(each)] if owners and STEERED else []
-        )
         if not is_patched:
             if is_simple and not (is_compiling() or STEERED or has_settings(self)):
                 return unrouted(self, *arguments, **keywords)
-            is_steered = has_rules(self) or len(lenders) > 0 or (is_compiling() and len(STEERED) > 0)
+            is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
             if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
                 return method(self, *arguments, **keywords)
         with Route(settings_of(self), self):
@@ -116,7 +109,7 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
             else:
                 output = method(self, *arguments, **keywords)
         if name == "forward":
-            check_convolved(self, (arguments, keywords), output, lenders)
+            check_convolved(self, (arguments, keywords), output)
         return output
 
     routed.__code__ = routed.__code__.replace()  # torch.compile limits its compiles for each code object

@@ -19,7 +19,7 @@ from convgrad.nn.functional import Backward
 # These take only a type, device or shape from their later arguments, and the others from their first.
 _FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 _FROM_NONE = ("new_", "_like")
-TRACED_LAYERS = ("autograd_function_apply", "flat_apply")  # how a graph holds a layer with rules
+_TRACED_LAYERS = ("autograd_function_apply", "flat_apply")  # how a graph holds a layer with rules
 
 
 def are_alike(one: Backward, other: Backward) -> bool:
@@ -64,7 +64,7 @@ def _value_arguments(name: str, arguments: list[Any]) -> list[Any]:
 
 def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:
     """The same in a compiler's graph. What a convolution gives is no longer its weight."""
-    return [] if "conv" in name or name in TRACED_LAYERS else _value_arguments(name, arguments)
+    return [] if "conv" in name or name in _TRACED_LAYERS else _value_arguments(name, arguments)
 
 
 def _weight_operands(node: Node) -> list[Node]:
@@ -73,8 +73,8 @@ def _weight_operands(node: Node) -> list[Node]:
     return [each for each in private.flatten(earlier) if isinstance(each, Node)]
 
 
-def _refuse_weights_behind(weights: list[Node], differ: tuple[bool, ...]) -> None:
-    nodes = behind(weights, _weight_operands)
+def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
+    nodes = behind([weight], _weight_operands)
     inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
     sources = {id(each) for input in inputs for each in sources_of(input)}
     for layer in itertools.compress(_steered(), differ):
@@ -131,7 +131,7 @@ class Owners:
     def _check_unowned(self, weight: Tensor) -> None:
         """It may have been computed from a layer's where no route could follow that."""
         differ = tuple([not are_alike(self.settings, settings_of(each)) for each in _steered()])
-        private.check_nodes_of([weight], _refuse_weights_behind, differ)
+        private.check_node_of(weight, _refuse_weights_behind, differ)
 
     def settings_for(self, weight: Any) -> Backward:
         found = self._following(weight)

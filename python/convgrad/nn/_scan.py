@@ -6,6 +6,7 @@ It reads their bytecode, and that of the functions that they name. Naming too ma
 import dis
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -14,15 +15,14 @@ from typing import Any, cast
 from torch import nn
 from torch.jit import ScriptFunction
 
-from convgrad._torch.graph import behind
 from convgrad._torch.private import CONV_FORWARD
 from convgrad.nn._route import SERVED
 
 _NAMES = frozenset(each.__name__ for each in SERVED)
+_IDENTITIES = frozenset(map(id, SERVED))
 _CLASS = re.compile(r"_?Conv(Transpose)?[123N]d")
 _MOST_DEPTH = 5
 _CACHED = type(functools.cache(len))
-_METADATA = ("dtype", "device", "shape", "size", "ndim", "requires_grad")
 OPERATOR = re.compile(r"\b(aten|convgrad)(::|\.)_?conv(olution|_transpose\dd|\dd)?\b")
 
 Words = list[tuple[str, bool]]
@@ -32,10 +32,6 @@ def is_foreign(thing: Any) -> bool:
     """Whether it is code of neither PyTorch's nor convgrad's."""
     module = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
     return (module or "").partition(".")[0] not in ("torch", "convgrad", "builtins")
-
-
-def _is_self(instruction: dis.Instruction) -> bool:
-    return instruction.opname.startswith("LOAD_FAST") and instruction.argrepr.split(", ")[-1] == "self"
 
 
 def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, bool]]:
@@ -49,8 +45,18 @@ def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, b
             pass
         elif each.opcode in dis.hasname or (isinstance(each.argval, str) and "getattr" in code.co_names):
             yield each.argval, of_self
-        of_self = _is_self(each)
+        of_self = each.opname.startswith("LOAD_FAST") and each.argrepr.split(", ")[-1] == "self"
         is_hidden = each.opname == "LOAD_GLOBAL" and each.argval in opaque
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, ...]:
+    return (instruction.positions or (None,) * 4)[::2]
+
+
+def _starts_of_calls(instructions: list[dis.Instruction]) -> set[tuple[int | None, ...]]:
+    return {
+        _start(each) for each in instructions if each.opname.startswith("CALL") and None not in _start(each)
+    }
 
 
 def _entries(value: Any) -> Iterable[Any]:
@@ -76,7 +82,7 @@ def _named(function: FunctionType, words: Words, owner: type) -> Iterator[Any]:
             found += [one for one in inner if not any(one is other for other in found)]
     attributes = (inspect.getattr_static(owner, word, None) for word, of_self in words if of_self)
     for each in (*found, *(each for each in attributes if not isinstance(each, FunctionType))):
-        yield from (entry for entry in _entries(each) if entry is each or any(entry is one for one in SERVED))
+        yield from (entry for entry in _entries(each) if entry is each or id(entry) in _IDENTITIES)
 
 
 def _is_function(thing: Any, words: Words) -> bool:
@@ -85,7 +91,7 @@ def _is_function(thing: Any, words: Words) -> bool:
     names_method = not foreign.isdisjoint(("forward", CONV_FORWARD)) and any(map(_CLASS.fullmatch, foreign))
     computes_name = {"conv", "getattr"} <= foreign
     is_named = names_method or computes_name or not foreign.isdisjoint(_NAMES)
-    return is_named or any(thing is each for each in SERVED) or _is_script(thing, words)
+    return is_named or id(thing) in _IDENTITIES or _is_script(thing, words)
 
 
 def _is_script(thing: Any, words: Words) -> bool:
@@ -139,10 +145,32 @@ def own_methods(kind: type) -> list[str]:
     return [name for name, _ in _methods(kind)]
 
 
+def _may_call_one_unread(code: CodeType) -> bool:
+    """Whether a forward pass reads a weight, and calls an argument or imports what may be a convolution."""
+    if "weight" not in code.co_names or "forward" not in code.co_name:
+        return False
+    instructions = list(dis.get_instructions(code))
+    arguments = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    calls = _starts_of_calls(instructions)
+    return any(
+        (each.opname == "IMPORT_NAME" and any("conv" in name for name in code.co_names))
+        or (
+            each.argval in arguments
+            and _start(each) in calls
+            and not after.opname.endswith(("ATTR", "METHOD"))
+        )
+        for each, after in itertools.pairwise(instructions)
+    )
+
+
 @functools.cache
 def calling_methods(kind: type) -> frozenset[str]:
     """`__init__` is among them if it may pick such a function for later."""
-    return frozenset(name for name, method in _methods(kind) if _calls_one(method, kind))
+    return frozenset(
+        name
+        for name, method in _methods(kind)
+        if _calls_one(method, kind) or _may_call_one_unread(method.__code__)
+    )
 
 
 @functools.cache
@@ -158,6 +186,7 @@ def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
     return (
         _calls_one(method, kind)
         and not _calls_one(method, kind, opaque=names)
+        and not _may_call_one_unread(method.__code__)
         and not any(word in ("super", "globals", method.__name__) for word, _ in _words(method.__code__))
         and _only_calls(method.__code__, names)
     )
@@ -165,17 +194,11 @@ def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
 
 def _only_calls(code: CodeType, names: Container[str]) -> bool:
     """Whether each of these globals starts a call wherever it stands, and the code assigns no global."""
-
-    def start(instruction: dis.Instruction) -> tuple[int | None, ...]:
-        return (instruction.positions or (None,) * 4)[::2]
-
     instructions = list(dis.get_instructions(code))
-    calls = {
-        start(each) for each in instructions if each.opname.startswith("CALL") and None not in start(each)
-    }
+    calls = _starts_of_calls(instructions)
     return not any(
         each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
-        or (each.opname == "LOAD_GLOBAL" and each.argval in names and start(each) not in calls)
+        or (each.opname == "LOAD_GLOBAL" and each.argval in names and _start(each) not in calls)
         or (isinstance(each.argval, CodeType) and not _only_calls(each.argval, names))
         for each in instructions
     )
@@ -189,38 +212,12 @@ def reads_weights(kind: type) -> bool:
     )
 
 
-def _weight_owners(code: CodeType) -> Iterator[str]:
-    loads = list(dis.get_instructions(code))
-    for before, each, after in zip(loads, loads[1:], loads[2:], strict=False):
-        if isinstance(each.argval, CodeType):
-            yield from _weight_owners(each.argval)
-        elif (each.opname, each.argval) == ("LOAD_ATTR", "weight") and after.argval not in _METADATA:
-            if before.opname == "LOAD_ATTR":
-                yield before.argval
-            elif not _is_self(before):
-                yield ""
-
-
-@functools.cache
-def weight_owners(kind: type) -> frozenset[str]:
-    """The names of the modules whose weights' values `forward` reads. "" is one that has no name."""
-    methods = _methods(kind)
-
-    def called(name: str) -> list[str]:
-        return [
-            word for own, each in methods if own == name for word, of_self in _words(each.__code__) if of_self
-        ]
-
-    names = behind(["forward"], called)
-    return frozenset(
-        owner for name, each in methods if name in names for owner in _weight_owners(each.__code__)
-    )
-
-
-def has_attribute_in_code(kind: type, attribute: str) -> bool:
-    """Whether a method names it that does more than set or print it."""
+def has_attribute_in_code(
+    kind: type, attribute: str, unless: Container[str] = ("__init__", "extra_repr")
+) -> bool:
+    """Whether a method names it; by default, one that does more than set or print it."""
     return any(
-        name not in ("__init__", "extra_repr") and any(word == attribute for word, _ in _words(each.__code__))
+        name not in unless and any(word == attribute for word, _ in _words(each.__code__))
         for name, each in _methods(kind)
     )
 

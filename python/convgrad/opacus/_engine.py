@@ -22,7 +22,7 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     recorder: Recorder
     accumulated_iterations = 1
-    _has_released = False  # whether the sums have been given their noise
+    _has_noise = False  # since the sums were last cleared
 
     @property
     def grad_samples(self) -> Any:
@@ -48,7 +48,7 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def add_noise(self) -> None:
         """It draws what Opacus would, in fewer launches."""
-        if self._has_released:
+        if self._has_noise:
             raise ValueError("these gradients have had their step; call optimizer.zero_grad() after each")
         parameters, spread = self.params, self.noise_multiplier * self.max_grad_norm
         if self.secure_mode or spread == 0 or getattr(self, "rank", 0) > 0:
@@ -60,7 +60,7 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
             ]
             for parameter, gradient in zip(parameters, private.add_all(sums, noises), strict=True):
                 parameter.grad = gradient
-        self._has_released = True
+        self._has_noise = True
 
     def scale_grad(self) -> None:
         if self.loss_reduction == "mean":
@@ -69,7 +69,7 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.recorder.clear()
-        self._has_released = self._has_released and self._is_last_step_skipped
+        self._has_noise = self._has_noise and self._is_last_step_skipped
         super().zero_grad(set_to_none)
 
 
