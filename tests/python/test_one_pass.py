@@ -470,6 +470,19 @@ def test_wrong_loops_are_refused():
         model[0](x)
 
 
+def test_a_sum_that_was_frozen_during_zero_grad_gets_no_second_step():
+    model, (x, labels) = network(), batch(6)
+    private, optimizer, criterion, _ = make_private(model, 1.0, noise_multiplier=1)
+    criterion(private(x), labels).backward()
+    optimizer.step()
+    model[0].requires_grad_(False)
+    optimizer.zero_grad()
+    model[0].requires_grad_(True)
+    criterion(private(x), labels).backward()
+    with pytest.raises(ValueError, match="zero_grad"):
+        optimizer.step()
+
+
 def test_the_callers_buffers_may_be_filled_again_before_the_step():
     model, x, grad = nn.Linear(64, 64).double(), torch.randn(6, 64).double(), torch.randn(6, 64).double()
     expected, bound = clipped_mean(

@@ -22,7 +22,6 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     recorder: Recorder
     accumulated_iterations = 1
-    _has_noise = False  # since the sums were last cleared
 
     @property
     def grad_samples(self) -> Any:
@@ -48,19 +47,20 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def add_noise(self) -> None:
         """It draws what Opacus would, in fewer launches."""
-        if self._has_noise:
-            raise ValueError("these gradients have had their step; call optimizer.zero_grad() after each")
         parameters, spread = self.params, self.noise_multiplier * self.max_grad_norm
+        sums = [each.summed_grad for each in parameters]
+        if any(hasattr(each, "has_had_step") for each in sums):
+            raise ValueError("these gradients have had their step; call optimizer.zero_grad() after each")
         if self.secure_mode or spread == 0 or getattr(self, "rank", 0) > 0:
             super().add_noise()
         else:
-            sums = [each.summed_grad for each in parameters]
             noises = [
                 each.new_empty(each.shape).normal_(0, spread, generator=self.generator) for each in sums
             ]
             for parameter, gradient in zip(parameters, private.add_all(sums, noises), strict=True):
                 parameter.grad = gradient
-        self._has_noise = True
+        for each in sums:
+            each.has_had_step = True
 
     def scale_grad(self) -> None:
         if self.loss_reduction == "mean":
@@ -69,7 +69,6 @@ class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.recorder.clear()
-        self._has_noise = self._has_noise and self._is_last_step_skipped
         super().zero_grad(set_to_none)
 
 
