@@ -87,6 +87,44 @@ static void test_noise(void) {
     array_destroy(&seed);
 }
 
+/* Neighbours that share a step, as a GPU edits them together. Near ties, a quotient's last bit shows. */
+static void test_shared_steps(cg_grid grid, bool stochastic) {
+    enum { SAMPLES = 6, LENGTH = 2048, COUNT = SAMPLES * LENGTH };
+    static float steps[SAMPLES] = {0.37F, -1.9999999F, 3e-17F, 1e-36F, 0, 7e30F}, given[COUNT],
+                 on_host[COUNT];
+    static const float odd[] = {0, INFINITY, NAN, -3e38F, 1e-40F};
+    static double values[COUNT], wide_steps[SAMPLES];
+    for (int i = 0; i < COUNT; i++) {
+        const int place = i % LENGTH;
+        const float tie = steps[i / LENGTH] * ((float)(place % 257) / 2 - 64);
+        given[i] = place < (int)COUNT_OF(odd) ? odd[place] : place % 3 ? tie : nextafterf(tie, 0);
+        values[i] = given[i];
+        wide_steps[i / LENGTH] = steps[i / LENGTH];
+    }
+    const int64_t shape[] = {SAMPLES, 1, LENGTH}, of_steps[] = {SAMPLES, 1, 1};
+    array source = array_create(CG_FLOAT32, 3, shape), result = array_create(CG_FLOAT32, 3, shape);
+    array step = placed(CG_FLOAT32, 3, of_steps, wide_steps, 0);
+    memcpy(source.values, values, sizeof values);
+    array_place(&source, (placement){.guard = DEVICE_ALIGNMENT, .fill = FILL_NAN}, &generator);
+    array_place(&result, (placement){.guard = DEVICE_ALIGNMENT, .fill = FILL_NAN}, &generator);
+    const cg_tensor from = cg_dense_tensor(given, CG_FLOAT32, 3, shape),
+                    to = cg_dense_tensor(on_host, CG_FLOAT32, 3, shape);
+    cg_edits edits = CG_EDITS_INIT;
+    edits.grid = grid;
+    edits.stochastic = stochastic;
+    edits.step.tensor = cg_dense_tensor(steps, CG_FLOAT32, 3, of_steps);
+    CHECK_OK(cg_materialize(&from, &edits, true, &to, NULL));
+    edits.step.tensor = step.tensor;
+    CHECK_OK(cg_materialize(&source.tensor, &edits, true, &result.tensor, NULL));
+    CHECK(array_fetch(&result));
+    for (int i = 0; i < COUNT; i++)
+        if (!are_same(result.values[i], on_host[i]))
+            DIE("grid %d makes %g of %g, not %g", grid, result.values[i], values[i], (double)on_host[i]);
+    array_destroy(&source);
+    array_destroy(&result);
+    array_destroy(&step);
+}
+
 /* Its results are small integers too, so every kernel is exact on them. */
 static void add_steps(cg_edits *edits, const array *steps) {
     edits->activation = CG_LEAKY_RELU;
@@ -252,6 +290,11 @@ int main(int argc, char **argv) {
     test_known_values(CG_FLOAT32);
     test_known_values(CG_FLOAT64);
     test_noise();
+    if (argc > 1) {
+        test_shared_steps(CG_GRID_INT8, false);
+        test_shared_steps(CG_GRID_INT8, true);
+        test_shared_steps(CG_GRID_E5M2, true);
+    }
     test_families();
     test_together(DEPTHWISE "type=bf16 layout=last");
     test_together(DENSE "type=bf16 transposed=1");

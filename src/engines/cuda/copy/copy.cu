@@ -32,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
     copy(const __grid_constant__ cg_copy_args args) {
     constexpr int PER_BLOCK = CG_COPY_THREADS * CG_COPY_PACKETS;
     const cg_axis_args &inner = args.source.axes[CG_LAST_SLOT];
+    nonlinear_edit rest(args.source.nonlinear);
     source::begin(args.source);
     for (index_t first = (index_t)blockIdx.x * PER_BLOCK + threadIdx.x; first < args.count;
          first += (index_t)gridDim.x * PER_BLOCK) {
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
 #pragma unroll
         for (int p = 0; p < CG_COPY_PACKETS; p++) {
             source::sum values[READ];
-            source::expand(args.source, at[p], inner, start[p], plain[p], values);
+            source::expand(args.source, at[p], inner, start[p], plain[p], values, rest);
             if (first + p * CG_COPY_THREADS < args.count)
                 store_packet<TARGET_TYPE>(args.target, at[p].target, values, args.accumulate);
         }

@@ -58,8 +58,9 @@ template <class T>
 DEVICE T after_nonlinear(const cg_nonlinear_args &args, const element_index &index, T value) {
     if (NONLINEAR == 0 || args.steps == 0)
         return value;
-    return nonlinear_edit(args)(value, (T)value_at(args.threshold, index), (T)value_at(args.step, index),
-                                offset_of(index, args.index_strides));
+    return nonlinear_edit(args)(value, (T)value_at(args.threshold, index),
+                                own_step<T>{(T)value_at(args.step, index)},
+                                args.first_index + offset_of(index, args.index_strides));
 }
 
 DEVICE double edited_value_at(const cg_exact_operand &operand, const element_index &index) {

@@ -19,12 +19,38 @@ DEVICE double power_below(double size) {
 }
 DEVICE double inverse_of_power(double power) { return 1 / power; }
 
-template <class T> DEVICE T on_grid(T value, cg_grid_format grid, T step, bool stochastic, T draw) {
-    const T steps = value == 0 ? 0 : fabs(value / step), size = steps > grid.largest ? grid.largest : steps;
-    const T spacing = power_below(size > grid.least_normal ? size : (T)grid.least_normal) * grid.spacing;
+/* A grid's step, for one element. */
+template <class T> struct own_step {
+    T step;
+
+    METHOD T fits_in(T value) const { return value == 0 ? 0 : fabs(value / step); }
+};
+
+/* The same for many. A division branches for extreme operands, which keeps neighbours from overlapping. This
+ * one corrects a product with the inverse, and gives the same quotient as far as any grid reaches. */
+struct shared_step {
+    float step, size, inverse;
+
+    METHOD explicit shared_step(float given) : step(given), size(fabs(given)), inverse(1 / size) {}
+
+    METHOD bool is_usable() const { return size > 0x1p-60F && size < 0x1p60F; }
+
+    METHOD float fits_in(float value) const {
+        const float most = size * 0x1p20F, bounded = fabs(value) > most ? most : fabs(value);
+        const float rough = bounded * inverse;
+        return fma(fma(-size, rough, bounded), inverse, rough);
+    }
+};
+
+template <class T, class Step>
+DEVICE T on_grid(T value, cg_grid_format grid, Step step, bool stochastic, T draw) {
+    const T steps = step.fits_in(value), size = steps > grid.largest ? grid.largest : steps;
+    const bool is_even = grid.largest < grid.least_normal;
+    const T spacing =
+        power_below(!is_even && size > grid.least_normal ? size : (T)grid.least_normal) * grid.spacing;
     const T count = size * inverse_of_power(spacing), below = floor(count);
     const T rounded = stochastic ? below + (draw < count - below ? 1 : 0) : rint(count);
-    return copysign(rounded * spacing * step, value);
+    return copysign(rounded * spacing * step.step, value);
 }
 
 DEVICE int steps_of(const cg_nonlinear_args &args) {
@@ -32,11 +58,15 @@ DEVICE int steps_of(const cg_nonlinear_args &args) {
 }
 DEVICE int storage_of(const cg_nonlinear_args &args) { return steps_of(args) / CG_STORAGE_UNIT; }
 
-/* What is the same for all elements. */
+constexpr int64_t NO_OFFSET = 1LL << 62;
+
+/* What is the same for all elements, and the step that it has read last. */
 struct nonlinear_edit {
     const cg_nonlinear_args &args;
     int steps;
     cg_noise_key key;
+    shared_step shared{1};
+    int64_t shared_offset = NO_OFFSET;
 
     METHOD explicit nonlinear_edit(const cg_nonlinear_args &given)
         : args(given), steps(steps_of(given) % CG_STORAGE_UNIT),
@@ -50,10 +80,11 @@ struct nonlinear_edit {
         return steps >= CG_GRID_UNIT ? value_of<T>(args.step, args.step.type, offset) : 1;
     }
 
-    /* `offset` is from the operand's first element to this one, in row-major order. */
-    template <class T> METHOD T operator()(T value, T threshold, T step, int64_t offset) const {
+    /* `index` is the element's in the whole operand, in row-major order. */
+    template <class T, class Step>
+    METHOD T operator()(T value, T threshold, Step step, uint64_t index) const {
         const bool stochastic = steps & CG_IS_STOCHASTIC;
-        const unsigned noise = cg_noise(key, args.first_index + offset);
+        const unsigned noise = cg_noise(key, index);
         value = cg_activate(steps % CG_GRID_UNIT / CG_ACTIVATION_UNIT, value_of<T>(args.slope, 0, 0), value);
         if ((steps & CG_HAS_THRESHOLD) && fabs(value) < threshold)
             value = stochastic && cg_uniform(cg_next_noise(noise)) * threshold < fabs(value)
@@ -63,5 +94,34 @@ struct nonlinear_edit {
             return value;
         return on_grid(value, cg_grid_format_of(steps / CG_GRID_UNIT), step, stochastic,
                        (T)cg_uniform(noise));
+    }
+
+    /* Edits neighbours, from their coefficients' first offsets and strides. */
+    template <class T, int Count, class Index>
+    METHOD void operator()(T (&values)[Count], const Index *offsets, const int64_t *strides) {
+        T threshold = threshold_at<T>(offsets[CG_THRESHOLD]), step = 0;
+        const uint64_t first = args.first_index + offsets[CG_INDEX];
+        if constexpr (Count > 1 && sizeof(T) == sizeof(float)) {
+            if (offsets[CG_STEP] != shared_offset)
+                shared = shared_step(step_at<T>(offsets[CG_STEP]));
+            shared_offset = offsets[CG_STEP];
+            const uint64_t high = first >> 32, last = first + (Count - 1) * strides[CG_INDEX];
+            if (!strides[CG_THRESHOLD] && !strides[CG_STEP] && shared.is_usable() && last >> 32 == high) {
+#pragma unroll
+                for (int k = 0; k < Count; k++)
+                    values[k] = (*this)(values[k], threshold, shared,
+                                        high << 32 | (uint32_t)(first + k * strides[CG_INDEX]));
+                return;
+            }
+        }
+#pragma unroll
+        for (int k = 0; k < Count; k++) {
+            const auto along = [&](int which) { return k ? k * (Index)strides[which] : 0; };
+            if (k > 0 && strides[CG_THRESHOLD] != 0)
+                threshold = threshold_at<T>(offsets[CG_THRESHOLD] + along(CG_THRESHOLD));
+            if (k == 0 || strides[CG_STEP] != 0)
+                step = step_at<T>(offsets[CG_STEP] + along(CG_STEP));
+            values[k] = (*this)(values[k], threshold, own_step<T>{step}, first + along(CG_INDEX));
+        }
     }
 };

@@ -59,28 +59,16 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
     /* Edits neighbours along an axis with these strides of the coefficients, from the cursor on. */
     template <int Count>
     DEVICE void edit_all(const cg_reader_args &args, cursor at, const int64_t *strides,
-                         const coefficients<sum> (&given)[Count], sum (&values)[Count]) {
+                         const coefficients<sum> (&given)[Count], nonlinear_edit &rest,
+                         sum (&values)[Count]) {
         if (storage_of(args.nonlinear))
             decode_packet(args.nonlinear.codes, args.nonlinear.blocking,
                           args.nonlinear.first_code + at.source, storage_of(args.nonlinear), values);
 #pragma unroll
         for (int k = 0; k < Count; k++)
             values[k] = edited(values[k], given[k]);
-        if constexpr (NONLINEAR != 0) {
-            const nonlinear_edit rest(args.nonlinear);
-            sum threshold = 0, step = 0;
-#pragma unroll
-            for (int k = 0; k < Count; k++) {
-                const auto offset = [&](int which) {
-                    return at.coefficients[which] + (k ? k * (index_t)strides[which] : 0);
-                };
-                if (k == 0 || strides[CG_THRESHOLD] != 0)
-                    threshold = rest.threshold_at<sum>(offset(CG_THRESHOLD));
-                if (k == 0 || strides[CG_STEP] != 0)
-                    step = rest.step_at<sum>(offset(CG_STEP));
-                values[k] = rest(values[k], threshold, step, offset(CG_INDEX));
-            }
-        }
+        if constexpr (NONLINEAR != 0)
+            rest(values, at.coefficients, strides);
 #pragma unroll
         for (int k = 0; k < Count; k++)
             values[k] = (sum)round_to<Type>(values[k]);
@@ -145,7 +133,8 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
         for_coefficients<Edit>([&](auto each) {
             given[0].at[each.WHICH] = each.template at<sum>(args.edit, at.coefficients[each.WHICH]);
         });
-        edit_all(args, at, nullptr, given, values);
+        nonlinear_edit rest(args.nonlinear);
+        edit_all(args, at, nullptr, given, rest, values);
         return values[0];
     }
 
@@ -175,10 +164,10 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
         return loads(args, at) ? fetched<Type, Count>::from(args.data, at.source) : fetched<Type, Count>{};
     }
 
-    /* `i` is where the packet starts along `axis`. */
+    /* `i` is where the packet starts along `axis`. A thread may keep one `rest` for all its packets. */
     template <int Count>
     DEVICE void expand(const cg_reader_args &args, cursor at, const cg_axis_args &axis, index_t i,
-                       const fetched<Type, Count> &plain, sum (&values)[Count]) {
+                       const fetched<Type, Count> &plain, sum (&values)[Count], nonlinear_edit &rest) {
 #pragma unroll
         for (int k = 0; k < Count; k++)
             values[k] = plain[k];
@@ -188,7 +177,7 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
                 read_along<decltype(each)>(args.edit, at.coefficients[each.WHICH],
                                            (index_t)axis.coefficient_strides[each.WHICH], given);
             });
-            edit_all(args, at, axis.coefficient_strides, given, values);
+            edit_all(args, at, axis.coefficient_strides, given, rest, values);
         }
         if (Selections && at.live && axis.selection.kind != CG_ARGS_ALL) {
             const index_t first = position(axis, i);
@@ -196,5 +185,12 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
             for (int k = 0; k < Count; k++)
                 values[k] = holds(axis.selection, first + k) ? values[k] : 0;
         }
+    }
+
+    template <int Count>
+    DEVICE void expand(const cg_reader_args &args, cursor at, const cg_axis_args &axis, index_t i,
+                       const fetched<Type, Count> &plain, sum (&values)[Count]) {
+        nonlinear_edit rest(args.nonlinear);
+        expand(args, at, axis, i, plain, values, rest);
     }
 };
