@@ -52,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
 #pragma unroll
         for (int p = 0; p < CG_COPY_PACKETS; p++) {
             source::sum values[READ];
-            source::expand(args.source, at[p], inner, start[p], plain[p], values, rest);
+            source::expand_unfiltered(args.source, at[p], inner, plain[p], rest, values);
+            source::filter(at[p], inner, start[p], values);
             if (first + p * CG_COPY_THREADS < args.count)
                 store_packet<TARGET_TYPE>(args.target, at[p].target, values, args.accumulate);
         }

@@ -86,7 +86,7 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
                                                              : i - (index_t)axis.offset;
     }
 
-    /* For the axis of a packet, whose selection `expand` applies. */
+    /* For the axis of a packet, whose selection `filter` applies. */
     DEVICE cursor step_unfiltered(cursor at, const cg_axis_args &axis, index_t i) {
         const index_t j = position(axis, i);
         at.source = moved(at.source, j, axis.stride);
@@ -164,10 +164,12 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
         return loads(args, at) ? fetched<Type, Count>::from(args.data, at.source) : fetched<Type, Count>{};
     }
 
-    /* `i` is where the packet starts along `axis`. A thread may keep one `rest` for all its packets. */
+    /* A packet's values, but for the selection along `axis`. A thread may keep one `rest` for all its
+     * packets. */
     template <int Count>
-    DEVICE void expand(const cg_reader_args &args, cursor at, const cg_axis_args &axis, index_t i,
-                       const fetched<Type, Count> &plain, sum (&values)[Count], nonlinear_edit &rest) {
+    DEVICE void expand_unfiltered(const cg_reader_args &args, cursor at, const cg_axis_args &axis,
+                                  const fetched<Type, Count> &plain, nonlinear_edit &rest,
+                                  sum (&values)[Count]) {
 #pragma unroll
         for (int k = 0; k < Count; k++)
             values[k] = plain[k];
@@ -179,6 +181,11 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
             });
             edit_all(args, at, axis.coefficient_strides, given, rest, values);
         }
+    }
+
+    /* Applies that selection to values from position `i` on, or to sums of such. */
+    template <class T, int Count>
+    DEVICE void filter(cursor at, const cg_axis_args &axis, index_t i, T (&values)[Count]) {
         if (Selections && at.live && axis.selection.kind != CG_ARGS_ALL) {
             const index_t first = position(axis, i);
 #pragma unroll
@@ -191,6 +198,7 @@ template <int Type, int64_t Edit, bool Selections> struct reader {
     DEVICE void expand(const cg_reader_args &args, cursor at, const cg_axis_args &axis, index_t i,
                        const fetched<Type, Count> &plain, sum (&values)[Count]) {
         nonlinear_edit rest(args.nonlinear);
-        expand(args, at, axis, i, plain, values, rest);
+        expand_unfiltered(args, at, axis, plain, rest, values);
+        filter(at, axis, i, values);
     }
 };

@@ -37,7 +37,10 @@ DEVICE void add_packets(const cg_reader_args &args, cursor job, index_t channel,
 #pragma unroll
     for (int p = 0; p < CG_REDUCE_PACKETS; p++) {
         source::sum values[READ];
-        source::expand(args, at[p], inner, start[p], plain[p], values);
+        nonlinear_edit rest(args.nonlinear);
+        source::expand_unfiltered(args, at[p], inner, plain[p], rest, values);
+        if (!ACROSS) /* else the channels are chosen once, from the sums */
+            source::filter(at[p], inner, start[p], values);
 #pragma unroll
         for (int k = 0; k < READ; k++)
             sums[k % RESULTS] += NORMS ? (sum)values[k] * values[k] : values[k];
@@ -66,6 +69,8 @@ DEVICE void add_terms(const cg_reduce_args &args, index_t job, int split, team s
 #pragma unroll
     for (int k = 0; k < RESULTS; k++)
         sums[k] = (sum)totals[k];
+    if (ACROSS)
+        source::filter(at, channels, channel, sums);
 }
 
 /* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
