@@ -1,6 +1,7 @@
 """The backend runs a channels-first network in channels-last, and nobody can tell."""
 
 import copy
+import itertools
 import logging
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import convgrad.nn
 from convgrad._backend import layouts
 from support.backend import DEVICES, Traced, step
 
@@ -172,3 +174,12 @@ def test_dropout_draws_as_in_eager_mode_if_asked_to():
         with torch.no_grad():
             outputs.append(run(x))
     torch.testing.assert_close(*outputs)
+
+
+def test_a_converted_norm_reads_channels_last_in_place():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    model, x, backend = model.to(memory_format=torch.channels_last), torch.randn(2, 2, 6, 6), Traced()
+    ours = convgrad.nn.convert(copy.deepcopy(model))
+    found = step(ours, torch.compile(ours, backend=backend), x)
+    torch.testing.assert_close(found, step(model, model, x), rtol=1e-4, atol=1e-4)
+    assert ("convgrad.conv.default", "convgrad.group_norm.default") in itertools.pairwise(backend.operators)

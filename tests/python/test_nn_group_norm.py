@@ -105,6 +105,46 @@ def test_channels_last_is_kept(shape):
     assert [each.stride() for each in step(convgrad.nn.GroupNorm(2, 6), x)[:2]] == [x.stride()] * 2
 
 
+class Calling(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, x):
+        return F.group_norm(x, 2) if self.kind == "group" else F.instance_norm(x)
+
+
+LAID_OUT = {
+    "group": lambda rank: nn.GroupNorm(2, 6),
+    "instance": lambda rank: getattr(nn, f"InstanceNorm{rank}d")(6, affine=True),
+    "frozen": lambda rank: getattr(nn, f"InstanceNorm{rank}d")(6, track_running_stats=True).eval(),
+    "batch": lambda rank: getattr(nn, f"BatchNorm{rank}d")(6),
+    "group-call": lambda rank: Calling("group"),
+    "instance-call": lambda rank: Calling("instance"),
+}
+
+
+@every_device
+@pytest.mark.parametrize("shape", [(2, 6, 5), (2, 6, 4, 5), (2, 6, 3, 4, 5)])
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_a_converted_norm_gives_pytorchs_layout_unless_asked(target, name, shape):
+    x = torch.randn(shape, device=target.device).movedim(1, -1).contiguous().movedim(-1, 1)
+    theirs, ours = twins(LAID_OUT[name](len(shape) - 2).to(target.device))
+    with convgrad.nn.route():
+        routed = theirs(x)
+    results = [theirs(x), ours(x), routed]
+    for each in results:
+        each.flatten(1).mul_(2)  # which changes a contiguous one alone
+    assert_close(results[1:], results[:1] * 2, check_stride=True)
+
+    convgrad.nn.convert(convgrad.nn.convert(ours, keep_layout=True))
+    with convgrad.nn.route(keep_layout=True):
+        routed = theirs(x)
+    kept = results[0] if name in ("batch", "frozen") and x.ndim == 3 else x
+    assert ours(x).stride() == routed.stride() == kept.stride()
+    assert convgrad.nn.convert(ours, keep_layout=False)(x).stride() == results[0].stride()
+
+
 @every_device
 @pytest.mark.parametrize(
     "norm", [nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)], ids=["group", "instance"]

@@ -3,8 +3,10 @@
 import copy
 import functools
 import pickle
+import weakref
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -681,6 +683,25 @@ class Importing(Parent):
         return self.last(convolve(x, self.first.weight))
 
 
+class ImportingALayersUser(Parent):
+    def forward(self, x):
+        from support.modules import apply_layer
+
+        return self.last(apply_layer(self.first, x))
+
+
+class HandedLater(Parent):
+    filters = property(lambda self: self.first.weight * 2)
+
+    def encode(self, x, options):
+        return self.last(options.function(x, self.filters))
+
+    def decode(self, x, *functions):
+        for function in functions:
+            x = function(x, self.first.weight)
+        return self.last(x)
+
+
 class Penalising(Parent):
     def forward(self, x):
         return self.last(x.to(self.last.weight.dtype)), self.first.weight.square().sum()
@@ -706,8 +727,9 @@ def test_a_rule_is_refused_where_a_computed_weight_is_not_convolved_with(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_rule_follows_its_weight_to_a_function_that_a_method_imports(way):
-    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "first")
+@pytest.mark.parametrize("kind", [Importing, ImportingALayersUser])
+def test_a_rule_follows_its_weight_to_a_function_that_a_method_imports(kind, way):
+    model = convert(kind(), weight_rule=_zero, where=lambda name, _: name == "first")
     loss_of(WAYS[way](model)(torch.randn(2, 4, 9))).backward()
     assert not model.first.weight.grad.any()
     assert model.last.weight.grad.any()
@@ -717,6 +739,30 @@ def test_a_rule_follows_its_weight_to_a_function_that_is_an_argument():
     model = convert(Handed(), weight_rule=_zero, where=lambda name, _: name == "first")
     loss_of(model(torch.randn(2, 4, 9), F.conv1d)).backward()
     assert not model.first.weight.grad.any()
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("method", "argument"), [("encode", SimpleNamespace(function=F.conv1d)), ("decode", F.conv1d)]
+)
+def test_a_rule_follows_its_weight_to_a_function_that_any_method_is_handed(method, argument, way):
+    model = convert(HandedLater())
+    model.first.weight_rule = _zero
+    loss_of(WAYS[way](getattr(model, method))(torch.randn(2, 4, 9), argument)).backward()
+    assert not model.first.weight.grad.any()
+    assert model.last.weight.grad.any()
+
+
+def test_following_a_weight_keeps_no_activation_alive():
+    model = convert(Handed(), weight_rule=_zero)
+
+    def scale(x, weight):
+        earlier = weakref.ref(x * weight.norm())
+        assert earlier() is None
+        return x
+
+    with torch.no_grad():
+        model(torch.randn(2, 4, 9), scale)
 
 
 def test_a_penalty_on_a_layer_with_a_rule_keeps_its_gradient():

@@ -8,6 +8,7 @@ from convgrad._backend.graph import (
     LOG,
     can_move,
     example,
+    first_argument,
     is_fresh,
     is_served,
     is_visible_outside,
@@ -115,6 +116,17 @@ class _Chain:
             increment.graph.erase_node(increment)
 
 
+def _skip_copy(node: Node, norm: Norm) -> None:
+    """A norm reads any layout in place, and `layouts` restores the traced one for readers that need it."""
+    copy = norm.input
+    if isinstance(copy, Node) and name_of(copy) == "contiguous" and list(copy.users) == [node]:
+        source = first_argument(copy)
+        if not is_visible_outside(source) and can_move(copy, node, (source,)):
+            node.replace_input_with(copy, source)
+            node.graph.erase_node(copy)
+            norm.input = source
+
+
 def _chain_from(node: Node) -> _Chain | None:
     norm = spellings.norm_of(node)
     if norm is None:
@@ -131,6 +143,7 @@ def _chain_from(node: Node) -> _Chain | None:
     if not all(is_served(each) for each in tensors if each is not None) or eps is None or not eps > 0:
         LOG.info("%s: left as it is, for its arguments' types or its eps", label(node))
         return None
+    _skip_copy(node, norm)
     return _Chain(nodes, norm)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from convgrad._arrays.flags import flag
 from convgrad._torch.packing import restart_noise
 from convgrad._torch.private import NORM_BASES, ConvBase, InstanceNormBase
 from convgrad.nn import _conv, _settings
@@ -19,6 +20,7 @@ from convgrad.nn._derived import Derived, derived_class
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
+from convgrad.nn._opaque import opaque_methods
 from convgrad.nn._scan import (
     OPERATOR,
     calling_methods,
@@ -33,6 +35,7 @@ from convgrad.nn.functional import Backward
 _REPLACEMENTS: dict[type, type[nn.Module]] = _conv.CONVOLUTIONS | BATCH_NORMS | GROUP_NORMS
 _ORIGINALS = {ours: theirs for theirs, ours in (_REPLACEMENTS | KEEPERS).items()}
 _LAYERS = (ConvBase, *NORM_BASES)
+_GROUP_NORMS = (nn.GroupNorm, InstanceNormBase)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 Where = Callable[[str, nn.Module], object]
@@ -66,7 +69,7 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is lazy, and had not run yet"
     if getattr(module, "qconfig", None) is not None:
         return "it is about to be quantised"
-    if isinstance(module, nn.GroupNorm | InstanceNormBase) and module.eps == 0:
+    if isinstance(module, _GROUP_NORMS) and module.eps == 0:
         return "its eps is 0"
     if not isinstance(module, Converted):
         if isinstance(module, ConvBase) and any(hasattr(module, name) for name in _settings.STEERING):
@@ -88,15 +91,20 @@ def _is_caller(module: nn.Module) -> bool:
     return not isinstance(module, _LAYERS) and _calls(module)
 
 
+def _has_filters(module: nn.Module) -> bool:
+    return any(each.ndim > 2 for each in module.parameters(recurse=False))
+
+
 def _may_hand_on_weights(parent: nn.Module) -> bool:
-    """Under a compiler, a rule can follow a weight from one child to another only within a route."""
+    """Only within a route can a rule follow a weight into code that cannot be read, or, under a compiler,
+    from one child to another."""
     kind: type = original_class(parent)
-    return (
-        reads_weights(kind)
-        and not forbids_subclass(kind)
-        and any(isinstance(each, ConvBase) for each in parent.modules())
-        and any(map(_is_caller, parent.modules()))
-    )
+    if not (opaque_methods(kind) or reads_weights(kind)) or forbids_subclass(kind):
+        return False
+    has_layers = any(isinstance(each, ConvBase) for each in parent.modules())
+    if opaque_methods(kind):
+        return has_layers or _has_filters(parent)
+    return has_layers and any(map(_is_caller, parent.modules()))
 
 
 def _replacement(module: nn.Module) -> type[nn.Module] | None:
@@ -125,7 +133,8 @@ def _convolves_unconverted(module: nn.Module) -> bool:
 
 
 def _takes_settings(module: nn.Module) -> bool:
-    is_routed = (isinstance(module, Derived) or would_convert(module)) and _is_caller(module)
+    may_call = _is_caller(module) or (bool(opaque_methods(original_class(module))) and _has_filters(module))
+    is_routed = may_call and (isinstance(module, Derived) or would_convert(module))
     is_caller = is_routed or _convolves_unconverted(module)
     return isinstance(module, ConvBase) or (is_caller and not isinstance(module, NORM_BASES))
 
@@ -197,7 +206,13 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model has type {type(model).__name__}, but should be a torch.nn.Module")
 
 
-def convert(model: ModuleT, *, where: Where | None = None, **backward: Unpack[Backward]) -> ModuleT:
+def convert(
+    model: ModuleT,
+    *,
+    where: Where | None = None,
+    keep_layout: bool | None = None,
+    **backward: Unpack[Backward],
+) -> ModuleT:
     """Makes the model's convolutions and norms convgrad's, in place, and returns it.
 
     Only classes change, so parameters, buffers, hooks and references to the modules all stay. A module with
@@ -205,8 +220,10 @@ def convert(model: ModuleT, *, where: Where | None = None, **backward: Unpack[Ba
     each for which `where(name, module)` is true, gets those of the keywords `rule`, `input_rule`,
     `weight_rule`, `bias_rule` and `queue` that are given, and keeps its others. A `rule` that is a module is
     copied for each. `save` is "int8", "int4" or "int2", and also goes to the norms, ReLUs and max pools.
+    With `keep_layout`, group and instance norms keep channels-last where PyTorch's give a contiguous result.
     """
     _check_model(model)
+    keeps = None if keep_layout is None else flag("keep_layout", keep_layout)
     _settings.checked_backward(**backward)
     chosen = _chosen(model, where, _takes_settings)
     savers = _chosen(model, where, _takes_save) if "save" in backward else {}
@@ -214,8 +231,11 @@ def convert(model: ModuleT, *, where: Where | None = None, **backward: Unpack[Ba
     if backward.get("save") and not any(_settings.SAVE in vars(each) for each in savers):
         restart_noise()
     for name, module in list(model.named_modules()):
+        kept = getattr(module, "_keeps_layout", False) if keeps is None else keeps
         if replacement := _replacement(module):
             switch_class(module, replacement)
+        if isinstance(module, Converted) and (isinstance(module, _GROUP_NORMS) or _is_caller(module)):
+            module._keeps_layout = kept
         if module in savers:
             _give_save(module, backward["save"])
         is_convolution = isinstance(module, _conv.Convolution)
@@ -249,5 +269,6 @@ def revert(model: ModuleT) -> ModuleT:
             elif not isinstance(module, _conv.Convolution):
                 _settings.forget(module, False)
             vars(module).pop("_has_taken_residual", None)
+            vars(module).pop("_keeps_layout", None)
             switch_class(module, kind)
     return model

@@ -13,6 +13,7 @@ from convgrad._torch.checks import REVERT_FIRST
 
 class Converted(nn.Module):
     _convgrad_save: str | None = None  # a model may have a `save` of its own
+    _keeps_layout = False  # whether its group and instance norms keep channels-last where PyTorch's do not
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig" and value is not None:  # preparing a model sets it on every module

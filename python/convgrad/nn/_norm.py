@@ -13,7 +13,7 @@ from convgrad._torch.norm_calls import unfused
 from convgrad._torch.packing import BITS
 from convgrad._torch.patches import Unpatched
 from convgrad.nn._layer import Converted
-from convgrad.nn._normalization import group_norm, instance_norm
+from convgrad.nn._normalization import group_norm, in_pytorchs_layout, instance_norm
 from convgrad.nn._route import run_patched
 from convgrad.nn._scan import has_attribute_in_code
 from convgrad.nn._settings import STEERING, set_save
@@ -32,6 +32,7 @@ class Norm(Converted):
     _unpatched: Unpatched
     _fused: Activation = None
     _has_taken_residual = False
+    _keeps_layout = True
 
     def __init__(
         self, *arguments: Any, activation: Activation = None, save: str | None = None, **keywords: Any
@@ -104,7 +105,7 @@ class GroupNorm(Norm, nn.GroupNorm):
         if self._unpatched.is_stale():
             return self._run_patched(input, residual)
         return group_norm(
-            input,
+            input if self._keeps_layout else in_pytorchs_layout(input, True),
             self.num_groups,
             self.weight,
             self.bias,
@@ -124,6 +125,8 @@ class InstanceNorm(Norm, private.InstanceNormBase):
         self._note(residual)
         if self._unpatched.is_stale() or self._unpatched.has_stale_instance_forward():
             return self._run_patched(input, residual)
+        if not self._keeps_layout:
+            input = in_pytorchs_layout(input, False)
         batched = input.ndim == self._spatial + 2
         if not batched:
             input, residual = input.unsqueeze(0), None if residual is None else residual.unsqueeze(0)

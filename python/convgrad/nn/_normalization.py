@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
@@ -12,6 +12,14 @@ from convgrad._torch import norm_calls, overrides, private, sync_norm
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_traceable
 from convgrad._torch.norm_formulas import Vector
+
+
+def in_pytorchs_layout(input: Any, is_group_norm: bool) -> Any:
+    """Code that was written for PyTorch's group or instance norm may take views of its result, which is
+    contiguous but for a group norm of images on the CPU."""
+    if not isinstance(input, Tensor) or input.layout != strided:
+        return input  # and refused clearly
+    return input if is_group_norm and input.is_cpu and input.ndim in (4, 5) else input.contiguous()
 
 
 def _show_to_overrides(

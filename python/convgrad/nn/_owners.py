@@ -1,6 +1,7 @@
 """Finds the layer whose weight a functional convolution is given, so that the layer's rule can follow it."""
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -35,6 +36,10 @@ def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for each in value for tensor in _tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
+
+
+def _held(tensor: Tensor | weakref.ref[Tensor]) -> Tensor | None:
+    return tensor if isinstance(tensor, Tensor) else tensor()
 
 
 def _weights_of(layer: nn.Module) -> Iterator[Tensor]:
@@ -94,7 +99,7 @@ class Owners:
 
     def __init__(self, module: nn.Module | None, settings: Backward) -> None:
         self.module, self.settings = module, settings
-        self.followed: list[tuple[Tensor, Backward]] = []
+        self.followed: list[tuple[Tensor | weakref.ref[Tensor], Backward]] = []
         inner: list[nn.Module] = [] if module is None else list(module.modules())
         layers: list[nn.Module] = [each for each in inner if isinstance(each, ConvBase)]
         callers = [
@@ -111,12 +116,14 @@ class Owners:
         return layer is not self.module or isinstance(layer, ConvBase)
 
     def _following(self, values: Any) -> list[Backward]:
-        return [own for tensor in _tensors_in(values) for weight, own in self.followed if weight is tensor]
+        return [
+            own for tensor in _tensors_in(values) for weight, own in self.followed if _held(weight) is tensor
+        ]
 
     def follow(self, func: Any, arguments: list[Any], result: Any) -> None:
         for own in self._following(_value_arguments(getattr(func, "__name__", ""), arguments)):
-            self.followed += [
-                (each, own)
+            self.followed = [each for each in self.followed if _held(each[0]) is not None] + [
+                (each if is_compiling() else weakref.ref(each), own)
                 for each in _tensors_in(result)
                 if not any(own is one for one in self._following(each))
             ]

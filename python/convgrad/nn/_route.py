@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as theirs
 
+from convgrad._arrays.flags import flag
 from convgrad._torch import private
 from convgrad._torch.modes import without_cpu_autocast
 from convgrad._torch.overrides import OwnMode
@@ -18,6 +19,8 @@ from convgrad.nn import functional as ours
 from convgrad.nn._bypass import check_convolved
 from convgrad.nn._convolution import convolution
 from convgrad.nn._keepers import KEEPING_FUNCTIONS
+from convgrad.nn._layer import Converted
+from convgrad.nn._normalization import in_pytorchs_layout
 from convgrad.nn._owners import Owners
 from convgrad.nn._settings import RULES, checked_backward, has_settings, settings_of
 from convgrad.nn.functional import Backward
@@ -52,6 +55,10 @@ for _function, _served in list(_CONVOLUTIONS.items()):
     )
 
 
+def _batch_norm(*arguments: Any, keep_layout: bool = False, **keywords: Any) -> Tensor:
+    return ours.batch_norm(*arguments, **keywords)
+
+
 def _in_atens_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(
         input: Tensor,
@@ -76,8 +83,9 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
     save: str | None = None,
+    keep_layout: bool = False,
 ) -> Tensor:
-    arguments = (input, num_groups, weight, bias, eps)
+    arguments = (input if keep_layout else in_pytorchs_layout(input, True), num_groups, weight, bias, eps)
     return ours.group_norm(*arguments, save=save) if eps > 0 else NATIVE.group_norm(*arguments)
 
 
@@ -91,8 +99,11 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     save: str | None = None,
+    keep_layout: bool = False,
 ) -> Tensor:
     running, parameters = (running_mean, running_var), (weight, bias)
+    if not keep_layout:
+        input = in_pytorchs_layout(input, False)
     if eps > 0:
         return ours.instance_norm(input, *running, *parameters, use_input_stats, momentum, eps, save=save)
     return NATIVE.instance_norm(
@@ -101,7 +112,7 @@ def _instance_norm(
 
 
 _SERVED_NORMS: dict[str, Callable[..., Tensor]] = {
-    "batch_norm": ours.batch_norm,
+    "batch_norm": _batch_norm,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
 }
@@ -110,7 +121,7 @@ _FUNCTIONAL_NORMS = {
 }
 _NORMS: dict[Any, Callable[..., Tensor]] = {
     **{each: _SERVED_NORMS[name] for each, name in _FUNCTIONAL_NORMS.items()},
-    NATIVE.batch_norm: _in_atens_order(ours.batch_norm),
+    NATIVE.batch_norm: _in_atens_order(_batch_norm),
     NATIVE.group_norm: _group_norm,
     NATIVE.instance_norm: _in_atens_order(_instance_norm),
 }
@@ -152,8 +163,9 @@ def _in_reentrant_checkpoint() -> bool:
 class Route(OwnMode):
     """A convolution takes `settings`, unless its weight comes from a layer's. `module` is the caller."""
 
-    def __init__(self, settings: Backward, module: torch.nn.Module | None = None) -> None:
+    def __init__(self, settings: Backward, module: torch.nn.Module | None, keep_layout: bool) -> None:
         super().__init__()
+        self.keep_layout = keep_layout
         self.owners, self.save = Owners(module, settings), settings.get("save")
         for outer in private.function_modes():
             if isinstance(outer, Route):
@@ -189,7 +201,7 @@ class Route(OwnMode):
         if not is_known or self._obstacle(args[0] if args else kwargs.get("input"), False):
             result = func(*args, **kwargs)
         elif func in _NORMS:
-            result = _NORMS[func](*args, **kwargs, save=self.save)
+            result = _NORMS[func](*args, **kwargs, save=self.save, keep_layout=self.keep_layout)
         else:
             result = KEEPING_FUNCTIONS[func](*args, **kwargs)
         if self.owners.followed:
@@ -197,19 +209,19 @@ class Route(OwnMode):
         return result
 
 
-def run_patched(module: torch.nn.Module, method: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def run_patched(module: Converted, method: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """A compiler cannot enter a route everywhere, so it does that only for the module's settings."""
     if is_compiling() and not has_settings(module):
         return method(*arguments)
-    with Route(settings_of(module), module):
+    with Route(settings_of(module), module, module._keeps_layout):
         output = method(*arguments)
     check_convolved(module, arguments[:1], output)
     return output
 
 
-def route(**backward: Unpack[Backward]) -> Route:
+def route(*, keep_layout: bool = False, **backward: Unpack[Backward]) -> Route:
     """Within it, the convolutions and norms of `torch.nn.functional` are computed by convgrad.
 
-    It takes the rules, `queue` and `save` of `convert`. A converted layer keeps its own.
+    It takes the rules, `queue`, `save` and `keep_layout` of `convert`. A converted layer keeps its own.
     """
-    return Route(checked_backward(**backward))
+    return Route(checked_backward(**backward), None, flag("keep_layout", keep_layout))
