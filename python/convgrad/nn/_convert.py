@@ -133,7 +133,8 @@ def _convolves_unconverted(module: nn.Module) -> bool:
 
 
 def _takes_settings(module: nn.Module) -> bool:
-    may_call = _is_caller(module) or (bool(opaque_methods(original_class(module))) and _has_filters(module))
+    kind: type = original_class(module)
+    may_call = _is_caller(module) or (bool(opaque_methods(kind)) and _has_filters(module))
     is_routed = may_call and (isinstance(module, Derived) or would_convert(module))
     is_caller = is_routed or _convolves_unconverted(module)
     return isinstance(module, ConvBase) or (is_caller and not isinstance(module, NORM_BASES))
