@@ -200,6 +200,24 @@ CG_API cg_status cg_mask_save(const cg_tensor *output, double ceiling, const cg_
 CG_API cg_status cg_mask_apply(const cg_tensor *codes, double slope, const cg_tensor *grad_output,
                                const cg_tensor *result, void *stream);
 
+/* Rebuilds a ReLU's output from its mask, and from the codes of that output or of the input of the norm
+ * before it. Where the gradient passes, result is the unpacked value times `scale` plus `shift`, and never
+ * zero. Elsewhere it is zero. So its mean is the output, and it serves as a cg_conv's relu_output. `scale`
+ * and `shift` are both NULL, or dense CG_FLOAT32 vectors with an entry for each channel. */
+CG_API cg_status cg_unpack_relu(const cg_tensor *codes, cg_storage storage, const cg_tensor *mask,
+                                const cg_tensor *scale, const cg_tensor *shift, const cg_tensor *result,
+                                void *stream);
+
+/* What a norm's forward pass keeps. Each of the three tensors is absent, or holds the codes that cg_pack
+ * writes for the norm's input and for its result, and that cg_mask_save writes for the result. The result's
+ * seed is 2^63 more than the input's. */
+typedef struct cg_saving {
+    cg_storage storage;
+    int64_t seed;
+    cg_tensor seed_tensor;
+    cg_tensor input, result, mask;
+} cg_saving;
+
 /* ---- Convolutions ---- */
 
 /* What a call computes. "Shape of" marks a tensor of which only rank and shape are read. */
@@ -263,7 +281,7 @@ typedef struct cg_conv {
 
     /* Optional, for CG_FORWARD and CG_GRAD_INPUT without `accumulate`, with the result's shape and type. The
      * rounded result gets `residual` added, such as a skip path's gradient. Then it goes backward through a
-     * ReLU: it becomes zero where `relu_output` is at most 0. */
+     * ReLU: it becomes zero where `relu_output` is zero. */
     cg_tensor residual, relu_output;
 } cg_conv;
 
@@ -335,6 +353,18 @@ typedef bool (*cg_allocator)(size_t bytes, void **workspace, void *context);
 CG_API cg_status cg_plans_perform(int32_t count, const cg_conv *const *convs, cg_allocator allocate,
                                   void *context, void *stream, cg_plan **plans);
 
+/* ---- The size of a gradient ---- */
+
+typedef enum cg_magnitude { CG_ABSOLUTE_SUM = 1, CG_L2_NORM = 2, CG_LARGEST_MAGNITUDE = 3 } cg_magnitude;
+typedef enum cg_scope { CG_PER_TENSOR = 0, CG_PER_SAMPLE = 1, CG_PER_CHANNEL = 2 } cg_scope;
+
+/* Reads `tensor`, [batch, channels] and up to three spatial axes, once. `result` is a vector of any float
+ * type, with one entry, or one for each sample or channel. An entry is NaN if one of its elements is, and 0
+ * if it has none. It calls `allocate` as cg_plans_perform does, and never waits for a GPU. */
+CG_API cg_status cg_magnitudes(const cg_tensor *tensor, cg_magnitude kind, cg_scope scope,
+                               const cg_tensor *result, cg_engine engine, cg_allocator allocate,
+                               void *context, void *stream);
+
 /* ---- Batch, group and instance norm ---- */
 
 /* With xhat = (input - mean) * invstd, and sums over every axis but the channels. The last four passes are
@@ -398,6 +428,10 @@ typedef struct cg_norm {
     cg_activation activation;
     double negative_slope; /* of CG_LEAKY_RELU */
     cg_tensor residual, grad_residual;
+
+    /* NULL, or for CG_NORM_FORWARD. On a GPU, a 16-bit batch norm in channels-last packs as it writes its
+     * result. */
+    const cg_saving *saving;
 } cg_norm;
 
 #define CG_NORM_INIT                                                                                         \

@@ -158,7 +158,7 @@ static PyMethodDef functions[] = {
              "The three gradients, with None for a recipe that is."),
     FUNCTION(run_conv_norm, "*arguments",
              "Takes run_conv's arguments and then run_norm's, with None for its input, and gives the results "
-             "of both."),
+             "of both. A last one may be (storage, seed, added_seed, input, result, mask) of a cg_saving."),
     FUNCTION(run_conv_norm_backward, "*arguments",
              "Takes run_conv_backward's arguments, residual and relu_output, and then run_norm_backward's, "
              "with None for its grad_output. Gives the results of both."),

@@ -60,7 +60,7 @@ CG_PY_LAYER_FUNCTION(run_conv) {
 /* Runs the call and the norm, whose arguments start at `first`, and returns the norm's results. */
 static PyObject *with_norm(cg_py_call *call, PyObject *operand, cg_py_norm_after *norm,
                            PyObject *const *values, Py_ssize_t first, Py_ssize_t count) {
-    enum { MOST_ARGUMENTS = 11 };
+    enum { MOST_ARGUMENTS = 12 };
     PyObject *own[MOST_ARGUMENTS] = {0};
     for (Py_ssize_t i = 0; i < count - first && i < MOST_ARGUMENTS; i++)
         own[i] = i == CG_PY_NORM_OPERAND ? operand : values[first + i];

@@ -2,6 +2,7 @@
 #include "arguments.h"
 #include "layer.h"
 #include "norm.h"
+#include "pack.h"
 #include "torch.h"
 
 #include <string.h>
@@ -108,11 +109,15 @@ static bool forward(call *self, PyObject *recipes, PyObject *const *values) {
 }
 
 PyObject *cg_py_run_norm_after(cg_py_call *before, PyObject *const *values, Py_ssize_t count) {
-    if (!cg_py_check_count(count, 1 + ARGUMENTS))
+    const bool saves = count == 2 + ARGUMENTS;
+    if (!cg_py_check_count(count - saves, 1 + ARGUMENTS))
         return NULL;
     call self = {.norm = CG_NORM_INIT, before};
+    cg_saving saving = {0};
+    self.norm.saving = saves ? &saving : NULL;
     const bool ok = list_operands(&self, values + 1) &&
                     cg_py_take_all(&self.arrays, self.operands, OPERANDS) &&
+                    (!saves || cg_py_take_saving(&self.arrays, values[count - 1], &saving)) &&
                     forward(&self, values[0], values + 1);
     PyObject *results = ok ? PyTuple_Pack(2, self.output, self.saved_statistics) : NULL;
     cg_py_release(&self.arrays);

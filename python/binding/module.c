@@ -2,6 +2,7 @@
 #include "call.h"
 #include "layer.h"
 #include "lazy.h"
+#include "magnitudes.h"
 #include "norm.h"
 #include "pack.h"
 
@@ -151,7 +152,7 @@ static PyObject *query(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT IMAGE_TEXT OPTIONS_TEXT,
                "The 1D, 2D or 3D convolution of input, which may be lazy, with weight.\n\n"
-               "residual is added to the result, which then becomes zero where relu_output is at most 0. "
+               "residual is added to the result, which then becomes zero where relu_output is 0. "
                "norm is a norm "
                "function, or a functools.partial of one, that takes the result; the call then gives (result, "
                "the norm's results)."),
@@ -214,6 +215,10 @@ static PyMethodDef functions[] = {
      "array."},
     {"unpack", cg_py_unpack, METH_VARARGS,
      "unpack(codes, storage, out, /)\n--\n\nWrites what pack has rounded."},
+    {"unpack_relu", cg_py_unpack_relu, METH_VARARGS,
+     "unpack_relu(codes, storage, mask, scale, shift, out, /)\n--\n\ncg_unpack_relu."},
+    {"magnitudes", cg_py_magnitudes, METH_VARARGS,
+     "magnitudes(tensor, kind, scope, engine, /)\n--\n\ncg_magnitudes."},
     {"packed_bytes", cg_py_packed_bytes, METH_VARARGS,
      "packed_bytes(storage, elements, /)\n--\n\ncg_packed_bytes."},
     {"strides", cg_py_strides, METH_O, "strides(array, /)\n--\n\nIn elements."},

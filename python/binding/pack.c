@@ -73,6 +73,37 @@ PyObject *cg_py_unpack(PyObject *module, PyObject *arguments) {
     return end(&self, thread, cg_unpack(&self.codes, (cg_storage)storage, &self.values, self.stream));
 }
 
+PyObject *cg_py_unpack_relu(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *codes = NULL, *bits = NULL, *scales = NULL, *shifts = NULL, *out = NULL;
+    int storage = 0;
+    cg_tensor mask, scale, shift;
+    call self = {0};
+    if (!(PyArg_ParseTuple(arguments, "OiOOOO", &codes, &storage, &bits, &scales, &shifts, &out) &&
+          begin(&self, out, codes) && cg_py_take(&self.arrays, "mask", bits, CG_PY_CODES, &mask) &&
+          (scales == Py_None || (cg_py_take(&self.arrays, "scale", scales, CG_PY_READ, &scale) &&
+                                 cg_py_take(&self.arrays, "shift", shifts, CG_PY_READ, &shift)))))
+        return end(&self, NULL, CG_OK);
+    const bool maps = scales != Py_None;
+    PyThreadState *thread = PyEval_SaveThread();
+    return end(&self, thread,
+               cg_unpack_relu(&self.codes, (cg_storage)storage, &mask, maps ? &scale : NULL,
+                              maps ? &shift : NULL, &self.values, self.stream));
+}
+
+bool cg_py_take_saving(cg_py_arrays *arrays, PyObject *tuple, cg_saving *saving) {
+    PyObject *seed = NULL, *added = NULL, *codes[3] = {0};
+    cg_tensor *const tensors[] = {&saving->input, &saving->result, &saving->mask};
+    int storage = 0;
+    bool ok = PyArg_ParseTuple(tuple, "iOOOOO", &storage, &seed, &added, &codes[0], &codes[1], &codes[2]) &&
+              cg_py_take_seed(arrays, seed, &saving->seed, &saving->seed_tensor) &&
+              cg_py_take_seed(arrays, added, &saving->seed, &saving->seed_tensor);
+    saving->storage = (cg_storage)storage;
+    for (int i = 0; ok && i < 3; i++)
+        ok = codes[i] == Py_None || cg_py_take(arrays, "codes", codes[i], CG_PY_CODES, tensors[i]);
+    return ok;
+}
+
 PyObject *cg_py_packed_bytes(PyObject *module, PyObject *arguments) {
     (void)module;
     int storage = 0;

@@ -2,6 +2,7 @@
 
 from convgrad._arrays.explain import Explanation, explain
 from convgrad._arrays.lazy import Lazy, lazy
+from convgrad._arrays.magnitudes import magnitudes
 from convgrad._arrays.packed import Packed, pack
 from convgrad._core import (
     InvalidTypeError,
@@ -50,5 +51,6 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "lazy",
+    "magnitudes",
     "pack",
 ]

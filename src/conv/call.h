@@ -6,6 +6,13 @@
 #include "conv/problem.h"
 #include "tensor/tensor.h"
 
+/* Where the problem has only the chosen channels of grad_output, side by side; see plan/gathering.h. */
+typedef struct cg_gathering {
+    cg_selection chosen; /* CG_SELECTION_ALL if it has all */
+    cg_view whole;       /* the call's own w */
+    int64_t lists_at;    /* in the workspace */
+} cg_gathering;
+
 typedef struct cg_call {
     const cg_conv *conv;
     cg_geometry geometry;
@@ -17,6 +24,7 @@ typedef struct cg_call {
     /* The workspace starts with edited copies, to which the problem's views refer without a pointer: one of
      * grad_output that several calls share, and then one of the weight. */
     int64_t shared_bytes, weight_bytes;
+    cg_gathering gathering;
     cg_operand weight; /* with weight_bytes: what that copy is made from */
 
     cg_conv widened; /* what `conv` points to, if the caller's struct is of an earlier release */

@@ -8,6 +8,7 @@
 #include "base/integer.h"
 #include "tensor/edits.h"
 #include "tensor/overlap.h"
+#include "tensor/packing_job.h"
 
 enum { LEADING_AXES = 2, EDIT_TENSORS = 4 };
 
@@ -26,7 +27,8 @@ typedef struct checker {
     const cg_norm *norm;
     cg_site *site;
     cg_norm_problem *problem;
-    argument used[CG_NORM_IMAGES + EDIT_TENSORS + CG_NORM_VECTORS]; /* the first sets shape and type */
+    argument
+        used[CG_NORM_IMAGES + EDIT_TENSORS + CG_NORM_VECTORS + CG_SAVED]; /* the first sets shape and type */
     int count;
     cg_edits edits; /* for cg_current_edits */
 } checker;
@@ -272,6 +274,32 @@ static cg_status check_vectors(checker *self, const uses *use) {
     return CG_OK;
 }
 
+static cg_status check_saving(checker *self, cg_packing jobs[CG_SAVED]) {
+    const cg_norm *norm = self->norm;
+    const cg_saving *saving = norm->saving;
+    if (norm->pass != CG_NORM_FORWARD || !saving)
+        return CG_OK;
+    const argument codes[CG_SAVED] = {{&saving->input, "the saved input", true},
+                                      {&saving->result, "the saved result", true},
+                                      {&saving->mask, "the saved mask", true}};
+    for (int i = 0; i < CG_SAVED; i++) {
+        const cg_tensor *values = i == CG_SAVED_INPUT ? &norm->input : &norm->result;
+        const char *name = i == CG_SAVED_INPUT ? "input" : "out";
+        jobs[i] = (cg_packing){i == CG_SAVED_MASK ? CG_SAVE_MASK : CG_PACK,
+                               .number = norm->activation == CG_RELU6 ? 6 : NAN};
+        if (!is_present(codes[i].tensor))
+            continue;
+        CG_TRY(i == CG_SAVED_MASK ? cg_packing_of_mask(values, name, codes[i].tensor, self->site, &jobs[i])
+                                  : cg_packing_of_codes(values, name, saving->storage, codes[i].tensor,
+                                                        self->site, &jobs[i]));
+        CG_TRY(cg_packing_take_seed(i == CG_SAVED_INPUT ? saving->seed : saving->seed ^ INT64_MIN,
+                                    &saving->seed_tensor, self->site, &jobs[i]));
+        self->used[self->count++] = codes[i];
+    }
+    self->problem->saved = jobs;
+    return CG_OK;
+}
+
 /* ---- The call as a whole ---- */
 
 static cg_status check_running(const cg_norm *norm) {
@@ -332,7 +360,8 @@ static cg_precision precision_of(cg_dtype dtype) {
     return precisions[dtype];
 }
 
-cg_status cg_norm_check(const cg_norm *norm, cg_site *site, cg_norm_problem *problem) {
+cg_status cg_norm_check(const cg_norm *norm, cg_site *site, cg_packing saved[CG_SAVED],
+                        cg_norm_problem *problem) {
     CG_TRY(check_options(norm));
     const cg_norm_pass pass = norm->pass;
     *site = (cg_site){0};
@@ -348,6 +377,7 @@ cg_status cg_norm_check(const cg_norm *norm, cg_site *site, cg_norm_problem *pro
     if (pass == CG_NORM_FORWARD)
         CG_TRY(check_running(norm));
     CG_TRY(check_vectors(&self, &use));
+    CG_TRY(check_saving(&self, saved));
     CG_TRY(check_overlaps(&self));
 
     const int64_t values = cg_norm_values(problem);

@@ -41,6 +41,8 @@ typedef enum cg_norm_vector {
     CG_NORM_VECTORS
 } cg_norm_vector;
 
+enum { CG_SAVED_INPUT, CG_SAVED_RESULT, CG_SAVED_MASK, CG_SAVED };
+
 typedef struct cg_norm_problem {
     cg_queue queue;
     cg_dtype dtype; /* of x and its gradient */
@@ -60,6 +62,10 @@ typedef struct cg_norm_problem {
     /* Unless `parts` is 0, a convolution has taken the sums; see norm/partials.h. */
     const char *partial_sums;
     int64_t parts;
+
+    /* NULL, or a job for each CG_SAVED_, without elements if that is not kept. An engine gets only those of
+     * a problem that it `saves`. */
+    const cg_packing *saved;
 
     int64_t group; /* its channels; 0 in batch norm */
     bool per_sample;
@@ -180,6 +186,9 @@ typedef struct cg_norm_kernels {
 
     /* Whether it could start from partial sums within the limit. NULL if it never can. */
     bool (*takes_parts)(const cg_norm_problem *problem, size_t limit);
+
+    /* Whether its map can also do all of the problem's packing. NULL if it never can. */
+    bool (*saves)(const cg_norm_problem *problem, size_t limit);
 } cg_norm_kernels;
 
 #endif

@@ -90,7 +90,8 @@ typedef struct cg_engine_info {
 
     const cg_family *const *families; /* ends with NULL */
 
-    const struct cg_norm_kernels *norm; /* see norm/problem.h; NULL if it has no norms */
+    const struct cg_norm_kernels *norm;             /* see norm/problem.h; NULL if it has no norms */
+    const struct cg_magnitudes_kernels *magnitudes; /* see tensor/magnitudes.h; present beside the norms */
 } cg_engine_info;
 
 extern const cg_engine_info cg_reference_engine, cg_cpu_engine, cg_cuda_engine, cg_cudnn_engine;

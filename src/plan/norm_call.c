@@ -6,16 +6,6 @@
 #include "base/interrupt.h"
 #include "plan/registry.h"
 
-static cg_status choose_engine(cg_engine wanted, cg_norm_call *self) {
-    const cg_device device = self->site.device;
-    for (const cg_engine_info *const *info = cg_engines; *info && !self->engine; info++)
-        if ((*info)->norm && (wanted ? (*info)->id == wanted : (*info)->device_kind == device.kind))
-            self->engine = *info;
-    if (!self->engine)
-        return CG_FAIL(CG_UNSUPPORTED, "engine \"%s\" has no norms", cg_engine_name(wanted));
-    return cg_engine_probe(self->engine->id, device);
-}
-
 /* A sweep reads all its tensors along one axis. A grad_output that runs along another is first copied, edits
  * and all, to where the result will overwrite it, or else into the workspace. */
 static void stage_grad_output(cg_norm_call *self) {
@@ -50,13 +40,12 @@ cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *se
     CG_TRY(cg_current_norm(&norm, &self->widened));
     self->norm = norm;
     cg_norm_problem *problem = &self->problem;
-    CG_TRY(cg_norm_check(norm, &self->site, problem));
+    CG_TRY(cg_norm_check(norm, &self->site, self->saved, problem));
     problem->batches =
         norm->pass == CG_NORM_FORWARD && norm->training && !norm->groups ? norm->batches : NULL;
     if ((uintptr_t)problem->batches % sizeof(int64_t) != 0)
         return CG_FAIL(CG_INVALID_VALUE, "batches is misaligned, but must point to an int64_t");
-    self->engine = NULL;
-    CG_TRY(choose_engine(norm->engine, self));
+    CG_TRY(cg_engine_without_plans(norm->engine, self->site.device, &self->engine));
     self->backend = cg_backend_of(self->site.device);
     problem->queue.threads = self->backend->threads(norm->threads);
     problem->queue.stream = stream;
@@ -70,7 +59,10 @@ cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *se
     if (problem->backward)
         stage_grad_output(self);
     cg_norm_arrange(problem);
-    self->workspace = self->staged_bytes + self->engine->norm->workspace(problem, self->limit);
+    const cg_norm_kernels *kernels = self->engine->norm;
+    self->saves_apart = problem->saved && !(kernels->saves && kernels->saves(problem, self->limit));
+    problem->saved = self->saves_apart ? NULL : problem->saved;
+    self->workspace = self->staged_bytes + kernels->workspace(problem, self->limit);
     return CG_OK;
 }
 
@@ -99,6 +91,11 @@ static cg_status poison(const cg_norm_call *self, const cg_selection *selection)
     return CG_OK;
 }
 
+static cg_status save(const cg_norm_call *self, int which) {
+    const bool saves = self->saves_apart && self->saved[which].count > 0;
+    return saves ? self->backend->pack(&self->problem.queue, &self->saved[which]) : CG_OK;
+}
+
 /* With a plan, it is a dry run. The device has been entered. */
 static cg_status perform(cg_norm_call *self, char *workspace, cg_norm_plan *plan) {
     cg_norm_problem *problem = &self->problem;
@@ -112,8 +109,11 @@ static cg_status perform(cg_norm_call *self, char *workspace, cg_norm_plan *plan
     }
     if (self->staged)
         CG_TRY(self->backend->copy(&problem->queue, &self->staging));
+    CG_TRY(save(self, CG_SAVED_INPUT)); /* the result may overwrite it */
     CG_TRY(plan ? kernels->prepare(problem, self->limit, plan)
                 : kernels->run(problem, self->limit, workspace));
+    CG_TRY(save(self, CG_SAVED_RESULT));
+    CG_TRY(save(self, CG_SAVED_MASK));
     CG_TRY(cg_interrupt_status());
     if (!plan && problem->batches && self->site.device.kind == CG_DEVICE_CPU)
         ++*problem->batches;

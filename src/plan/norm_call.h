@@ -15,6 +15,8 @@ typedef struct cg_norm_call {
     cg_selection selected[CG_C + 1]; /* of grad_output's samples and channels */
     bool idle, staged;
     cg_copy staging;
+    cg_packing saved[CG_SAVED];
+    bool saves_apart;           /* in sweeps of their own */
     size_t limit, staged_bytes; /* the engine's share of the workspace, and what comes before it */
     size_t workspace;           /* once aligned */
 } cg_norm_call;

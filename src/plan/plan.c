@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/integer.h"
 #include "plan/choose.h"
+#include "plan/gathering.h"
 #include "plan/registry.h"
 
 #include <stdlib.h>
@@ -112,12 +113,15 @@ static cg_status run_entered(const cg_plan *plan, const cg_call *call, char *wor
     cg_problem problem = call->problem;
     if (call->shared_bytes)
         cg_grad_output_of(call->conv, &problem)->view.data = workspace;
-    if (call->weight_bytes) {
-        const cg_queue queue = cg_queue_for(&problem, stream, false);
+    const cg_queue queue = cg_queue_for(&problem, stream, false);
+    if (call->weight_bytes)
         problem.w.data = workspace + call->shared_bytes;
-        CG_TRY(cg_backend_of(queue.device)->copy(&queue, &(cg_copy){problem.w, call->weight}));
-    }
-    return cg_route_run(&plan->ready, &problem, workspace + plan->request.reserved, stream);
+    if (call->weight_bytes && cg_pass_reads_weight(call->conv->pass))
+        CG_TRY(cg_backend_of(queue.device)
+                   ->copy(&queue, &(cg_copy){problem.w, call->weight,
+                                             .gather = {cg_gathering_list(call, workspace)}}));
+    CG_TRY(cg_route_run(&plan->ready, &problem, workspace + plan->request.reserved, stream));
+    return cg_call_gathers(call) ? cg_gathering_finish(call, &problem, &queue, workspace) : CG_OK;
 }
 
 cg_status cg_plan_check_workspace(const cg_plan *plan, const void *workspace, size_t workspace_bytes) {

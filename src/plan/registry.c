@@ -31,3 +31,15 @@ cg_status cg_engine_probe(cg_engine engine, cg_device device) {
     }
     return CG_FAIL(CG_INVALID_VALUE, "engine is %d, which names no engine", (int)engine);
 }
+
+cg_status cg_engine_without_plans(cg_engine wanted, cg_device device, const cg_engine_info **engine) {
+    for (const cg_engine_info *const *info = cg_engines; *info; info++) {
+        if ((*info)->norm && (wanted ? (*info)->id == wanted : (*info)->device_kind == device.kind)) {
+            *engine = *info;
+            return cg_engine_probe((*info)->id, device);
+        }
+    }
+    if (!cg_engine_name(wanted))
+        return cg_engine_probe(wanted, device);
+    return CG_FAIL(CG_UNSUPPORTED, "engine \"%s\" has no norms or magnitudes", cg_engine_name(wanted));
+}

@@ -1,5 +1,6 @@
 /* On a GPU, only slow kernels apply a nonlinear edit as they load, so each gradient would stage grad_output
- * for itself. Where the workspace holds all of it, they share one edited copy. */
+ * for itself. Where the workspace holds all of it, they share one edited copy. So they do of a few
+ * chosen channels (plan/gathering.h). */
 #ifndef CG_PLAN_SHARED_COPY_H
 #define CG_PLAN_SHARED_COPY_H
 

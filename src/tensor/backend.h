@@ -82,6 +82,11 @@ typedef struct cg_backend {
 
     cg_status (*gram_norms)(const cg_queue *queue, const struct cg_gram_job *job);
 
+    /* For a selection of `length` positions, writes their count and then each once, in rising order, to
+     * `list`, and each position's place among those to `places`. What is left is -1. NULL on the CPU. */
+    cg_status (*resolve)(const cg_queue *queue, const cg_selection *selection, int64_t length, int32_t *list,
+                         int32_t *places);
+
     /* Fills `target` with NaN if the selection, of indices, has one outside its extent. NULL on the CPU,
      * where such a call is refused. */
     cg_status (*poison)(const cg_queue *queue, const cg_selection *selection, const cg_view *target);

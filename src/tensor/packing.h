@@ -111,12 +111,12 @@ CG_PLAIN cg_block_levels cg_levels_of(cg_extremes block, int storage) {
 /* Rounding is to levels in fixed point: in a float from 256 on, these low bits are the fraction. */
 enum { CG_FRACTION_BITS = 15, CG_LEVEL_ORIGIN = 256 };
 
-/* The elements of each octet in memory share a draw of cg_noise, from which each derives its own fraction. */
+/* The elements of each octet in memory share a draw of cg_noise, from which each derives its own fraction.
+ * An odd multiple of a uniform word is uniform too. */
 enum { CG_OCTET = 8 };
 
 CG_PLAIN unsigned cg_fraction_noise(unsigned draw, int place) {
-    const unsigned pair = place < 2 ? draw : cg_scramble(draw + (unsigned)(place / 2) * CG_GOLDEN_BITS);
-    return place % 2 ? pair >> (32 - CG_FRACTION_BITS) : pair & ((1U << CG_FRACTION_BITS) - 1);
+    return draw * (cg_scramble((unsigned)place + 1) | 1U) >> (32 - CG_FRACTION_BITS);
 }
 
 /* Takes a value to its level. It works on halves, so that no distance overflows. */
@@ -194,6 +194,11 @@ typedef struct cg_packing {
     double number; /* a mask's ceiling or slope */
     long long seed;
     const long long *added_seed;
+
+    /* For unpacking a ReLU's output, as cg_unpack_relu tells; else all zero. */
+    const unsigned char *mask;
+    const float *scale, *shift;
+    long long channels, channel_stride;
 } cg_packing;
 
 CG_PLAIN cg_block_levels *cg_packing_table(const cg_packing *job) {
@@ -209,6 +214,20 @@ CG_PLAIN int cg_block_row_height(const cg_packing *job, long long block_row) {
 CG_PLAIN cg_noise_key cg_packing_key(const cg_packing *job) {
     return cg_noise_key_of((unsigned long long)job->seed +
                            (job->added_seed ? (unsigned long long)*job->added_seed : 0));
+}
+
+/* An element of that output. `least` is the smallest positive number that its type surely keeps. */
+CG_PLAIN float cg_relu_output(bool passes, float decoded, float scale, float shift, float least) {
+    const float value = fmaf(decoded, scale, shift);
+    return !passes ? 0 : fabsf(value) < least ? least : value;
+}
+
+CG_PLAIN float cg_least_kept(bool is_float16) { return is_float16 ? 0x1p-24F : 0x1p-126F; }
+
+CG_PLAIN float cg_relu_output_at(const cg_packing *job, long long offset, float decoded, float least) {
+    const long long channel = job->scale ? offset / job->channel_stride % job->channels : 0;
+    return cg_relu_output(job->mask[offset / CG_BYTE_BITS] >> offset % CG_BYTE_BITS & 1U, decoded,
+                          job->scale ? job->scale[channel] : 1, job->scale ? job->shift[channel] : 0, least);
 }
 
 CG_GENERIC bool cg_passes(cg_real output, cg_real ceiling) { return !(output <= 0 || output >= ceiling); }

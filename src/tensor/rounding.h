@@ -39,7 +39,8 @@ CG_PLAIN cg_noise_key cg_noise_key_of(unsigned long long seed) {
 
 /* An element's draw for the grid. Its draw for the threshold is cg_next_noise of that. */
 CG_PLAIN unsigned cg_noise(cg_noise_key key, unsigned long long index) {
-    return cg_scramble(cg_scramble((unsigned)index + key.before) ^ (key.between + (unsigned)(index >> 32)));
+    return cg_scramble(((unsigned)index * CG_GOLDEN_BITS + key.before) ^
+                       (key.between + (unsigned)(index >> 32)));
 }
 
 CG_PLAIN unsigned cg_next_noise(unsigned noise) { return cg_scramble(noise + CG_GOLDEN_BITS); }

@@ -144,7 +144,7 @@ static void expect_near(double found, double expected, double tolerance, const c
 static void check_image(const chain *c) {
     for (int64_t i = 0; i < c->of[IMAGE].count; i++) {
         const double sum = c->of[PLAIN].values[i] + (c->t.flags & SKIP ? c->of[RESIDUAL].values[i] : 0);
-        const bool closed = c->t.flags & RELU && c->of[OUTPUT].values[i] <= 0;
+        const bool closed = c->t.flags & RELU && c->of[OUTPUT].values[i] == 0;
         expect_near(c->of[IMAGE].values[i], closed ? 0 : round_to(c->t.dtype, sum), 0, "result", i);
     }
 }

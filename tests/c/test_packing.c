@@ -149,6 +149,84 @@ static void test_mask(cg_dtype dtype, int64_t count, int64_t layout) {
         array_destroy(all[i]);
 }
 
+static cg_saving saving_for(const array *values, cg_storage storage, array codes[3]) {
+    for (int i = 0; i < 3; i++)
+        codes[i] = codes_of(i < 2 ? cg_packed_bytes(storage, values->count) : (values->count + 7) / 8);
+    return (cg_saving){storage, 5, {0}, codes[0].tensor, codes[1].tensor, codes[2].tensor};
+}
+
+static array random_matrix(cg_dtype dtype, int64_t rows, int64_t channels, double planted) {
+    array a = array_create(dtype, rows ? 2 : 1, rows ? (int64_t[]){rows, channels} : &channels);
+    for (int64_t i = 0; i < a.count; i++)
+        a.values[i] = i == a.count / 2 ? planted : (double)random_between(&generator, -99, 99) / 32;
+    return placed(a, 0);
+}
+
+/* A norm that saves gives the result of one that does not, and the codes of the separate calls. */
+static void test_saving(cg_dtype dtype, cg_storage storage, int64_t rows, int64_t channels, bool has_residual,
+                        double planted) {
+    array x = random_matrix(dtype, rows, channels, planted),
+          residual = random_matrix(dtype, rows, channels, planted), plain = like(&x), result = like(&x),
+          together[3], apart[3];
+    cg_norm norm = CG_NORM_INIT;
+    norm.training = true;
+    norm.activation = CG_RELU;
+    norm.input = x.tensor;
+    norm.residual = has_residual ? residual.tensor : (cg_tensor){0};
+    norm.result = plain.tensor;
+    CHECK_OK(cg_norm_run(&norm, NULL));
+    cg_saving saving = saving_for(&x, storage, together);
+    const cg_saving separate = saving_for(&x, storage, apart);
+    saving.result = has_residual ? saving.result : (cg_tensor){0};
+    norm.saving = &saving;
+    norm.result = result.tensor;
+    CHECK_OK(cg_norm_run(&norm, NULL));
+    CHECK_OK(cg_pack(&x.tensor, storage, saving.seed, NULL, &separate.input, NULL));
+    if (has_residual)
+        CHECK_OK(cg_pack(&plain.tensor, storage, saving.seed ^ INT64_MIN, NULL, &separate.result, NULL));
+    CHECK_OK(cg_mask_save(&plain.tensor, NAN, &separate.mask, NULL));
+    CHECK(array_fetch(&plain) && array_fetch(&result));
+    for (int64_t i = 0; i < x.count; i++)
+        CHECK(are_same(result.values[i], plain.values[i]));
+    for (int i = 0; i < 3; i++) {
+        const buffer *own = &together[i].storage;
+        device_read(own->image + own->start, apart[i].tensor.data, (size_t)together[i].count);
+        CHECK(buffer_is_intact(own, 0, own->bytes));
+    }
+    saving.mask.data = x.tensor.data;
+    CHECK(cg_norm_run(&norm, NULL) == CG_INVALID_VALUE && strstr(cg_last_error(), "overlaps"));
+    array *const all[] = {&x,           &residual,    &plain, &result,   together,
+                          together + 1, together + 2, apart,  apart + 1, apart + 2};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        array_destroy(all[i]);
+}
+
+static void test_relu_output(cg_dtype dtype, int64_t rows, int64_t channels, bool maps) {
+    array x = random_matrix(dtype, rows, channels, NAN), output = random_matrix(dtype, rows, channels, 1),
+          scale = random_matrix(CG_FLOAT32, 0, channels, 0),
+          shift = random_matrix(CG_FLOAT32, 0, channels, 0),
+          decoded = placed(array_create(CG_FLOAT32, 2, x.tensor.shape), 0), result = like(&x),
+          mask = codes_of((x.count + 7) / 8);
+    cg_tensor packed = x.tensor;
+    array codes = pack(&packed, x.count, CG_PACKED_4, 3);
+    CHECK_OK(cg_mask_save(&output.tensor, NAN, &mask.tensor, NULL));
+    CHECK_OK(cg_unpack(&codes.tensor, CG_PACKED_4, &decoded.tensor, NULL));
+    CHECK_OK(cg_unpack_relu(&codes.tensor, CG_PACKED_4, &mask.tensor, maps ? &scale.tensor : NULL,
+                            maps ? &shift.tensor : NULL, &result.tensor, NULL));
+    CHECK(array_fetch(&decoded) && array_fetch(&result));
+    for (int64_t i = 0; i < x.count; i++) {
+        const double value = decoded.values[i], found = result.values[i],
+                     mapped = maps ? value * scale.values[i % channels] + shift.values[i % channels] : value;
+        CHECK((found != 0) == (output.values[i] > 0));
+        CHECK(found == 0 || are_same(found, mapped) || fabs(found - mapped) <= 0x1p-8 * fabs(mapped) + 1e-6);
+    }
+    CHECK(cg_unpack_relu(&codes.tensor, CG_PACKED_4, &mask.tensor, &scale.tensor, NULL, &result.tensor,
+                         NULL) == CG_INVALID_VALUE);
+    array *const all[] = {&x, &output, &scale, &shift, &decoded, &result, &mask, &codes};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        array_destroy(all[i]);
+}
+
 /* A weight gradient from a packed input is that from its unpacked copy. */
 static void test_gradient(const char *kernel, const char *line, const char *slice_bytes) {
     call *calls[] = {call_from(line), call_from(line)};
@@ -204,6 +282,13 @@ int main(int argc, char **argv) {
     test_same_as_the_host(CG_BFLOAT16, CG_PACKED_4, 13 * BLOCK + 3, 1);
     test_mask(CG_FLOAT16, 2101, 0);
     test_mask(CG_FLOAT64, 19, LAYOUT_OFFSET);
+    test_saving(CG_BFLOAT16, CG_PACKED_4, 37L * BLOCK, 128, true, 1);
+    test_saving(CG_BFLOAT16, CG_PACKED_4, 2L * BLOCK, 128, true, INFINITY);
+    test_saving(CG_FLOAT16, CG_PACKED_8, 21L * BLOCK, 96, false, NAN);
+    test_saving(CG_FLOAT32, CG_PACKED_2, 70, 12, true, 1);
+    test_relu_output(CG_BFLOAT16, 3 * BLOCK + 5, 24, true);
+    test_relu_output(CG_FLOAT16, 2L * BLOCK, 16, false);
+    test_relu_output(CG_FLOAT16, 67, 5, true);
     test_refusals();
 #define LAYER "pass=weight n=3 c=8 k=8 size=9x10 taps=3 pad=1 result_type=f32 plant=nan "
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;

@@ -154,6 +154,25 @@ static void test_sliding_layers(void) {
     CHECK_OK(cg_override("kernel", NULL));
 }
 
+/* On a GPU they share a copy of the chosen channels, so their plans do not run apart. */
+static void test_gathered_channels(void) {
+    static const char *const lines[] = {
+        "type=bf16 c=16 k=64 size=9x10 taps=3 pad=1 dy.channels=quarter plant=nan+inf",
+        "type=f16 c=24 k=72 size=11x12 taps=1 dy.channels=quarter dy.scale=channel result_type=f32",
+        "type=f32 c=5 k=40 size=4x5x6 taps=2 stride=2 dy.channels=quarter dy.samples=mask"};
+    for (size_t i = 0; i < COUNT_OF(lines); i++) {
+        test_case t = case_from("n=3 layout=last");
+        case_read(&t, lines[i]);
+        compare_with_oracle(&t, PASSES);
+        backward b;
+        backward_create(&t, PASSES, &b);
+        const cg_status alone = cg_plan_run(b.plans[INPUT], b.convs[INPUT],
+                                            b.workspace.memory + b.workspace.start, b.bytes, NULL);
+        CHECK((alone == CG_INVALID_VALUE) == on_gpu() && device_wait());
+        backward_destroy(&b);
+    }
+}
+
 static void test_random_layers(int64_t layer, const char *pinned, int count) {
     const draw_options options = {.layer = layer, .plain = true, .scale = 4, .pinned = pinned};
     rng r = {(uint64_t)layer};
@@ -256,6 +275,7 @@ int main(int argc, char **argv) {
     }
     if (on_gpu())
         test_sliding_layers();
+    test_gathered_channels();
     test_benchmark();
     test_transposed_layer_planned_without_data();
     test_refusals();

@@ -683,23 +683,21 @@ class Importing(Parent):
         return self.last(convolve(x, self.first.weight))
 
 
-class ImportingALayersUser(Parent):
-    def forward(self, x):
-        from support.modules import apply_layer
-
-        return self.last(apply_layer(self.first, x))
-
-
-class HandedLater(Parent):
+class Lending(Parent):
     filters = property(lambda self: self.first.weight * 2)
 
-    def encode(self, x, options):
+    def lend_weight(self, x, options):
         return self.last(options.function(x, self.filters))
 
-    def decode(self, x, *functions):
-        for function in functions:
-            x = function(x, self.first.weight)
-        return self.last(x)
+    def lend_layer(self, x, options):
+        return self.last(options.layer_function(self.first, x))
+
+    @torch.autocast("cpu", enabled=False)
+    def lend_to_checkpoint(self, x, options):
+        return self.last(checkpoint(options.function, x, self.first.weight, use_reentrant=False))
+
+    def read_type(self, x):
+        return self.last(self.first(x.to(self.first.weight.dtype))) * self.first.weight.norm()
 
 
 class Penalising(Parent):
@@ -727,9 +725,8 @@ def test_a_rule_is_refused_where_a_computed_weight_is_not_convolved_with(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", [Importing, ImportingALayersUser])
-def test_a_rule_follows_its_weight_to_a_function_that_a_method_imports(kind, way):
-    model = convert(kind(), weight_rule=_zero, where=lambda name, _: name == "first")
+def test_a_rule_follows_its_weight_to_a_function_that_a_method_imports(way):
+    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "first")
     loss_of(WAYS[way](model)(torch.randn(2, 4, 9))).backward()
     assert not model.first.weight.grad.any()
     assert model.last.weight.grad.any()
@@ -741,16 +738,51 @@ def test_a_rule_follows_its_weight_to_a_function_that_is_an_argument():
     assert not model.first.weight.grad.any()
 
 
-@pytest.mark.parametrize("way", ["eager", "compiled"])
-@pytest.mark.parametrize(
-    ("method", "argument"), [("encode", SimpleNamespace(function=F.conv1d)), ("decode", F.conv1d)]
-)
-def test_a_rule_follows_its_weight_to_a_function_that_any_method_is_handed(method, argument, way):
-    model = convert(HandedLater())
-    model.first.weight_rule = _zero
-    loss_of(WAYS[way](getattr(model, method))(torch.randn(2, 4, 9), argument)).backward()
+def _routed(function, *arguments):
+    with route():
+        return function(*arguments)
+
+
+def test_a_route_around_compiled_code_takes_a_layers_rule_or_refuses():
+    model, x = (
+        convert(Lending(), weight_rule=_zero, where=lambda name, _: name == "first"),
+        torch.randn(2, 4, 9),
+    )
+    loss_of(_routed(WAYS["compiled"](model.lend_layer), x, OPTIONS)).backward()
     assert not model.first.weight.grad.any()
-    assert model.last.weight.grad.any()
+    with pytest.raises(RuntimeError, match="cannot take that layer's rules"):
+        _routed(WAYS["compiled"](model.lend_weight), x, OPTIONS)
+
+
+OPTIONS = SimpleNamespace(function=F.conv1d, layer_function=lambda layer, x: F.conv1d(x, layer.weight))
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@pytest.mark.parametrize("method", ["lend_weight", "lend_layer", "lend_to_checkpoint"])
+@pytest.mark.parametrize("parametrized", [False, True])
+def test_a_rule_is_refused_where_its_weight_goes_to_unread_code(method, way, parametrized):
+    torch.compiler.reset()
+    model, x = Lending(), torch.randn(2, 4, 9)
+    if parametrized:
+        nn.utils.parametrizations.weight_norm(model.first)
+    convert(model).first.weight_rule = _zero
+    with pytest.raises(RuntimeError, match=r"within convgrad\.nn\.route"):
+        loss_of(WAYS[way](getattr(model, method))(x, OPTIONS)).backward()
+    if method != "lend_to_checkpoint" and not (parametrized and way == "compiled"):  # a route refuses those
+        loss_of(WAYS[way](_routed)(getattr(model, method), x, OPTIONS)).backward()
+        assert not any(each.grad.any() for each in model.first.parameters() if each.ndim > 1)
+        assert model.last.weight.grad.any()
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_other_uses_of_a_weight_with_a_rule_are_not_refused(way):
+    model, x = convert(Lending(), weight_rule=twice), torch.randn(2, 4, 9)
+    loss_of(WAYS[way](model.read_type)(x)).backward()
+    weight = model.first.weight
+    plain = weight.detach().requires_grad_()
+    found, expected = (torch.autograd.grad(F.conv1d(x, each).sum(), each) for each in (weight, plain))
+    assert_close(found, expected)
+    assert not weight._backward_hooks
 
 
 def test_following_a_weight_keeps_no_activation_alive():

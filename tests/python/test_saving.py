@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import convgrad.nn
 from convgrad._backend import FUSIONS, rewrite
 from convgrad.nn import WeightGradientQueue, convert, coverage, revert, route
+from support.backend import Traced
+from support.backend import step as backend_step
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 EXACT = {"rtol": 0, "atol": 0}
@@ -318,3 +321,42 @@ def test_training_at_4_bits_stays_within_a_point():
                 optimizer.step()
         accuracies.append(float((model.eval()(x[1200:]).argmax(1) == labels[1200:]).float().mean()))
     assert accuracies[1] > accuracies[0] - 0.01 > 0.95
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(
+            nn.Conv2d(32, 32, taps, padding="same", bias=False) for taps in (1, 3, 1, 1, 3)
+        )
+        self.norms = nn.ModuleList(nn.BatchNorm2d(32, affine=index > 0) for index in range(3))
+        nn.init.uniform_(self.norms[1].weight, -1, 1)
+        nn.init.uniform_(self.norms[1].bias, -1, 1)
+
+    def forward(self, x):
+        first = F.relu(self.norms[0](self.convs[0](x)))
+        second = F.relu(self.norms[1](self.convs[1](first)))
+        third = F.relu(self.norms[2](self.convs[2](second)) + first)
+        return self.convs[3](third) + self.convs[4](third)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("last", [False, True])
+def test_the_backend_packs_in_the_norm_and_shares_its_codes(device, last):
+    layout = torch.channels_last if last else torch.contiguous_format
+    model, x = Residual().to(device, memory_format=layout), torch.randn(4, 32, 8, 8, device=device)
+    step, backend = partial(backend_step, autocast=device == "cuda"), Traced()
+    whole = copy.deepcopy(model)
+    expected = step(whole, torch.compile(whole, backend=Traced()), x.to(memory_format=layout))
+    run = torch.compile(convert(model, save="int4"), backend=backend)
+    draws = [step(model, run, x.to(memory_format=layout)) for _ in range(64)]
+    assert_close(draws[0][0], expected[0], **EXACT)
+    names = [each.split(".")[1] for each in backend.operators if each.startswith("convgrad.")]
+    assert [
+        names.count(each) for each in ("conv_batch_norm_saving", "conv_norm_backward", "unpack_relu")
+    ] == [3] * 3
+    assert (names.count("pack"), "apply_mask" in names, "save_mask" in names) == (1, False, False)
+    for index in range(1, 2 + len(list(model.parameters()))):
+        errors = torch.stack([each[index] - expected[index] for each in draws]) / expected[index].norm()
+        assert errors[0].norm() < 0.3
+        assert errors.mean(0).norm() < errors[0].norm() / 5 + 0.01

@@ -26,6 +26,7 @@ FUSIONS = (
     "statistics",
     "gradient_sums",
     "skip",
+    "packing",
 )
 _FORBID = "convgrad.forbid"
 

@@ -6,16 +6,18 @@ each direction, which are functional, and which it sorts afterwards.
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
 
 from convgrad._backend.graph import LOG, label
-from convgrad._torch import conv, conv_norm, norm, private
+from convgrad._torch import conv, conv_norm, norm, packing, private
 from convgrad._torch.graph import behind
+from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
+_ALIASES = (_aten.detach.default, _aten.alias.default)
 
 
 def _is_call(value: Any, *targets: Any) -> bool:
@@ -66,7 +68,24 @@ def _results(node: Node) -> list[tuple[Any, Node]]:
 # ---- Forward ----
 
 
-def _join_forward(node: Node) -> None:
+def _encoding(value: Node | None, operator: Any, number: Any) -> Node | None:
+    """The call that packs it, or keeps its mask, in its own layout."""
+    if value is None:
+        return None
+    aliases = behind([value], lambda node: [each for each in node.users if _is_call(each, *_ALIASES)])
+    wanted = (is_channels_last(value.meta["val"]), number)
+    readers = (each for alias in aliases for each in alias.users)
+    return next((each for each in readers if _is_call(each, operator) and each.args[1:] == wanted), None)
+
+
+def _encodings(image: Node, node: Node, given: dict[str, Any]) -> list[Node | None]:
+    """Those of a norm's input, output and mask. Without the first there are none."""
+    output, bits = dict(_results(node)).get(0), given.get("bits")
+    found = [_encoding(each, packing.Pack.operator, bits) for each in (image, output)]
+    return [*found, _encoding(output, packing.SaveMask.operator, given.get("activation"))] if found[0] else []
+
+
+def _join_forward(node: Node, may_save: bool) -> None:
     is_wrapped = node.target is not norm.Training.operator
     given: dict[str, Any] = dict(node.kwargs) if is_wrapped else private.arguments_of(node)
     image = given.pop("input")
@@ -75,16 +94,23 @@ def _join_forward(node: Node) -> None:
     if any(each is image for each in private.flatten(given)):
         return
     own = list(private.arguments_of(image).values())[:-1]  # without the bits in which it saved
-    results = (*node.meta["val"][:2], image.meta["val"], *node.meta["val"][2:])
-    joined = conv_norm.Forward.operator
+    encodings = _encodings(image, node, given) if may_save else []
+    codes = [each.meta["val"] if each else encodings[0].meta["val"].new_empty(0) for each in encodings]  # type: ignore[union-attr]
+    results = (*node.meta["val"][:2], image.meta["val"], *codes, *node.meta["val"][2:])
+    joined = (conv_norm.Saving if encodings else conv_norm.Forward).operator
+    if encodings:
+        given["saved"] = [each is not None for each in encodings]
     if is_wrapped:
         keywords = dict(zip(private.parameter_names(joined), own, strict=False)) | given
         call = _add_call(node, node.target, [joined], keywords, results)
     else:
         call = _add_call(node, joined, [*own, *given.values()], {}, results)
-    LOG.info("%s: convolution + the norm's statistics", label(image))
+    LOG.info("%s: convolution + the norm's statistics%s", label(image), " + packing" if encodings else "")
+    for index, encoding in enumerate(encodings, 3):
+        if encoding:
+            _replace_by_result(encoding, call, index)
     for index, each in _results(node):
-        _replace_by_result(each, call, index + (index >= 2))
+        _replace_by_result(each, call, index if index < 2 else index + 1 + len(encodings))
     node.graph.erase_node(node)
     _replace_by_result(image, call, 2)
 
@@ -100,14 +126,19 @@ def _is_zero(value: Any) -> bool:
 
 def _before_relu(value: Node) -> tuple[Node, Node] | None:
     """The gradient that has been taken through a ReLU, and the ReLU's output."""
-    if not _is_call(value, _aten.where.self):
+    gradient: Any
+    output: Any
+    if _is_call(value, packing.ApplyMask.operator):
+        gradient, mask, _, slope = cast("tuple[Any, ...]", value.args)
+        rebuilt = [each for each in mask.users if _is_call(each, packing.UnpackRelu.operator) and not slope]
+        output = min(rebuilt, default=None)
+    elif _is_call(value, _aten.where.self):
+        test, zero, gradient = cast("tuple[Any, ...]", value.args)
+        is_relu = _is_call(test, _aten.eq.Scalar) and _is_zero(test.args[1]) and _is_zero(zero)
+        output = test.args[0] if is_relu else None
+    else:
         return None
-    test, zero, gradient = value.args
-    source: Any = test
-    if not (_is_call(test, _aten.le.Scalar) and _is_zero(source.args[1]) and _is_zero(zero)):
-        return None
-    output = source.args[0]
-    return (gradient, output) if _are_alike(gradient, value) and _are_alike(output, value) else None  # type: ignore[return-value]
+    return (gradient, output) if _are_alike(gradient, value) and _are_alike(output, value) else None
 
 
 def _is_input_gradient(value: Any) -> bool:
@@ -145,6 +176,7 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     if not _is_input_gradient(value) or any(each is image for each in given.values()):
         return
     source, chain = value.args[0], [*between, value]
+    _unpack_earlier(given, source)
     if not _can_join([source, *chain, node]):
         return
     gradients = source.meta["val"]
@@ -169,9 +201,27 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     node.graph.erase_node(source)
 
 
+def _unpack_once(graph: Graph) -> None:
+    """Readers of one ReLU's output share the first unpacking."""
+    first: dict[Any, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=packing.UnpackRelu.operator):
+        earlier = first.setdefault((node.args[0], *node.args[6:]), node)
+        if earlier is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _unpack_earlier(given: dict[str, Any], source: Node) -> None:
+    """A norm's input waits for the gradient that it is to meet. A joined call needs it before that exists."""
+    unpacking = given["input"]
+    if _is_call(unpacking, packing.Unpack.operator):
+        unpacking.update_arg(1, source.args[0])
+
+
 def join(graph: Graph, allowed: set[str]) -> None:
+    _unpack_once(graph)
     for node in list(graph.nodes):
         if "statistics" in allowed and private.operator_of(node) is norm.Training.operator:
-            _join_forward(node)
+            _join_forward(node, "packing" in allowed)
         elif "gradient_sums" in allowed and _is_call(node, norm.Backward.operator):
             _join_backward(node, "skip" in allowed)

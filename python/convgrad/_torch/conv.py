@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from convgrad import _core
-from convgrad._torch import edits, packing, private
+from convgrad._torch import edits, packing, private, relu_outputs
 from convgrad._torch.geometry import SCHEMA, Geometry, Size
 from convgrad._torch.modes import are_plain, in_transform, is_batched, need_graph
 from convgrad._torch.operation import Axes, Operation, Tensors, mapped_first, merge
@@ -201,13 +201,18 @@ class Forward(Pass):
         is_traced = self.rules is not None and not torch.compiler.is_compiling() and private.in_make_fx()
         return WithoutRule().dispatch(output) if is_traced else output
 
-    def shrink(self, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
+    def shrink(self, given: Tensors, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
         if not self.bits or saved[INPUT] is None:
             return saved, None
+        if shared := relu_outputs.shrink(saved[INPUT], self.bits):
+            return (None, *saved[1:], *shared), outline_of(saved[INPUT])
         codes, outline = packing.pack(saved[INPUT], self.bits)
         return (codes, *saved[1:]), outline
 
     def restore(self, kept: Tensors, note: Any, grad: Tensor) -> Tensors:
+        if kept[INPUT] is None:
+            end = -len(relu_outputs.Kept._fields)
+            return relu_outputs.restore(kept[end:], note, self.bits, grad), *kept[1:end]
         if self.rules is None and not in_transform() and are_plain(grad, *kept):
             return packing.as_operand(kept[INPUT], note, self.bits), *kept[1:]
         return packing.unpack(kept[INPUT], note, self.bits, grad), *kept[1:]

@@ -3,15 +3,19 @@
 The compiler's backend puts them into graphs that are differentiated already, so they have no derivative.
 """
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import torch
+
 from convgrad import _core
-from convgrad._torch import conv, edits, norm
+from convgrad._arrays.packed import STORAGES
+from convgrad._torch import conv, edits, norm, packing
 from convgrad._torch.geometry import SCHEMA, Geometry
 from convgrad._torch.operation import Operation
-from convgrad._torch.outline import Outlines, recipe_of
+from convgrad._torch.outline import Outline, Outlines, recipe_of
 
 
 def _parameters(kind: type[Operation]) -> list[str]:
@@ -45,13 +49,50 @@ class Forward(Operation):
         return *self.second.outlines(image.empty(tensors[0].new_empty(0, device="meta"))), image
 
     def prepared(self, *tensors: Any) -> Callable[..., Any]:
-        *recipes, recipe = map(recipe_of, self.outlines(*tensors))
+        *recipes, recipe = map(recipe_of, self.outlines(*tensors)[:3])
         before, between = (self.first.geometry, recipe), (tuple(recipes), self.second.kind, None)
         numbers = (self.second.momentum, self.second.eps)
 
-        def run(*tensors: Any) -> Any:
-            image, results = _core.run_conv_norm(*before, *tensors[:3], *between, *tensors[3:], *numbers)
+        def run(*tensors: Any, saving: Sequence[Any] = ()) -> Any:
+            image, results = _core.run_conv_norm(
+                *before, *tensors[:3], *between, *tensors[3:], *numbers, *saving
+            )
             return *results, image
+
+        return run
+
+
+class Saving(Forward):
+    """Also gives the codes of the norm's input, of its output, and of the ReLU's mask. Those that are not
+    `saved` are empty."""
+
+    name = "conv_batch_norm_saving"
+    schema = Forward.schema.partition(") -> ")[0] + f", bool[] saved=[]) -> ({', '.join(['Tensor'] * 6)})"
+    saved: Sequence[bool]
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        operation = super().parse(*arguments[:-1])
+        operation.saved = arguments[-1]
+        return operation
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        own: Any = super().outlines(*tensors)
+        count = math.prod(own[0].size)
+        sizes = [packing.code_bytes(count, self.second.kind.bits)] * 2 + [packing.mask_bytes(count)]
+        return *own, *[
+            Outline((size if saves else 0,), torch.uint8)
+            for size, saves in zip(sizes, self.saved, strict=True)
+        ]
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        plain, storage = super().prepared(*tensors), STORAGES[self.second.kind.bits]
+        sizes = [each.size for each in self.outlines(*tensors)[3:] if each]
+
+        def run(*tensors: Any) -> Any:
+            codes = [tensors[0].new_empty(size, dtype=torch.uint8) for size in sizes]
+            wanted = [each if saves else None for each, saves in zip(codes, self.saved, strict=True)]
+            return *plain(*tensors, saving=[(storage, *packing.seeds(codes[0]), *wanted)]), *codes
 
         return run
 

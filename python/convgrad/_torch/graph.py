@@ -68,8 +68,12 @@ def _is_convolution(node: Node) -> bool:
     return "Convolution" in node.name() or hasattr(getattr(node, "operation", None), "geometry")
 
 
+def leaves_behind(node: Node | None) -> list[Tensor]:
+    """Those with no convolution between."""
+    nodes = behind([node] if node else [], lambda each: () if _is_convolution(each) else operands_of(each))
+    return [each.variable for each in nodes if hasattr(each, "variable")]
+
+
 def sources_of(tensor: Tensor) -> list[Tensor]:
-    """Itself, and the leaves that it was computed from with no convolution between."""
-    start = [tensor.grad_fn] if tensor.grad_fn else []
-    nodes = behind(start, lambda node: () if _is_convolution(node) else operands_of(node))
-    return [tensor, *(node.variable for node in nodes if hasattr(node, "variable"))]
+    """Itself, and those leaves that it was computed from."""
+    return [tensor, *leaves_behind(tensor.grad_fn)]

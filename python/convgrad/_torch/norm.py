@@ -96,8 +96,8 @@ class Forward(Operation):
         """Without an activation whose derivative is kept. One from a rounded input would be biased."""
         return Kind(self.kind.training, self.kind.groups) if self.kind.bits else self.kind
 
-    def shrink(self, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
-        return norm_saving.shrink(self.kind, saved, *results) if self.kind.bits else (saved, None)
+    def shrink(self, given: Tensors, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
+        return norm_saving.shrink(self.kind, given, saved, *results) if self.kind.bits else (saved, None)
 
     def restore(self, kept: Tensors, note: Any, grad: Tensor) -> Tensors:
         return norm_saving.restore(self.kind, kept, note, grad)

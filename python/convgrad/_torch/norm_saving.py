@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convgrad._torch import activations, packing
 from convgrad._torch import norm_formulas as formulas
+from convgrad._torch import packing, relu_outputs
 from convgrad._torch.norm_formulas import Kind
 from convgrad._torch.operation import Tensors
-from convgrad._torch.outline import Outline, is_channels_last
+from convgrad._torch.outline import Outline, is_channels_last, outline_of
 
 # The input's gradient holds each element's rounding error squared, divided by the size of its set. That is a
 # bias, so smaller sets are kept whole.
@@ -41,7 +41,9 @@ def _mapped(kind: Kind, tensor: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return tensor * scale + shift
 
 
-def shrink(kind: Kind, saved: Tensors, output: Tensor, statistics: Tensor) -> tuple[Tensors, Note]:
+def shrink(
+    kind: Kind, given: Tensors, saved: Tensors, output: Tensor, statistics: Tensor
+) -> tuple[Tensors, Note]:
     """A derivative is appended to the operation's tensors."""
     input, weight, bias, residual = saved[:4]
     mean, invstd = statistics[0], statistics[1]
@@ -56,6 +58,12 @@ def shrink(kind: Kind, saved: Tensors, output: Tensor, statistics: Tensor) -> tu
     if kind.activation in packing.RECTIFIERS:
         codes, of_derivative = packing.save_mask(output, kind.activation)
         kept.append(codes)
+        if kind.activation == "relu":
+            is_linear = (
+                outline == outline_of(output) and dtype is None and not kind.groups and given[3] is None
+            )
+            linear = (kept[0], statistics, *given[1:3]) if is_linear else ()
+            relu_outputs.remember(output, kind.bits, relu_outputs.Kept(codes, *linear))
     elif kind.activation:
         derivative = formulas.activation_derivative(kind, mean, invstd, input, weight, bias, residual)
         codes, of_derivative = packing.pack(derivative, kind.bits)
@@ -67,7 +75,7 @@ def restore(kind: Kind, kept: Tensors, note: Note, grad: Tensor) -> Tensors:
     """The derivative's place then holds grad_output as it has passed the activation."""
     saved = list(kept)
     if kind.bits == WHOLE:
-        saved[-2] = activations.backward("relu", 0.0, kept[-2], grad)
+        saved[-2] = torch.where(kept[-2] == 0, 0, grad)
     elif kind.activation in packing.RECTIFIERS:
         slope = kind.slope if kind.activation == "leaky_relu" else 0.0
         saved[-2] = grad = packing.ApplyMask(note.derivative, slope)(grad, kept[-2])

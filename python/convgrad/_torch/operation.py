@@ -64,7 +64,7 @@ class Operation:
         """Which tensors the gradients use, given which of them need one."""
         return [False] * len(needs)
 
-    def shrink(self, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
+    def shrink(self, given: Tensors, saved: Tensors, results: Any) -> tuple[Tensors, Any]:
         """What is kept in place of those tensors, and a note for `restore`, which is None if they stay."""
         return saved, None
 
@@ -210,7 +210,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.given = [index for index, each in enumerate(tensors) if each is not None]
         ctx.outlines = [outline_of(each) if needs[index] else None for index, each in enumerate(tensors)]
         saved = [tensors[index] if each else None for index, each in enumerate(operation.saves(needs))]
-        kept, ctx.note = operation.shrink(saved, results)
+        kept, ctx.note = operation.shrink(tensors, saved, results)
         ctx.save_for_backward(*kept, *_statistics(ctx, results))
         ctx.set_materialize_grads(False)
         return results

@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -37,6 +37,14 @@ def bits_of(save: object) -> int:
     return BITS[save]
 
 
+def code_bytes(count: int, bits: int) -> int:
+    return (count + BLOCK - 1) // BLOCK * _core.packed_bytes(STORAGES[bits], BLOCK)
+
+
+def mask_bytes(count: int) -> int:
+    return (count + 7) // 8
+
+
 def restart_noise() -> None:
     global _draws
     _draws = itertools.count()
@@ -55,7 +63,7 @@ def _replays(device: torch.device) -> Tensor:
         return thread.submit(make).result()
 
 
-def _seeds(like: Tensor) -> tuple[int, Tensor | None]:
+def seeds(like: Tensor) -> tuple[int, Tensor | None]:
     """Fresh on each call and each replay. PyTorch's generators are left alone, as dropout draws from them."""
     seed = (torch.initial_seed() << 32) + next(_draws) * SEED_GAP
     if not like.is_cuda:
@@ -99,13 +107,12 @@ class Pack(_Encode):
     name, schema = "pack", "(Tensor input, bool channels_last, int bits) -> Tensor"
 
     def outlines(self, *tensors: Any) -> Outlines:
-        blocks = (tensors[0].numel() + BLOCK - 1) // BLOCK
-        return [Outline((blocks * _core.packed_bytes(STORAGES[self.number], BLOCK),), torch.uint8)]
+        return [Outline((code_bytes(tensors[0].numel(), self.number),), torch.uint8)]
 
     def run(self, *tensors: Any) -> Any:
         codes = self.empty(tensors[0])
         _core.pack(
-            _with_channels(tensors[0], self.channels_last), codes, STORAGES[self.number], *_seeds(codes)
+            _with_channels(tensors[0], self.channels_last), codes, STORAGES[self.number], *seeds(codes)
         )
         return codes
 
@@ -114,7 +121,7 @@ class SaveMask(_Encode):
     name, schema = "save_mask", "(Tensor output, bool channels_last, str activation) -> Tensor"
 
     def outlines(self, *tensors: Any) -> Outlines:
-        return [Outline(((tensors[0].numel() + 7) // 8,), torch.uint8)]
+        return [Outline((mask_bytes(tensors[0].numel()),), torch.uint8)]
 
     def run(self, *tensors: Any) -> Any:
         mask = self.empty(tensors[0])
@@ -127,7 +134,8 @@ class SaveMask(_Encode):
 class Unpack(Operation):
     """`after` is not read. It makes a compiler unpack in the backward pass, and not before it must."""
 
-    name, positions = "unpack", (0, 1)
+    name = "unpack"
+    positions: ClassVar[Sequence[int]] = (0, 1)
     schema = (
         "(Tensor codes, Tensor after, SymInt[] size, ScalarType dtype, bool channels_last, int bits)"
         " -> Tensor"
@@ -149,6 +157,24 @@ class Unpack(Operation):
     def run(self, *tensors: Any) -> Any:
         result = self.outline.empty(tensors[0])
         _core.unpack(tensors[0], STORAGES[self.bits], _with_channels(result, self.outline.channels_last))
+        return result
+
+
+class UnpackRelu(Unpack):
+    """A ReLU's output from its mask, and from its own codes or those of the input of the norm before it. It
+    is zero just where the mask is, so it also tells the derivative."""
+
+    name, positions = "unpack_relu", (0, 1, 6, 7, 8)
+    schema = Unpack.schema.replace(") ->", ", Tensor mask, Tensor? scale, Tensor? shift) ->")
+
+    def arguments(self, *tensors: Any) -> Sequence[Any]:
+        return *super().arguments(*tensors[:2]), *tensors[2:]
+
+    def run(self, *tensors: Any) -> Any:
+        result = self.outline.empty(tensors[0])
+        _core.unpack_relu(
+            tensors[0], STORAGES[self.bits], *tensors[2:], _with_channels(result, self.outline.channels_last)
+        )
         return result
 
 
@@ -206,7 +232,7 @@ def pack(tensor: Tensor, bits: int) -> tuple[Tensor, Outline]:
     return codes, outline
 
 
-def _check_first_order() -> None:
+def check_first_order() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "a layer has kept its input in few bits, so its gradient cannot be differentiated again; convert "
@@ -215,14 +241,14 @@ def _check_first_order() -> None:
 
 
 def unpack(codes: Tensor, outline: Outline, bits: int, grad: Tensor) -> Tensor:
-    _check_first_order()
+    check_first_order()
     after = grad if torch.compiler.is_compiling() or type(grad) is not Tensor else codes
     return Unpack(outline, bits).compute(codes, after)  # type: ignore[no-any-return]
 
 
 def as_operand(codes: Tensor, outline: Outline, bits: int) -> Packed[Tensor]:
     """For C, which reads the codes themselves."""
-    _check_first_order()
+    check_first_order()
     shape, strides, dtype = cast("Recipe", recipe_of(outline))
     return Packed(codes, Coded(STORAGES[bits], dtype, shape, strides), LIBRARY)
 

@@ -101,18 +101,32 @@ def _memory_of(value: object) -> int | None:
     return _C._storage_address(value) if type(value) is Tensor and _C._has_storage(value) else None  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=8)
-def _given_memory(backward_pass: int) -> set[int | None]:
+def _given_to_backward(name: str) -> list[Any]:
     """Only the frame of the caller's call tells, which on a GPU is another thread's."""
     code = torch.autograd.graph._engine_run_backward.__code__
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    given = flatten([frame.f_locals.get("args") for frame in frames if frame.f_code is code])
-    return set(map(_memory_of, given)) - {None}
+    return flatten([frame.f_locals.get(name) for frame in frames if frame.f_code is code])
+
+
+@lru_cache(maxsize=8)
+def _given_memory(backward_pass: int) -> set[int | None]:
+    return set(map(_memory_of, _given_to_backward("args"))) - {None}
+
+
+def roots_of_backward_pass() -> list[Any]:
+    """The nodes at which the running ones have started."""
+    nodes = (getattr(each, "grad_fn", each) for each in _given_to_backward("t_outputs"))
+    return [each for each in nodes if hasattr(each, "next_functions")]
+
+
+def backward_pass() -> int:
+    """A number for the running one."""
+    return _C._current_graph_task_id()
 
 
 def is_given_gradient(grad: Tensor) -> bool:
     """Whether its memory is that of a gradient which the caller gave to the running backward pass."""
-    return _memory_of(grad) in _given_memory(_C._current_graph_task_id())
+    return _memory_of(grad) in _given_memory(backward_pass())
 
 
 def has_no_history(tensor: Tensor) -> bool:
@@ -238,6 +252,18 @@ def _check_node_of(context: Any) -> None:
     check(context.get_local("tensor").as_proxy().node, constant)
 
 
+def check_finished_graph(check: Any, constant: Any) -> object:
+    """While compiling, has `check(graph_module, constant)` called once the whole graph has been traced."""
+    torch._dynamo.comptime.comptime(_check_finished_graph)
+    return check, constant
+
+
+def _check_finished_graph(context: Any) -> None:
+    check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    output.add_graph_finalizer(lambda module: check(module, constant))
+
+
 def real_input(node: torch.fx.Node) -> object:
     """What an input of that graph stands for. None for other nodes. A checkpoint's graph has inputs of its
     own, with the examples of the outermost graph's."""
@@ -247,6 +273,20 @@ def real_input(node: torch.fx.Node) -> object:
     inputs = (each.meta for each in outermost.find_nodes(op="placeholder") if "grapharg" in each.meta)
     own = node.meta.get("example_value")
     return next((each["grapharg"].example for each in inputs if each.get("example_value") is own), None)
+
+
+def given_for(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """For an input of a checkpoint's graph, the outermost graph's node that has its example."""
+    outermost = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.root_tracer.graph
+    own = node.meta.get("example_value")
+    if node.op != "placeholder" or node.graph is outermost or own is None:
+        return []
+    return [each for each in outermost.nodes if each.meta.get("example_value") is own][:1]
+
+
+def is_in_aot_trace(tensor: Tensor) -> bool:
+    """Whether a compiler is tracing both passes, which is_compiling() does not tell in PyTorch 2.11."""
+    return type(tensor) is torch._subclasses.functional_tensor.FunctionalTensor
 
 
 def is_plain_fake(value: object) -> bool:

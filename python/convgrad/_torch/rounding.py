@@ -30,7 +30,7 @@ def noise(seed: Tensor, count: int) -> Tensor:
     index = torch.arange(count, device=seed.device)
     before = _scramble(seed + _GOLDEN)
     between = _scramble(before + (seed >> 32) + _GOLDEN)
-    return _scramble(_scramble(index + before) ^ (between + (index >> 32)))
+    return _scramble(((index & _WORD) * (_GOLDEN - 2**32) + before) ^ (between + (index >> 32)))
 
 
 def few_draws(seed: Tensor, count: int) -> Tensor:

@@ -28,6 +28,7 @@ from convgrad.nn._layer import Converted
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
 from convgrad.nn._route import run_patched
 from convgrad.nn._settings import STEERING, bound_rule, checked_backward, has_rules
+from convgrad.nn._unrouted import watching_getattr
 from convgrad.nn.functional import Backward
 
 _METHODS = ("forward", CONV_FORWARD)
@@ -117,6 +118,8 @@ def _check_wrapper(module: Convolution, *_: Any) -> None:
 
 def note_settings(module: Convolution) -> None:
     _settings.note_steered(module)
+    if has_rules(module):  # only then, as it costs each layer host time, and a compiler guards
+        Convolution.__getattr__ = watching_getattr  # type: ignore[method-assign,assignment]
     # A wrapper that was put on the instance may still call PyTorch's method, which knows of no rule.
     if not module._is_watched and has_rules(module) and not vars(module).keys().isdisjoint(_METHODS):
         module._is_watched = True

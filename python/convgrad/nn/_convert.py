@@ -20,7 +20,6 @@ from convgrad.nn._derived import Derived, derived_class
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
-from convgrad.nn._opaque import opaque_methods
 from convgrad.nn._scan import (
     OPERATOR,
     calling_methods,
@@ -91,20 +90,15 @@ def _is_caller(module: nn.Module) -> bool:
     return not isinstance(module, _LAYERS) and _calls(module)
 
 
-def _has_filters(module: nn.Module) -> bool:
-    return any(each.ndim > 2 for each in module.parameters(recurse=False))
-
-
 def _may_hand_on_weights(parent: nn.Module) -> bool:
-    """Only within a route can a rule follow a weight into code that cannot be read, or, under a compiler,
-    from one child to another."""
+    """Under a compiler, a rule can follow a weight from one child to another only within a route."""
     kind: type = original_class(parent)
-    if not (opaque_methods(kind) or reads_weights(kind)) or forbids_subclass(kind):
-        return False
-    has_layers = any(isinstance(each, ConvBase) for each in parent.modules())
-    if opaque_methods(kind):
-        return has_layers or _has_filters(parent)
-    return has_layers and any(map(_is_caller, parent.modules()))
+    return (
+        reads_weights(kind)
+        and not forbids_subclass(kind)
+        and any(isinstance(each, ConvBase) for each in parent.modules())
+        and any(map(_is_caller, parent.modules()))
+    )
 
 
 def _replacement(module: nn.Module) -> type[nn.Module] | None:
@@ -133,9 +127,7 @@ def _convolves_unconverted(module: nn.Module) -> bool:
 
 
 def _takes_settings(module: nn.Module) -> bool:
-    kind: type = original_class(module)
-    may_call = _is_caller(module) or (bool(opaque_methods(kind)) and _has_filters(module))
-    is_routed = may_call and (isinstance(module, Derived) or would_convert(module))
+    is_routed = (isinstance(module, Derived) or would_convert(module)) and _is_caller(module)
     is_caller = is_routed or _convolves_unconverted(module)
     return isinstance(module, ConvBase) or (is_caller and not isinstance(module, NORM_BASES))
 

@@ -20,7 +20,6 @@ from convgrad.nn._bypass import check_convolved
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
-from convgrad.nn._opaque import opaque_methods
 from convgrad.nn._rebound import rebound
 from convgrad.nn._route import Route
 from convgrad.nn._scan import (
@@ -93,8 +92,7 @@ def new_derived(original: type, holds_caller: bool) -> Any:
 
 
 def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..., Any]:
-    method, is_opaque = getattr(kind, name), name in opaque_methods(kind)
-    is_simple = is_simple and not is_opaque
+    method = getattr(kind, name)
     unrouted = rebound(method) if is_simple else method
 
     def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
@@ -102,7 +100,7 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
         if not is_patched:
             if is_simple and not (is_compiling() or STEERED or has_settings(self) or self._keeps_layout):
                 return unrouted(self, *arguments, **keywords)
-            is_steered = has_rules(self) or ((is_opaque or is_compiling()) and len(STEERED) > 0)
+            is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
             if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
                 return method(self, *arguments, **keywords)
         with Route(settings_of(self), self, self._keeps_layout):
@@ -136,10 +134,10 @@ def derived_class(kind: Any, holds_caller: bool) -> type[nn.Module] | None:
         always.add("forward")
     if issubclass(kind, ConvTransposeBase) and is_foreign(kind.forward):  # it may name PyTorch's forward
         always.add("forward")
-    if not (always or bases or reads_weights(kind) or opaque_methods(kind)):
+    if not (always or bases or reads_weights(kind)):
         return None
     # With a rule, forward is routed in any case: it may lead to PyTorch's unseen, or compute a weight.
-    names = always | opaque_methods(kind) | ({"forward"} if is_foreign(kind.forward) else set())
+    names = always | ({"forward"} if is_foreign(kind.forward) else set())
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     namespace: dict[str, Any] = {
         name: _routed(kind, name, name in always, not picks and calls_only_through_functional(method, kind))

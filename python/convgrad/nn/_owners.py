@@ -42,7 +42,7 @@ def _held(tensor: Tensor | weakref.ref[Tensor]) -> Tensor | None:
     return tensor if isinstance(tensor, Tensor) else tensor()
 
 
-def _weights_of(layer: nn.Module) -> Iterator[Tensor]:
+def weights_of(layer: nn.Module) -> Iterator[Tensor]:
     """Of a module that convolves by itself, its own parameters that could be filters."""
     if not isinstance(layer, ConvBase):
         yield from (each for each in layer.parameters(recurse=False) if each.ndim > 2)
@@ -75,15 +75,20 @@ def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:
 def _weight_operands(node: Node) -> list[Node]:
     name = getattr(node.target, "__name__", str(node.target))
     earlier = _weight_arguments(name, [*node.args, *node.kwargs.values()])
-    return [each for each in private.flatten(earlier) if isinstance(each, Node)]
+    return [each for each in private.flatten(earlier) if isinstance(each, Node)] + private.given_for(node)
+
+
+def traced_sources(weight: Node) -> set[int]:
+    """The ids of the tensors that it is computed from."""
+    nodes = behind([weight], _weight_operands)
+    inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
+    return {id(each) for input in inputs for each in sources_of(input)}
 
 
 def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
-    nodes = behind([weight], _weight_operands)
-    inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
-    sources = {id(each) for input in inputs for each in sources_of(input)}
+    sources = traced_sources(weight)
     for layer in itertools.compress(_steered(), differ):
-        if any(id(each) in sources for each in _weights_of(layer)):
+        if any(id(each) in sources for each in weights_of(layer)):
             raise RuntimeError(
                 f"a convolution's weight is computed from that of {layer}, but torch.compile cannot take "
                 "that layer's rules there; compute it in the module that convolves, or leave it uncompiled"
@@ -109,7 +114,7 @@ class Owners:
             layers += _steered()
         others = [each for each in layers + callers if self._is_other(each)]
         if not all(are_alike(settings, settings_of(each)) for each in others):
-            self.followed = [(weight, settings_of(each)) for each in others for weight in _weights_of(each)]
+            self.followed = [(weight, settings_of(each)) for each in others for weight in weights_of(each)]
 
     def _is_other(self, layer: nn.Module) -> bool:
         """What an adapter adds of its own to a layer's weight goes by the layer's rules."""
@@ -133,7 +138,12 @@ class Owners:
         if self.module is not None and not self.followed:
             sources -= {id(each) for each in self.module.parameters()}
         layers: Iterable[nn.Module] = filter(self._is_other, _steered()) if sources else ()
-        return [settings_of(each) for each in layers if any(id(one) in sources for one in _weights_of(each))]
+        return [settings_of(each) for each in layers if any(id(one) in sources for one in weights_of(each))]
+
+    def _by_identity(self, weight: Tensor) -> list[Backward]:
+        """For a route that was entered outside the compiled code, and so follows nothing."""
+        layers = [each for each in _steered() if self._is_other(each)]
+        return [settings_of(each) for each in layers if any(one is weight for one in weights_of(each))]
 
     def _check_unowned(self, weight: Tensor) -> None:
         """It may have been computed from a layer's where no route could follow that."""
@@ -145,7 +155,7 @@ class Owners:
         if not found and STEERED and isinstance(weight, Tensor):
             if not is_compiling():
                 found = self._from_graph(weight)
-            elif self.followed:
+            elif not (found := self._by_identity(weight)):
                 self._check_unowned(weight)
         first, *others = found or [self.settings]
         if not all(are_alike(first, each) for each in others):

@@ -55,6 +55,9 @@ for _function, _served in list(_CONVOLUTIONS.items()):
     )
 
 
+CONVOLVING = frozenset(_CONVOLUTIONS)
+
+
 def _batch_norm(*arguments: Any, keep_layout: bool = False, **keywords: Any) -> Tensor:
     return ours.batch_norm(*arguments, **keywords)
 

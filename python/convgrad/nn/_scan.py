@@ -6,6 +6,7 @@ It reads their bytecode, and that of the functions that they name. Naming too ma
 import dis
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -33,14 +34,14 @@ def is_foreign(thing: Any) -> bool:
     return (module or "").partition(".")[0] not in ("torch", "convgrad", "builtins")
 
 
-def words_of(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, bool]]:
+def _words(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str, bool]]:
     """The names and strings that it loads, and whether each is an attribute of self. The attributes of the
     `opaque` globals are left out."""
     of_self = is_hidden = False
     for each in dis.get_instructions(code):
         if isinstance(each.argval, CodeType):
-            yield from words_of(each.argval, opaque)
-        elif is_hidden and is_attribute(each):
+            yield from _words(each.argval, opaque)
+        elif is_hidden and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             pass
         elif each.opcode in dis.hasname or (isinstance(each.argval, str) and "getattr" in code.co_names):
             yield each.argval, of_self
@@ -48,15 +49,13 @@ def words_of(code: CodeType, opaque: Container[str] = ()) -> Iterator[tuple[str,
         is_hidden = each.opname == "LOAD_GLOBAL" and each.argval in opaque
 
 
-def start_of(instruction: dis.Instruction) -> tuple[int | None, ...]:
+def _start(instruction: dis.Instruction) -> tuple[int | None, ...]:
     return (instruction.positions or (None,) * 4)[::2]
 
 
-def starts_of_calls(instructions: list[dis.Instruction]) -> set[tuple[int | None, ...]]:
+def _starts_of_calls(instructions: list[dis.Instruction]) -> set[tuple[int | None, ...]]:
     return {
-        start_of(each)
-        for each in instructions
-        if each.opname.startswith("CALL") and None not in start_of(each)
+        _start(each) for each in instructions if each.opname.startswith("CALL") and None not in _start(each)
     }
 
 
@@ -126,13 +125,13 @@ def _calls_one(
     ):
         return is_one(thing, [])
     seen.add(id(thing))
-    words = list(words_of(thing.__code__, opaque))
+    words = list(_words(thing.__code__, opaque))
     return is_one(thing, words) or any(
         _calls_one(each, owner, is_one, (), (seen, depth + 1)) for each in _named(thing, words, owner)
     )
 
 
-def methods_of(kind: type) -> list[tuple[str, FunctionType]]:
+def _methods(kind: type) -> list[tuple[str, FunctionType]]:
     return [
         (name, method)
         for base in filter(is_foreign, kind.__mro__)
@@ -143,23 +142,41 @@ def methods_of(kind: type) -> list[tuple[str, FunctionType]]:
 
 
 def own_methods(kind: type) -> list[str]:
-    return [name for name, _ in methods_of(kind)]
+    return [name for name, _ in _methods(kind)]
 
 
-def is_attribute(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+def _may_call_one_unread(code: CodeType) -> bool:
+    """Whether a forward pass reads a weight, and calls an argument or imports what may be a convolution."""
+    if "weight" not in code.co_names or "forward" not in code.co_name:
+        return False
+    instructions = list(dis.get_instructions(code))
+    arguments = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    calls = _starts_of_calls(instructions)
+    return any(
+        (each.opname == "IMPORT_NAME" and any("conv" in name for name in code.co_names))
+        or (
+            each.argval in arguments
+            and _start(each) in calls
+            and not after.opname.endswith(("ATTR", "METHOD"))
+        )
+        for each, after in itertools.pairwise(instructions)
+    )
 
 
 @functools.cache
 def calling_methods(kind: type) -> frozenset[str]:
     """`__init__` is among them if it may pick such a function for later."""
-    return frozenset(name for name, method in methods_of(kind) if _calls_one(method, kind))
+    return frozenset(
+        name
+        for name, method in _methods(kind)
+        if _calls_one(method, kind) or _may_call_one_unread(method.__code__)
+    )
 
 
 @functools.cache
 def calls_script(kind: type) -> bool:
     """Whether a method calls a TorchScript function that convolves, where no mode can see it."""
-    return any(_calls_one(method, kind, _is_script) for _, method in methods_of(kind))
+    return any(_calls_one(method, kind, _is_script) for _, method in _methods(kind))
 
 
 def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
@@ -169,7 +186,8 @@ def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
     return (
         _calls_one(method, kind)
         and not _calls_one(method, kind, opaque=names)
-        and not any(word in ("super", "globals", method.__name__) for word, _ in words_of(method.__code__))
+        and not _may_call_one_unread(method.__code__)
+        and not any(word in ("super", "globals", method.__name__) for word, _ in _words(method.__code__))
         and _only_calls(method.__code__, names)
     )
 
@@ -177,10 +195,10 @@ def calls_only_through_functional(method: FunctionType, kind: type) -> bool:
 def _only_calls(code: CodeType, names: Container[str]) -> bool:
     """Whether each of these globals starts a call wherever it stands, and the code assigns no global."""
     instructions = list(dis.get_instructions(code))
-    calls = starts_of_calls(instructions)
+    calls = _starts_of_calls(instructions)
     return not any(
         each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
-        or (each.opname == "LOAD_GLOBAL" and each.argval in names and start_of(each) not in calls)
+        or (each.opname == "LOAD_GLOBAL" and each.argval in names and _start(each) not in calls)
         or (isinstance(each.argval, CodeType) and not _only_calls(each.argval, names))
         for each in instructions
     )
@@ -190,7 +208,7 @@ def _only_calls(code: CodeType, names: Container[str]) -> bool:
 def reads_weights(kind: type) -> bool:
     """Whether a method names the weight of another module."""
     return any(
-        name != "__init__" and ("weight", False) in words_of(each.__code__) for name, each in methods_of(kind)
+        name != "__init__" and ("weight", False) in _words(each.__code__) for name, each in _methods(kind)
     )
 
 
@@ -199,8 +217,8 @@ def has_attribute_in_code(
 ) -> bool:
     """Whether a method names it; by default, one that does more than set or print it."""
     return any(
-        name not in unless and any(word == attribute for word, _ in words_of(each.__code__))
-        for name, each in methods_of(kind)
+        name not in unless and any(word == attribute for word, _ in _words(each.__code__))
+        for name, each in _methods(kind)
     )
 
 
@@ -217,7 +235,7 @@ def _asks_super_of_own_class(code: CodeType) -> bool:
 def forbids_subclass(kind: type) -> bool:
     """Whether a method calls `super(type(self), self)`, which in a subclass's instance would call itself."""
     return any(
-        name != "__init__" and _asks_super_of_own_class(each.__code__) for name, each in methods_of(kind)
+        name != "__init__" and _asks_super_of_own_class(each.__code__) for name, each in _methods(kind)
     )
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from convgrad._arrays.lazy import lazy
 from convgrad._torch.edits import Operand
-from convgrad._torch.norm_formulas import sample_axes, sum_dtype
+from convgrad._torch.magnitudes import Magnitudes
+from convgrad._torch.norm_formulas import sum_dtype
 from convgrad._torch.rounding import few_draws
 from convgrad._torch.rules import Layer
 from convgrad.rules._rule import ALL, Schedule, ScheduledRule
@@ -42,9 +42,7 @@ class TopChannels(_Channels):
     """
 
     def edit(self, grad_output: Tensor, layer: Layer) -> Operand:
-        sizes = torch.linalg.vector_norm(
-            grad_output.detach(), 1, sample_axes(grad_output), dtype=sum_dtype(grad_output)
-        )
+        sizes = Magnitudes("sum", "channel")(grad_output)
         return lazy(grad_output, channels=self._best(sizes)[0])
 
 

@@ -5,19 +5,18 @@ from collections.abc import Iterable
 from statistics import NormalDist
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from convgrad._arrays.lazy import grid_name, lazy
+from convgrad._arrays.magnitudes import SCOPES, number_of
 from convgrad._torch import private
 from convgrad._torch.edits import Operand
-from convgrad._torch.norm_formulas import sum_dtype
+from convgrad._torch.magnitudes import Magnitudes
 from convgrad._torch.rounding import FORMATS
 from convgrad._torch.rules import Layer
 from convgrad.rules._rule import ALL, Rule, Schedule, ScheduledRule
 
 _MOST_SPARSITY = 1 - 2**-20
-_KEPT_AXES = {"tensor": None, "sample": 0, "channel": 1}
 
 
 def _threshold_for(sparsity: Any, stochastic: bool) -> Any:
@@ -60,7 +59,7 @@ class Prune(ScheduledRule):
         self._add_seed(seed)
 
     def edit(self, grad_output: Tensor, layer: Layer) -> Operand:
-        total = torch.linalg.vector_norm(grad_output.detach(), 1, dtype=sum_dtype(grad_output))
+        total = Magnitudes("sum", "tensor")(grad_output).reshape(())
         deviations = _threshold_for(self._next_share(grad_output.device), self.unbiased)
         threshold = total * (deviations * math.sqrt(math.pi / 2) / grad_output.numel())
         threshold = threshold.nan_to_num(
@@ -88,16 +87,13 @@ class Quantize(Rule):
         seed: int | None = None,
     ) -> None:
         super().__init__(gradients)
-        if per not in _KEPT_AXES:
-            raise ValueError(f"per is {per!r}, but should be 'tensor', 'sample' or 'channel'")
+        number_of("per", per, SCOPES)
         self.grid, self.per, self.unbiased = grid_name(grid), per, unbiased
         self._add_seed(seed)
 
     def edit(self, grad_output: Tensor, layer: Layer) -> Operand:
-        axes = [axis for axis in range(grad_output.ndim) if axis != _KEPT_AXES[self.per]]
-        largest = torch.linalg.vector_norm(
-            grad_output.detach(), math.inf, axes, True, dtype=sum_dtype(grad_output)
-        )
+        shape = [-1 if axis == SCOPES[self.per] - 1 else 1 for axis in range(grad_output.ndim)]
+        largest = Magnitudes("max", self.per)(grad_output).reshape(shape)
         seed = self._next_seed() if self.unbiased else None
         return lazy(grad_output, grid=self.grid, step=largest / FORMATS[self.grid][2], seed=seed)
 

@@ -12,6 +12,7 @@
 #include "engines/cpu/conv/passes.h"
 #include "engines/cpu/conv/winograd.h"
 #include "engines/cpu/norm/run.h"
+#include "engines/cpu/pack/magnitudes.h"
 #include "plan/gram.h"
 
 /* The model misses that a strided weight pass walks through its tiles in leaps when it is mapped backward. */
@@ -177,4 +178,5 @@ static const cg_family *const families[] = {&cpu_dense,          &cpu_winograd, 
                                             &cpu_depthwise,      &cpu_thin,       &cg_cpu_col2im_family,
                                             &cg_cpu_bias_family, &cg_gram_family, NULL};
 
-const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL, families, &cg_cpu_norm};
+const cg_engine_info cg_cpu_engine = {CG_ENGINE_CPU, CG_DEVICE_CPU, NULL,
+                                      families,      &cg_cpu_norm,  &cg_cpu_magnitudes};

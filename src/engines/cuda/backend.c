@@ -95,6 +95,7 @@ const cg_backend cg_cuda_backend = {
     .pack = cg_cuda_pack,
     .row_norms = cg_cuda_row_norms,
     .gram_norms = cg_cuda_gram_norms,
+    .resolve = cg_cuda_resolve,
     .poison = cg_cuda_poison,
     .recompute = cg_cuda_recompute,
 };

@@ -22,4 +22,5 @@ static const cg_family *const families[] = {
     NULL,
 };
 
-const cg_engine_info cg_cuda_engine = {CG_ENGINE_CUDA, CG_DEVICE_CUDA, probe, families, &cg_cuda_norm};
+const cg_engine_info cg_cuda_engine = {CG_ENGINE_CUDA, CG_DEVICE_CUDA, probe,
+                                       families,       &cg_cuda_norm,  &cg_cuda_magnitudes};

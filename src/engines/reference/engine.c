@@ -37,5 +37,5 @@ static const cg_family reference = {.name = "reference",
 
 static const cg_family *const families[] = {&reference, NULL};
 
-const cg_engine_info cg_reference_engine = {CG_ENGINE_REFERENCE, CG_DEVICE_CPU, NULL, families,
-                                            &cg_reference_norm};
+const cg_engine_info cg_reference_engine = {CG_ENGINE_REFERENCE, CG_DEVICE_CPU,           NULL, families,
+                                            &cg_reference_norm,  &cg_reference_magnitudes};

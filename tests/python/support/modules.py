@@ -92,7 +92,3 @@ def assert_near(actual, expected, tolerance):
 
 def convolve(x, weight):
     return torch.conv1d(x, weight)
-
-
-def apply_layer(layer, x):
-    return convolve(x, layer.weight)

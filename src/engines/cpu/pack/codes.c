@@ -84,7 +84,9 @@ static void do_task(const void *context, int64_t task, int worker) {
     const cg_tile tile = {(char *)&values, .strides[CG_W] = 1};
     if (job->operation == CG_UNPACK) {
         for (int64_t i = 0; i < count; i++) {
-            const float value = cg_decode(job->codes, job->blocking, first + i, job->storage);
+            float value = cg_decode(job->codes, job->blocking, first + i, job->storage);
+            if (job->mask)
+                value = cg_relu_output_at(job, first + i, value, cg_least_kept(job->type == CG_FLOAT16));
             if (narrow)
                 values.narrow[i] = value;
             else
@@ -115,6 +117,8 @@ static void do_task(const void *context, int64_t task, int worker) {
 }
 
 cg_status cg_cpu_pack(const cg_queue *queue, const cg_packing *job) {
+    if (queue->dry_run)
+        return CG_OK;
     const int workers = cg_parallel_workers(queue->threads, ELEMENT_SECONDS * (double)job->count);
     if (job->operation == CG_PACK && job->blocking.columns > 1)
         cg_parallel_for(workers, job->blocking.block_rows * cg_ceil_div(job->blocking.columns, TASK_COLUMNS),

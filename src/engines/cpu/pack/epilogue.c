@@ -16,12 +16,9 @@ typedef struct job {
     int64_t rows, task_rows;
 } job;
 
-/* An output is at most 0 if it is zero, or has the sign bit and is no NaN. So no type needs converting. */
-#define DEFINE_MASK(name, bits, infinity)                                                                    \
-    static inline bool name##_passes(bits output) {                                                          \
-        const bits sign = (bits)1 << (8 * sizeof(bits) - 1);                                                 \
-        return output != 0 && (bits)(output - sign) > (infinity);                                            \
-    }                                                                                                        \
+/* An output is zero if it has no bit but the sign. So no type needs converting. */
+#define DEFINE_MASK(name, bits)                                                                              \
+    static inline bool name##_passes(bits output) { return (bits)(output << 1U) != 0; }                      \
     static void name(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count) {    \
         typedef bits element __attribute__((may_alias));                                                     \
         element *values = (element *)to;                                                                     \
@@ -35,17 +32,13 @@ typedef struct job {
         }                                                                                                    \
     }
 
-DEFINE_MASK(mask_float32, uint32_t, 0x7f800000U)
-DEFINE_MASK(mask_float64, uint64_t, UINT64_C(0x7ff0000000000000))
-DEFINE_MASK(mask_bfloat16, uint16_t, 0x7f80U)
-DEFINE_MASK(mask_float16, uint16_t, 0x7c00U)
+DEFINE_MASK(mask_64, uint64_t)
+DEFINE_MASK(mask_32, uint32_t)
+DEFINE_MASK(mask_16, uint16_t)
 
 static void mask_rows(const void *context, int64_t task, int worker) {
-    static void (*const masks[])(char *, int64_t, const char *, int64_t,
-                                 int64_t) = {[CG_FLOAT32] = mask_float32,
-                                             [CG_FLOAT64] = mask_float64,
-                                             [CG_BFLOAT16] = mask_bfloat16,
-                                             [CG_FLOAT16] = mask_float16};
+    static void (*const masks[])(char *, int64_t, const char *, int64_t, int64_t) = {
+        [CG_FLOAT32] = mask_32, [CG_FLOAT64] = mask_64, [CG_BFLOAT16] = mask_16, [CG_FLOAT16] = mask_16};
     (void)worker;
     const job *self = context;
     const cg_view *result = &self->result, *output = &self->output;

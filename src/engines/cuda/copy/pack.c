@@ -14,12 +14,13 @@ static cg_status launch(const cg_queue *queue, const cg_packing *job, const char
     cg_define(&defines, "OPERATION", job->operation);
     cg_define(&defines, "TYPE", job->type);
     cg_define(&defines, "STORAGE", job->storage);
+    cg_define(&defines, "MASKS", job->mask != NULL);
     cg_define(&defines, "THREADS", THREADS);
     cg_define(&defines, "COLUMNS", job->operation == CG_PACK && job->blocking.columns > 1);
     const cg_kernel *kernel = NULL;
     CG_TRY(cg_kernel_get(gpu, source, name, &defines, &kernel));
     const cg_launch grid = {cg_looping_grid(gpu, cg_ceil_div(threads, THREADS)), THREADS};
-    return cg_kernel_launch(kernel, grid, job, queue->stream);
+    return queue->dry_run ? CG_OK : cg_kernel_launch(kernel, grid, job, queue->stream);
 }
 
 cg_status cg_cuda_pack(const cg_queue *queue, const cg_packing *job) {

@@ -1,9 +1,9 @@
 /* Any cg_packing. A thread takes an octet, and where there is one column, eight neighbouring threads take one
  * packed block.
  *
- * Constants: the OPERATION, the values' TYPE, the STORAGE, a block's THREADS, and whether find_levels runs
- * for several COLUMNS. */
-#include "engines/cuda/copy/octet.cuh"
+ * Constants: the OPERATION, the values' TYPE, the STORAGE, a block's THREADS, whether unpacking MASKS, and
+ * whether find_levels runs for several COLUMNS. */
+#include "engines/cuda/device/octet.cuh"
 
 typedef sum_t<TYPE> sum;
 
@@ -96,6 +96,11 @@ DEVICE void apply_own(const cg_packing &job, int64_t first, int count, sum (&val
 DEVICE void unpack_own(const cg_packing &job, int64_t first, int count) {
     sum values[OWN];
     decode_packet(job.codes, job.blocking, first, STORAGE, values);
+#pragma unroll
+    for (int k = 0; MASKS && k < OWN; k++)
+        values[k] = k < count
+                        ? cg_relu_output_at(&job, first + k, (float)values[k], cg_least_kept(TYPE == FLOAT16))
+                        : 0;
     store_own(job, first, count, values);
 }
 

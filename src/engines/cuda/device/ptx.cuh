@@ -126,11 +126,11 @@ template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
     return a;
 }
 
-/* Each half has all its bits set if that of the pair is positive or NaN, and else none. */
-template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
+/* Each half has all its bits set unless that of the pair is zero. */
+template <bool Bfloat> DEVICE uint32_t not_zero(uint32_t pair) {
     if constexpr (Bfloat)
-        asm("set.gtu.u32.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+        asm("set.neu.u32.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
     else
-        asm("set.gtu.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+        asm("set.neu.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
     return pair;
 }

@@ -10,6 +10,7 @@
 #include "engines/cuda/device/types.cuh"
 #include "norm/formulas.h"
 #include "tensor/activation.h"
+#include "tensor/packing.h"
 #endif
 
 /* The reader's slots: the columns, then up to four axes of positions, the fastest last, and the samples if
@@ -70,6 +71,8 @@ typedef struct cg_norm_args {
     cg_precision precision;
     int64_t *counter; /* NULL, or the batches so far */
     cg_vector_args weight, bias, running_mean, running_var, mean, invstd, variance, grad_weight, grad_bias;
+
+    cg_packing saved_input, saved_result, saved_mask; /* for saving.cuh */
 } cg_norm_args;
 
 #endif

@@ -97,6 +97,11 @@ static cg_norm_args arguments_of(const cg_norm_problem *problem, const cg_norm_t
         .grad_weight = vector_of(problem, CG_WEIGHT_SUMS),
         .grad_bias = vector_of(problem, CG_BIAS_SUMS),
     };
+    if (problem->saved) {
+        args.saved_input = problem->saved[CG_SAVED_INPUT];
+        args.saved_result = problem->saved[CG_SAVED_RESULT];
+        args.saved_mask = problem->saved[CG_SAVED_MASK];
+    }
     cg_norm_pivot_offsets(problem, args.pivot_offsets);
     if (problem->group) {
         args.sample_tiles = cg_divisor_of(cg_ceil_div(args.channels, args.tile_channels));
@@ -162,6 +167,16 @@ static cg_status launch_from(const job *self, const char *file, const char *entr
     return queue->dry_run || blocks == 0 ? CG_OK : cg_kernel_launch(kernel, shape, args, queue->stream);
 }
 
+/* Only the map has these, so the other kernels, and the statistics' bits, are those of a norm that keeps
+ * nothing. */
+static cg_status launch_saving(const job *self, const char *entry, int64_t blocks) {
+    cg_defines defines = self->defines;
+    cg_define(&defines, "STORAGE", self->args.saved_input.storage);
+    cg_define(&defines, "SAVES_RESULT", self->args.saved_result.count > 0);
+    cg_define(&defines, "SAVES_MASK", self->args.saved_mask.count > 0);
+    return launch_from(self, "engines/cuda/norm/norm.cu", entry, &defines, blocks, &self->args);
+}
+
 static cg_status launch(const job *self, const char *entry, int64_t blocks, const cg_norm_args *args) {
     const char *file = self->tiling.by_set ? "engines/cuda/norm/set.cu" : "engines/cuda/norm/norm.cu";
     return launch_from(self, file, entry, &self->defines, blocks, args);
@@ -213,6 +228,8 @@ static bool has_map_launch(const cg_norm_problem *problem, const cg_norm_tiling 
 static cg_status sweep(job *self) {
     const cg_norm_tiling *tiling = &self->tiling;
     const int64_t blocks = tiling->tiles * tiling->splits;
+    if (tiling->whole && self->problem->saved)
+        return launch_saving(self, "norm_whole", blocks);
     if (tiling->whole)
         return launch(self, tiling->by_set ? "set_whole" : "norm_whole", blocks, &self->args);
     if (cg_norm_sweeps_sums(self->problem))
@@ -221,6 +238,8 @@ static cg_status sweep(job *self) {
         CG_TRY(gather(self));
     if (!cg_norm_maps(self->problem))
         return CG_OK;
+    if (self->problem->saved)
+        return launch_saving(self, "norm_map", blocks);
     const int64_t further = parameter_blocks(self);
     self->args.parameter_blocks = (int32_t)further;
     return launch(self, "norm_map", further + blocks, &self->args);
@@ -269,4 +288,21 @@ static bool takes_parts(const cg_norm_problem *problem, size_t limit) {
     return !problem->group && workspace_of(&given, limit) <= limit;
 }
 
-const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true, takes_parts};
+/* saving.cuh takes matrices of whole blocks, in tiles whose rows are shared by whole warps. */
+static bool saves(const cg_norm_problem *problem, size_t limit) {
+    enum { WARP_OCTETS = WARP / CG_OCTET };
+    const cg_packing *input = &problem->saved[CG_SAVED_INPUT];
+    const int64_t channels = problem->shape[CG_C], rows = cg_norm_values(problem);
+    if (problem->group || input->count == 0 || input->blocking.columns != channels ||
+        rows % CG_BLOCK_ELEMENTS || cg_dtype_bytes(problem->outer) != 2 ||
+        problem->result.data == problem->x.data || problem->activation > CG_ACT_LEAKY_RELU ||
+        !cg_views_have_same_strides(&problem->x, &problem->result) ||
+        (problem->residual.dtype != CG_ABSENT &&
+         !cg_views_have_same_strides(&problem->x, &problem->residual)))
+        return false;
+    const cg_norm_tiling tiling = cg_norm_tiling_of(problem, limit);
+    return tiling.across && tiling.fold == 1 && tiling.read == CG_OCTET && tiling.lanes % WARP_OCTETS == 0 &&
+           channels % tiling.tile_channels == 0;
+}
+
+const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true, takes_parts, saves};

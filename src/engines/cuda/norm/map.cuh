@@ -90,6 +90,17 @@ static __device__ __noinline__ void map_exactly(const cg_norm_args &args, int32_
     }
 }
 
+/* Whether the factors, which an owner has left in `table`, serve its channel. */
+DEVICE bool leave_factors(const cg_norm_args &args, const channel_role &task, const cg_map &map,
+                          factors (&table)[TILE_CHANNELS]) {
+    if (!task.owner)
+        return true;
+    const channel_map own = {map, activation_input::of(args, task.channel)};
+    table[task.slot] = factors::of(own);
+    return own.has_factors();
+}
+
+#ifndef STORAGE
 /* `concluded` gives an owner its channel's map. */
 template <class Concluded>
 DEVICE void sweep_map(const cg_norm_args &args, const thread_place &self, const channel_role &task,
@@ -98,12 +109,7 @@ DEVICE void sweep_map(const cg_norm_args &args, const thread_place &self, const 
     index_t number = args.maps ? (index_t)args.batches - 1 - self.split : -1;
     batch<MAP_READS_X> packets;
     const cg_map map = concluded();
-    bool serve = true;
-    if (task.owner) {
-        const channel_map own = {map, activation_input::of(args, task.channel)};
-        table[task.slot] = factors::of(own);
-        serve = own.has_factors();
-    }
+    const bool serve = leave_factors(args, task, map, table);
     packets.fetch<true>(args, self, number);
     if (__syncthreads_or(!serve) && number >= 0)
         return map_exactly(args, self.tile, self.split, map);
@@ -115,3 +121,4 @@ DEVICE void sweep_map(const cg_norm_args &args, const thread_place &self, const 
         packets.fetch<true>(args, self, number -= args.splits);
     }
 }
+#endif

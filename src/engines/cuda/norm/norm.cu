@@ -17,7 +17,7 @@
  * Other constants: TYPE of x and OUTER of the output; EDIT, SELECTS and NARROW of the reader; BACKWARD;
  * ACTIVATION; whether there is a RESIDUAL to read and a GRAD_RESIDUAL to write; whether the sums and the map
  * depend on x, SUMS_X and MAP_X; elements in a packet, READ; packets in a batch, PACKETS; axes of positions,
- * AXES; and blocks on a multiprocessor, BLOCKS. */
+ * AXES; and blocks on a multiprocessor, BLOCKS. With a STORAGE the map is that of saving.cuh. */
 #if BACKWARD
 #include "engines/cuda/norm/backward.cuh"
 #else
@@ -25,6 +25,12 @@
 #endif
 #include "engines/cuda/norm/map.cuh"
 #include "engines/cuda/norm/parameters.cuh"
+#ifdef STORAGE
+#include "engines/cuda/norm/saving.cuh"
+constexpr int MAP_BLOCKS = 1;
+#else
+constexpr int MAP_BLOCKS = BLOCKS;
+#endif
 
 DEVICE channel_role begin(const cg_norm_args &args, int32_t block, bool concludes) {
     const channel_role task = channel_role::of(args, take_digit(block, args.tiles));
@@ -35,7 +41,7 @@ DEVICE channel_role begin(const cg_norm_args &args, int32_t block, bool conclude
     return task;
 }
 
-extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, MAP_BLOCKS)
     norm_whole(const __grid_constant__ cg_norm_args args) {
     const channel_role first = begin(args, blockIdx.x, true);
     const totals sums = sweep_sums(args, thread_place::of(args, blockIdx.x), first);
@@ -75,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
         conclude(args, task.channel, sums, true);
 }
 
-extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, MAP_BLOCKS)
     norm_map(const __grid_constant__ cg_norm_args args) {
     if (SAMPLES && BACKWARD && (int32_t)blockIdx.x < args.parameter_blocks) {
         join_stream();

@@ -63,31 +63,43 @@ int64_t cg_reduction_blocks(const cg_reduction *self) {
     return cg_ceil_div(self->args.jobs, self->args.teams);
 }
 
-static bool recomputes(const cg_problem *problem, int splits) {
-    return problem->op == CG_OP_BIAS && splits == 1;
-}
+static bool recomputes(const cg_reduction *self, int splits) { return !self->magnitude && splits == 1; }
 
 cg_defines cg_reduction_defines(const cg_problem *problem, const cg_reduction *self, int splits) {
     cg_defines defines = {0};
     cg_reader_define(&self->args.source, problem->y.view.dtype, &defines);
     cg_define(&defines, "ACROSS", self->across);
     cg_define(&defines, "READ", self->read);
-    cg_define(&defines, "NORMS", problem->op == CG_OP_WEIGHT_NORMS);
-    cg_define(&defines, "RECOMPUTES", recomputes(problem, splits));
+    cg_define(&defines, "MAGNITUDE", self->magnitude);
+    cg_define(&defines, "RECOMPUTES", recomputes(self, splits));
     return defines;
+}
+
+static cg_status launch(const cg_kernel *kernel, const cg_problem *problem, cg_reduction *self, int splits,
+                        void *workspace, void *stream) {
+    self->args.result = cg_gradient_of(problem, splits, workspace);
+    self->args.per_split = cg_ceil_div(self->args.terms, splits);
+    if (recomputes(self, splits))
+        cg_exact_of(problem, &self->args.exact);
+    self->launch.blocks =
+        cg_looping_grid(cg_gpu_get(problem->device.index), cg_reduction_blocks(self)) * (uint32_t)splits;
+    return cg_kernel_launch(kernel, self->launch, &self->args, stream);
 }
 
 cg_status cg_reduction_run(const void *state, const cg_problem *problem, void *workspace, void *stream) {
     const cg_split_k_plan *plan = state;
     cg_reduction self = cg_reduction_of(problem);
-    self.args.result = cg_gradient_of(problem, plan->splits, workspace);
-    self.args.per_split = cg_ceil_div(self.args.terms, plan->splits);
-    if (recomputes(problem, plan->splits))
-        cg_exact_of(problem, &self.args.exact);
-    self.launch.blocks = cg_looping_grid(cg_gpu_get(problem->device.index), cg_reduction_blocks(&self)) *
-                         (uint32_t)plan->splits;
-    CG_TRY(cg_kernel_launch(plan->kernel, self.launch, &self.args, stream));
+    CG_TRY(launch(plan->kernel, problem, &self, plan->splits, workspace, stream));
     return cg_gradient_finish(plan->adder, problem, &self.args.result, stream);
+}
+
+cg_status cg_reduction_measure(const cg_queue *queue, const cg_problem *problem, cg_reduction self,
+                               int splits, void *partials) {
+    const cg_defines defines = cg_reduction_defines(problem, &self, splits);
+    const cg_kernel *kernel = NULL;
+    CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), "engines/cuda/reduce/reduce.cu", "reduce", &defines,
+                         &kernel));
+    return queue->dry_run ? CG_OK : launch(kernel, problem, &self, splits, partials, queue->stream);
 }
 
 static cg_status whole_row_norms(const cg_queue *queue, const cg_view *rows, const cg_view *norms,
@@ -97,12 +109,9 @@ static cg_status whole_row_norms(const cg_queue *queue, const cg_view *rows, con
                                 .y = {*rows},
                                 .norms = *norms,
                                 .accumulate = accumulate};
-    const cg_reduction self = cg_reduction_of(&problem);
-    const cg_defines defines = cg_reduction_defines(&problem, &self, 1);
-    cg_split_k_plan plan = {.splits = 1};
-    CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), "engines/cuda/reduce/reduce.cu", "reduce", &defines,
-                         &plan.kernel));
-    return queue->dry_run ? CG_OK : cg_reduction_run(&plan, &problem, NULL, queue->stream);
+    cg_reduction self = cg_reduction_of(&problem);
+    self.magnitude = CG_L2_NORM;
+    return cg_reduction_measure(queue, &problem, self, 1, NULL);
 }
 
 /* A block takes a whole row. So long rows are cut into parts, whose norms replace their first elements. A

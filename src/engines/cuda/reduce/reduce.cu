@@ -1,20 +1,29 @@
-/* Sums a lazy operand over all axes but the channels and perhaps the samples, or takes L2 norms.
+/* Sums a lazy operand over all axes but the channels and perhaps the samples, or takes magnitudes.
  *
  * A team of threads shares a job, and the splits of the grid share its terms. With ACROSS, memory runs along
  * the channels: a job is a packet of them, and neighbouring threads take neighbouring jobs. Without it, a job
  * is one channel, and neighbouring threads read its neighbouring packets.
  *
  * Other constants: TYPE, EDIT, SELECTS and NARROW of the source; the elements in a packet, READ;
- * NORMS; and RECOMPUTES, if it has the totals of a bias gradient, and must replace those that are not finite.
+ * MAGNITUDE, a cg_magnitude or 0; and RECOMPUTES, if it has the totals of a bias gradient, and must replace
+ * those that are not finite.
  */
 #include "engines/cuda/device/reader.cuh"
 #include "engines/cuda/reduce/reduce_args.h"
 #include "engines/cuda/reduce/split_k.cuh"
 
+constexpr bool NORMS = MAGNITUDE == 2, LARGEST = MAGNITUDE == 3;
+
 typedef reader<TYPE, EDIT, SELECTS> source;
 typedef sum_t<NORMS ? FLOAT64 : TYPE> sum; /* a float's square may not fit in a float */
 
 constexpr int RESULTS = ACROSS ? READ : 1;
+
+template <class T> DEVICE T joined(T total, T term) {
+    if (!LARGEST)
+        return total + term;
+    return term > total || term != term ? term : total;
+}
 
 /* Adds a few packets, `spacing` terms apart. */
 DEVICE void add_packets(const cg_reader_args &args, cursor job, index_t channel, index_t first, int spacing,
@@ -43,7 +52,9 @@ DEVICE void add_packets(const cg_reader_args &args, cursor job, index_t channel,
             source::filter(at[p], inner, start[p], values);
 #pragma unroll
         for (int k = 0; k < READ; k++)
-            sums[k % RESULTS] += NORMS ? (sum)values[k] * values[k] : values[k];
+            sums[k % RESULTS] = joined<sum>(sums[k % RESULTS], NORMS       ? (sum)values[k] * values[k]
+                                                               : MAGNITUDE ? fabs(values[k])
+                                                                           : values[k]);
     }
 }
 
@@ -64,7 +75,7 @@ DEVICE void add_terms(const cg_reduce_args &args, index_t job, int split, team s
             add_packets(args.source, at, channel, term, self.size, end, run);
 #pragma unroll
         for (int k = 0; k < RESULTS; k++)
-            totals[k] += run[k];
+            totals[k] = joined<double>(totals[k], run[k]);
     }
 #pragma unroll
     for (int k = 0; k < RESULTS; k++)
@@ -88,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(CG_REDUCE_THREADS, RESIDENT_BLOCKS)
         sum sums[RESULTS] = {};
         if (busy)
             add_terms(args, job, split, self, sums);
-        add_across<CG_REDUCE_THREADS>(self, sums);
+        join_across<CG_REDUCE_THREADS>(self, sums, [](sum total, sum term) { return joined(total, term); });
 #pragma unroll
         for (int k = 0; k < RESULTS; k++) {
             const bool has = busy && self.member == 0;

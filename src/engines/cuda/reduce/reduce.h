@@ -1,4 +1,4 @@
-/* The host's side of reduce.cu, which serves bias gradients and the L2 norms of rows. */
+/* The host's side of reduce.cu, which serves bias gradients, the L2 norms of rows, and magnitudes. */
 #ifndef CG_CUDA_REDUCE_REDUCE_H
 #define CG_CUDA_REDUCE_REDUCE_H
 
@@ -8,6 +8,7 @@
 typedef struct cg_reduction {
     cg_reduce_args args;
     cg_launch launch;
+    cg_magnitude magnitude; /* 0 for a plain sum */
     bool across;
     int64_t read; /* elements in a packet */
 } cg_reduction;
@@ -15,6 +16,10 @@ typedef struct cg_reduction {
 cg_reduction cg_reduction_of(const cg_problem *problem);
 int64_t cg_reduction_blocks(const cg_reduction *self); /* of one split */
 cg_defines cg_reduction_defines(const cg_problem *problem, const cg_reduction *self, int splits);
+
+/* Compiles and launches one that takes magnitudes. Several splits leave theirs in `partials`. */
+cg_status cg_reduction_measure(const cg_queue *queue, const cg_problem *problem, cg_reduction self,
+                               int splits, void *partials);
 
 /* A family's `run`, whose state is a cg_split_k_plan. */
 cg_status cg_reduction_run(const void *state, const cg_problem *problem, void *workspace, void *stream);

@@ -17,8 +17,9 @@ struct team {
     }
 };
 
-/* Leaves a team's totals with its member 0, added as a tree. The whole block calls it. */
-template <int Threads, class T, int Count> DEVICE void add_across(team self, T (&sums)[Count]) {
+/* Leaves a team's totals with its member 0, joined as a tree. The whole block calls it. */
+template <int Threads, class T, int Count, class Join>
+DEVICE void join_across(team self, T (&sums)[Count], Join join) {
     __shared__ T shared[Count][Threads];
     for (int left = self.size; left > 1;) {
         const int kept = (left + 1) / 2;
@@ -32,11 +33,15 @@ template <int Threads, class T, int Count> DEVICE void add_across(team self, T (
         if (self.member + kept < left && other < Threads) {
 #pragma unroll
             for (int k = 0; k < Count; k++)
-                sums[k] += shared[k][other];
+                sums[k] = join(sums[k], shared[k][other]);
         }
         left = kept;
     }
     __syncthreads();
+}
+
+template <int Threads, class T, int Count> DEVICE void add_across(team self, T (&sums)[Count]) {
+    join_across<Threads>(self, sums, [](T total, T term) { return total + term; });
 }
 
 static __device__ __noinline__ void store_gradient(const cg_gradient_args &args, int64_t element,

@@ -22,6 +22,7 @@ cg_status cg_selection_list_resolve(const cg_kernel *kernel, const cg_selection_
         uint32_t shared_bytes = 0; /* each selection has a block to itself */
         args.selections[i] = cg_selection_members(lists[i].selection, lists[i].length, &shared_bytes);
         args.lists[i] = lists[i].list;
+        args.places[i] = lists[i].places;
         args.lengths[i] = (int32_t)lists[i].length;
         launch.shared_bytes = (uint32_t)cg_max(launch.shared_bytes, shared_bytes);
     }
@@ -52,6 +53,14 @@ cg_status cg_selection_lists_resolve(const cg_kernel *kernel, cg_selection_lists
         needed[count++] = *list;
     }
     return cg_selection_list_resolve(kernel, needed, count, stream);
+}
+
+cg_status cg_cuda_resolve(const cg_queue *queue, const cg_selection *selection, int64_t length, int32_t *list,
+                          int32_t *places) {
+    const cg_kernel *kernel = NULL;
+    CG_TRY(cg_selection_lists_prepare(cg_gpu_get(queue->device.index), &kernel));
+    return cg_selection_list_resolve(kernel, &(cg_selection_list){selection, length, list, places}, 1,
+                                     queue->stream);
 }
 
 cg_status cg_cuda_poison(const cg_queue *queue, const cg_selection *selection, const cg_view *target) {

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(CG_LIST_THREADS)
     __shared__ int selected_by_warp[WARPS];
     const cg_selection_args &selection = args.selections[blockIdx.x];
     const int length = args.lengths[blockIdx.x], warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    int32_t *positions = args.lists[blockIdx.x] + 1;
+    int32_t *positions = args.lists[blockIdx.x] + 1, *places = args.places[blockIdx.x];
     join_stream();
     mark_indices(selection);
 
@@ -25,8 +25,11 @@ extern "C" __global__ void __launch_bounds__(CG_LIST_THREADS)
             selected_by_warp[warp] = __popc(votes);
         __syncthreads();
         for (int other = 0; other < WARPS; other++) {
+            const int place = count + __popc(votes & ((1u << lane) - 1));
             if (other == warp && selected)
-                positions[count + __popc(votes & ((1u << lane) - 1))] = (int32_t)position;
+                positions[place] = (int32_t)position;
+            if (other == warp && places && position < length)
+                places[position] = selected ? place : -1;
             count += selected_by_warp[other];
         }
         __syncthreads();

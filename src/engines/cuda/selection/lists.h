@@ -12,8 +12,9 @@
  */
 typedef struct cg_selection_list {
     const cg_selection *selection;
-    int64_t length; /* of the axis; below 2^31 */
-    int32_t *list;  /* cg_selection_list_bytes(length) bytes on the device */
+    int64_t length;  /* of the axis; below 2^31 */
+    int32_t *list;   /* cg_selection_list_bytes(length) bytes on the device */
+    int32_t *places; /* NULL, or [length]: each position's place among the chosen, or -1 */
 } cg_selection_list;
 
 /* A multiple of CG_WORKSPACE_ALIGNMENT. */
@@ -37,7 +38,9 @@ size_t cg_selection_lists_bytes(const cg_selection_lists *selected);
 cg_status cg_selection_lists_resolve(const cg_kernel *kernel, cg_selection_lists *selected, char *workspace,
                                      void *stream);
 
-/* As cg_backend's `poison`. */
+/* As cg_backend's `resolve` and `poison`. */
+cg_status cg_cuda_resolve(const cg_queue *queue, const cg_selection *selection, int64_t length, int32_t *list,
+                          int32_t *places);
 cg_status cg_cuda_poison(const cg_queue *queue, const cg_selection *selection, const cg_view *target);
 
 #endif

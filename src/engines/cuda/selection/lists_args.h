@@ -7,7 +7,7 @@ enum { CG_MOST_LISTS = 4, CG_LIST_THREADS = 256, CG_POISON_AXES = 5 };
 
 typedef struct cg_resolve_args {
     cg_selection_args selections[CG_MOST_LISTS];
-    int32_t *lists[CG_MOST_LISTS];
+    int32_t *lists[CG_MOST_LISTS], *places[CG_MOST_LISTS];
     int32_t lengths[CG_MOST_LISTS];
 } cg_resolve_args;
 

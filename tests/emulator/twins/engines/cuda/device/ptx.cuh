@@ -91,6 +91,6 @@ template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
                                                    half_of<Bfloat>(a, 16) + half_of<Bfloat>(b, 16));
 }
 
-template <bool Bfloat> DEVICE uint32_t not_at_most_zero(uint32_t pair) {
-    return (half_of<Bfloat>(pair, 0) <= 0 ? 0 : 0xffffU) | (half_of<Bfloat>(pair, 16) <= 0 ? 0 : 0xffff0000U);
+template <bool Bfloat> DEVICE uint32_t not_zero(uint32_t pair) {
+    return (half_of<Bfloat>(pair, 0) == 0 ? 0 : 0xffffU) | (half_of<Bfloat>(pair, 16) == 0 ? 0 : 0xffff0000U);
 }
