@@ -48,6 +48,7 @@ add_random_test(cpu_subgrids kernel=cpu_depthwise layer=depthwise stride=1 dilat
 add_random_test(gram kernel=gram pass=norms count=400 scale=20)
 add_random_test(cuda_gram engine=cuda kernel=gram pass=norms count=20 scale=20)
 add_random_test(cuda_long_norms engine=cuda kernel=dense-weight pass=norms n=5 c=192 k=256 groups=1 size=6x5 count=8)
+add_random_test(cuda_norms engine=cuda kernel=dense-norms pass=norms n=3 count=30 scale=20)
 add_random_test(bands engine=cpu pass=norms limit=3000 count=150 scale=20)
 foreach(isa portable avx2 avx512) # a CPU without one runs the next narrower
     foreach(layer dense thin grouped depthwise)

@@ -105,6 +105,7 @@ add_emulated_test(dense_copied_nan 90 kernel=dense-weight type=bf16 n=2 c=256 k=
 set_tests_properties(emulated.dense_copied_nan PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*staged")
 add_emulated_test(gram 90 kernel=gram pass=norms count=12 scale=3 seed=2)
 add_emulated_test(gram_exact 90 kernel=gram pass=norms type=bf16 n=5 c=6 k=4 size=4x5 taps=3 pad=1 plant=inf+zeros)
+add_emulated_test(dense_norms 90 kernel=dense-norms pass=norms n=3 count=5 scale=2 plant=nan+inf seed=2)
 add_emulated_test(long_norms 90 kernel=dense-weight pass=norms type=bf16 n=3 c=192 k=256 size=4x4 taps=1)
 add_emulated_test(bias 90 kernel=bias pass=bias count=80 seed=4)
 add_emulated_test(copy 90 pass=materialize count=100 seed=5)

@@ -6,7 +6,9 @@ import torch
 from torch.testing import assert_close
 
 import convgrad as cg
-from support.targets import every_engine
+from support.targets import CPU, CUDA, REFERENCE, on
+
+own_engines = on(REFERENCE, CPU, CUDA)
 
 ORDERS = {"sum": 1, "l2": 2, "max": torch.inf}
 KEPT = {"tensor": None, "sample": 0, "channel": 1}
@@ -24,7 +26,7 @@ def expected(x, kind, per):
     return torch.linalg.vector_norm(x.double(), ORDERS[kind], axes).reshape(-1)
 
 
-@every_engine
+@own_engines
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize(
     ("dtype", "shape"),
@@ -45,7 +47,7 @@ def test_each_kind_and_scope(target, dtype, shape, view):
             assert_close(found.double(), expected(x, kind, per), rtol=0 if kind == "max" else 1e-6, atol=0)
 
 
-@every_engine
+@own_engines
 @pytest.mark.parametrize("view", ["first", "last"])
 @pytest.mark.parametrize("kind", ORDERS)
 def test_what_is_not_finite_reaches_its_own_entry(target, kind, view):
@@ -56,7 +58,7 @@ def test_what_is_not_finite_reaches_its_own_entry(target, kind, view):
         assert_close(found, expected(x, kind, per).float(), equal_nan=True)
 
 
-@every_engine
+@own_engines
 def test_no_elements_give_zero(target):
     x = torch.empty(0, 3, 4, device=target.device)
     found = [cg.magnitudes(x, "max", per, engine=target.engine).tolist() for per in KEPT]

@@ -169,6 +169,7 @@ def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
 
 
 def _fake_kernel(kind: type[Operation], *arguments: Any) -> Any:
+    private.declare_to_inductor(each.operator for each in _KINDS.values())
     private.finish_earlier_reads(kind.operator)
     tensors = _pick(kind, arguments)
     like = next(each for each in tensors if each is not None)

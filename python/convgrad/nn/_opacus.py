@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from convgrad import _core
 from convgrad._torch.geometry import geometry_of
+from convgrad._torch.norm import own_statistics
 from convgrad.nn._batch_norm import BATCH_NORMS
 from convgrad.nn._conv import CONVOLUTIONS, padded
 from convgrad.nn._convert import convert
@@ -76,6 +77,14 @@ def norm_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -
     return norms
 
 
+def _statistics(input: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    """A contiguous input's take one reading, as those of a batch norm whose channels are the sets."""
+    if not input.is_contiguous() or input.numel() == 0:
+        return _core.group_norm(input, groups, eps=eps)[1:]
+    mean, invstd, _ = own_statistics(input, eps, groups)
+    return mean, invstd
+
+
 def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
     """The same for a group or instance norm."""
     input, residual = activations[0], activations[1] if len(activations) > 1 else None
@@ -84,7 +93,7 @@ def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) 
             f"Opacus does not see the residual of {layer}; pass it as the second positional argument"
         )
     groups = layer.num_groups if isinstance(layer, GroupNorm) else layer.num_features
-    _, mean, invstd = _core.group_norm(input, groups, eps=layer.eps)
+    mean, invstd = _statistics(input, groups, layer.eps)
     parameters = (layer.weight, layer.bias)
     _, *samples = _core.group_norm_backward(
         backprops,

@@ -12,6 +12,7 @@ static cg_status probe(int device_index) {
 static const cg_family *const families[] = {
     &cg_cuda_dense_image_family,
     &cg_cuda_dense_weight_family,
+    &cg_cuda_dense_norms_family,
     &cg_cuda_gemm_family,
     &cg_cuda_depthwise_family,
     &cg_cuda_depthwise_band_family,

@@ -6,7 +6,8 @@
 #include "plan/family.h"
 #include "tensor/magnitudes.h"
 
-extern const cg_family cg_cuda_dense_image_family, cg_cuda_dense_weight_family, cg_cuda_gemm_family;
+extern const cg_family cg_cuda_dense_image_family, cg_cuda_dense_weight_family, cg_cuda_dense_norms_family,
+    cg_cuda_gemm_family;
 extern const cg_family cg_cuda_bias_family, cg_cuda_depthwise_family, cg_cuda_depthwise_band_family,
     cg_cuda_sliding_family, cg_cuda_direct_family;
 

@@ -1,11 +1,14 @@
-/* The family "dense-weight": weight gradients on tensor cores (weight.cu). */
+/* The families "dense-weight" and "dense-norms": weight gradients on tensor cores (weight.cu), and their
+ * norms. */
 #include "base/error.h"
 #include "base/integer.h"
 #include "engines/cuda/dense/search.h"
 #include "engines/cuda/dense/weight_sum.h"
 #include "engines/cuda/device/edit.h"
 #include "engines/cuda/device/exact.h"
+#include "engines/cuda/device/index.h"
 #include "engines/cuda/families.h"
+#include "engines/cuda/reduce/reduce.h"
 #include "engines/cuda/selection/lists.h"
 
 #include <stdio.h>
@@ -13,6 +16,8 @@
 
 /* Below this, not even the smallest tile's partial fits. */
 enum { LEAST_WORKSPACE = 4096 };
+
+enum { MOST_STEP_PIXELS = 16 }; /* that one product of the tensor cores sums */
 
 typedef struct state {
     cg_weight_tiling tiling;
@@ -48,7 +53,8 @@ static int find_tilings(const cg_problem *problem, size_t limit, int variant, cg
         return 0;
     if (problem->op != CG_OP_WEIGHT || cg_problem_is_compact(problem) || !cg_tile_serves(problem) ||
         (x->selections[CG_N].kind != CG_SELECTION_ALL && y->selections[CG_N].kind != CG_SELECTION_ALL) ||
-        result_count(problem) > INT32_MAX || limit < lists + LEAST_WORKSPACE)
+        (result_count(problem) > INT32_MAX && !cg_weight_is_squared(problem)) ||
+        limit < lists + LEAST_WORKSPACE)
         return 0;
     int count = cg_weight_tiling_search(problem, limit - lists, false, variant, &tilings[0]);
     if (problem->groups == 1 &&
@@ -98,6 +104,7 @@ static bool has_taps_fastest(const cg_problem *problem) {
 static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, const cg_problem *problem) {
     cg_tile_define_geometry(defines, problem);
     cg_define(defines, "DELIVERS", t->delivers);
+    cg_define(defines, "SQUARES", cg_weight_is_squared(problem));
     cg_define(defines, "RESULT_TYPE", t->delivers ? problem->w.dtype : CG_FLOAT32);
     cg_define(defines, "TAPS_FASTEST", t->delivers && has_taps_fastest(problem));
     cg_define(defines, "ROW_TILES", t->row_tiles);
@@ -221,6 +228,7 @@ static cg_status run(const void *opaque, const cg_problem *given, void *workspac
     char *packed = workspace ? (char *)workspace + cg_selection_lists_bytes(&selected) : NULL;
     dense_weight_args args = arguments_for(t, &merged, packed);
     cg_exact_of(given, &args.exact);
+    args.exact.per_sample |= cg_weight_is_squared(problem);
     args.folded_channels = folded_channels;
 
     CG_TRY(cg_selection_lists_resolve(s->resolve, &selected, workspace, stream));
@@ -244,3 +252,58 @@ const cg_family cg_cuda_dense_weight_family = {.name = "dense-weight",
                                                .release = free,
                                                .fuses_gradients = true,
                                                .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_PLANE_SELECTION};
+
+/* ---- Norms ---- */
+
+static cg_problem as_gradients(const cg_problem *norms) {
+    cg_problem problem = *norms;
+    problem.op = CG_OP_WEIGHT;
+    problem.w =
+        cg_view_dense(NULL, CG_FLOAT32, norms->w.shape, cg_view_layout(&norms->x.view, CG_CHANNELS_FIRST));
+    problem.per_sample = true;
+    problem.accumulate = false;
+    return problem;
+}
+
+static cg_status join_tiles(const state *s, const cg_problem *problem, const cg_queue *queue,
+                            void *workspace) {
+    const int64_t samples = problem->y.view.shape[CG_N];
+    const cg_view rows = cg_view_dense(
+        workspace, CG_FLOAT64, (int64_t[]){samples, 1, 1, 1, s->tiling.blocks / samples}, CG_CHANNELS_FIRST);
+    return cg_cuda_row_norms(queue, &rows, &problem->norms, problem->accumulate);
+}
+
+static bool estimate_norms(const cg_problem *norms, size_t limit, cg_estimate *out) {
+    if (norms->op != CG_OP_WEIGHT_NORMS || norms->y.view.shape[CG_N] < 2 ||
+        cg_view_pixels(&norms->y.view) > (int64_t)DENSE_WEIGHT_ROUND_STEPS * MOST_STEP_PIXELS)
+        return false;
+    const cg_problem problem = as_gradients(norms);
+    if (!estimate(&problem, limit, out))
+        return false;
+    out->seconds += 2 * CG_LAUNCH_SECONDS;
+    return true;
+}
+
+static cg_status prepare_norms(const cg_problem *norms, size_t limit, int variant, cg_prepared *prepared) {
+    const cg_problem problem = as_gradients(norms);
+    CG_TRY(prepare(&problem, limit, variant, prepared));
+    const cg_status status =
+        join_tiles(prepared->state, norms, &(cg_queue){norms->device, .dry_run = true}, NULL);
+    if (status != CG_OK)
+        free(prepared->state);
+    return status;
+}
+
+static cg_status run_norms(const void *opaque, const cg_problem *norms, void *workspace, void *stream) {
+    const cg_problem problem = as_gradients(norms);
+    CG_TRY(run(opaque, &problem, workspace, stream));
+    return join_tiles(opaque, norms, &(cg_queue){norms->device, .stream = stream}, workspace);
+}
+
+const cg_family cg_cuda_dense_norms_family = {.name = "dense-norms",
+                                              .wide = true,
+                                              .estimate = estimate_norms,
+                                              .prepare = prepare_norms,
+                                              .run = run_norms,
+                                              .release = free,
+                                              .edits = CG_EDIT_COEFFICIENTS};

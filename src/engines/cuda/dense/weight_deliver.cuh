@@ -1,5 +1,5 @@
 /* A block of weight.cu that has summed all of its result's pixels DELIVERS its tile itself, with
- * no partial.
+ * no partial. With SQUARES it leaves only the tile's L2 norm.
  *
  * The sums go through shared memory, where the stages were, as [y channel][weight]. A filter's weights lie
  * there as they do in the result: TAPS_FASTEST, or else channels fastest. */
@@ -86,6 +86,31 @@ DEVICE void store_filters(const dense_weight_args &args, const weight_corner &co
     }
 }
 
+DEVICE void store_norm(const dense_weight_args &args, const weight_corner &corner, float *filters) {
+    double squares = 0;
+#pragma unroll 1
+    for (int weight = threadIdx.x % WARP; weight < FILTER_WEIGHTS; weight += WARP) {
+        const weight_place at = place_of_weight(args, corner, weight);
+#pragma unroll 4
+        for (int k = at.first + threadIdx.x / WARP; k < at.end; k += CONSUMER_THREADS / WARP) {
+            const double sum = filters[(k - corner.y_channel) * FILTER_PITCH + weight];
+            squares = fma(sum, sum, squares);
+        }
+    }
+    for (int distance = WARP / 2; distance > 0; distance /= 2)
+        squares += __shfl_xor_sync(ALL_LANES, squares, distance);
+    double *of_warps = (double *)filters;
+    barrier_sync(1, CONSUMER_THREADS);
+    if (threadIdx.x % WARP == 0)
+        of_warps[threadIdx.x / WARP] = squares;
+    barrier_sync(1, CONSUMER_THREADS);
+    if (threadIdx.x > 0)
+        return;
+    for (int warp = 1; warp < CONSUMER_THREADS / WARP; warp++)
+        squares += of_warps[warp];
+    ((double *)args.partials)[blockIdx.x] = sqrt(squares);
+}
+
 DEVICE void deliver(const dense_weight_args &args, const weight_corner &corner, consumer &self) {
     float *filters = (float *)dynamic_shared();
     const bool suspect = are_suspect(self.sums);
@@ -95,5 +120,8 @@ DEVICE void deliver(const dense_weight_args &args, const weight_corner &corner, 
         recompute_filters(args, corner, filters);
         barrier_sync(1, CONSUMER_THREADS);
     }
-    store_filters(args, corner, filters);
+    if (SQUARES)
+        store_norm(args, corner, filters);
+    else
+        store_filters(args, corner, filters);
 }

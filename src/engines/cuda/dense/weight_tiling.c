@@ -311,19 +311,22 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
             t->partial_bytes = (size_t)(blocks * partial);
         }
     }
-    const double alone = cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile,
-                                         t->load.bytes + DELIVERED_BYTES * partial, bytes) -
-                         SUM_LAUNCH_SECONDS;
-    t->delivers =
-        (alone < t->seconds || t->partial_bytes > limit) && try_delivering(t, problem, gpu, pixel_tiles);
+    const double alone =
+        cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile,
+                        t->load.bytes + (cg_weight_is_squared(problem) ? 0 : DELIVERED_BYTES * partial),
+                        bytes) -
+        SUM_LAUNCH_SECONDS;
+    const bool squares = cg_weight_is_squared(problem);
+    t->delivers = (squares || alone < t->seconds || t->partial_bytes > limit) &&
+                  try_delivering(t, problem, gpu, pixel_tiles);
     if (t->delivers) {
         t->seconds = alone;
         t->blocks = (int64_t)weight_tiles;
         t->splits = 1;
-        t->partial_bytes = 0;
+        t->partial_bytes = squares ? (size_t)t->blocks * sizeof(double) : 0;
     }
     t->seconds += packing;
-    return true;
+    return t->delivers || !squares;
 }
 
 bool cg_weight_tiling_is_wasteful(const cg_weight_tiling *t) {
