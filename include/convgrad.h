@@ -432,6 +432,10 @@ typedef struct cg_norm {
     /* NULL, or for CG_NORM_FORWARD. On a GPU, a 16-bit batch norm in channels-last packs as it writes its
      * result. */
     const cg_saving *saving;
+
+    /* Of a backward pass's input: plain, or packed as in cg_edits. A GPU reads the codes. The CPU unpacks
+     * them in the workspace, so workspace_limit must hold that. */
+    int64_t input_storage; /* a cg_storage */
 } cg_norm;
 
 #define CG_NORM_INIT                                                                                         \

@@ -1,6 +1,7 @@
 /* The passes of a norm layer. */
 #include "arguments.h"
 #include "layer.h"
+#include "lazy.h"
 #include "norm.h"
 #include "pack.h"
 #include "torch.h"
@@ -172,8 +173,9 @@ PyObject *cg_py_run_norm_backward_after(cg_py_call *before, PyObject *const *val
     cg_norm *norm = &self.norm;
     norm->pass = CG_NORM_BACKWARD;
     PyObject *const *given = values + GRAD_OUTPUT;
+    norm->input_storage = cg_py_packed_storage(given[1]);
     const cg_py_operand operands[] = {{"grad_output", given[0], &norm->grad_output},
-                                      {"input", given[1], &norm->input},
+                                      {"input", norm->input_storage ? Py_None : given[1], &norm->input},
                                       {"weight", given[2], &norm->weight},
                                       {"bias", given[3], &norm->bias},
                                       {"residual", given[4], &norm->residual}};
@@ -182,6 +184,7 @@ PyObject *cg_py_run_norm_backward_after(cg_py_call *before, PyObject *const *val
     PyObject *each[CG_PY_SOURCES] = {0};
     bool ok = read_kind(values[1], norm) &&
               cg_py_take_all(&self.arrays, operands, STATISTICS - GRAD_OUTPUT) &&
+              (!norm->input_storage || cg_py_take_operand(&self.arrays, "input", given[1], &norm->input)) &&
               take_statistics(&self, values[STATISTICS]);
     for (int i = 0; ok && i < CG_PY_SOURCES; i++) {
         PyObject *recipe = PyTuple_GetItem(values[0], i);

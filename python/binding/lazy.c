@@ -24,6 +24,13 @@ bool cg_py_is_coded(PyObject *lazy) {
     return is_coded;
 }
 
+cg_storage cg_py_packed_storage(PyObject *operand) {
+    PyObject *storage = cg_py_is_lazy(operand) ? PyObject_GetAttrString(operand, "_packed_storage") : NULL;
+    const long number = storage ? PyLong_AsLong(storage) : CG_STORED_PLAIN;
+    Py_XDECREF(storage);
+    return (cg_storage)number;
+}
+
 /* Makes the tensor of its codes the one that they stand for, as Lazy._coded tells. */
 static bool describe_coded(const cg_py_arrays *arrays, PyObject *coded, cg_tensor *tensor) {
     PyObject *dtype, *shape, *strides;

@@ -16,6 +16,9 @@ bool cg_py_take_edits(cg_py_arrays *arrays, PyObject *lazy, bool batched, bool c
 /* Whether a lazy operand is packed, or has one byte an element. */
 bool cg_py_is_coded(PyObject *lazy);
 
+/* The cg_storage of what cg.pack has returned; CG_STORED_PLAIN for anything else. */
+cg_storage cg_py_packed_storage(PyObject *operand);
+
 /* None, an integer or an array. */
 bool cg_py_take_seed(cg_py_arrays *arrays, PyObject *seed, int64_t *number, cg_tensor *tensor);
 

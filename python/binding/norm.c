@@ -152,9 +152,15 @@ static bool rename_refusal(const char *name) {
     return false;
 }
 
-/* A norm's kernels read no codes, and edit grad_output alone. */
+/* A norm's kernels edit grad_output alone, and on a GPU read the codes of a backward pass's input. */
 static bool take_plain(call *self, const char *name, PyObject *operand, cg_py_access access,
                        cg_tensor *tensor) {
+    cg_norm *norm = &self->norm;
+    if (tensor == &norm->input && norm->grad_output.device.kind == CG_DEVICE_CUDA &&
+        !self->arguments.of[CG_ARG_OUTPUT])
+        norm->input_storage = cg_py_packed_storage(operand);
+    if (tensor == &norm->input && norm->input_storage)
+        return cg_py_take_operand(&self->arrays, name, operand, tensor);
     if (access != CG_PY_READ || !cg_py_is_lazy(operand))
         return cg_py_take(&self->arrays, name, operand, access, tensor);
     PyObject *built = PyObject_CallMethod(operand, "_with_batch", NULL);

@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "plan/group.h"
 #include "plan/norm_call.h"
+#include "tensor/edits.h"
 #include "tensor/overlap.h"
 
 typedef struct chain {
@@ -35,10 +36,12 @@ static cg_status check_link(const chain *self) {
 /* The convolutions write first, so they would destroy what else the norm reads. */
 static cg_status check_apart(const chain *self) {
     const cg_norm *norm = self->norm.norm;
+    const cg_tensor input = cg_operand_memory(
+        &norm->input, &(cg_edits){sizeof(cg_edits), .storage = (cg_storage)norm->input_storage});
     const struct {
         const char *name;
         const cg_tensor *tensor;
-    } others[] = {{"input", self->norm.problem.backward ? &norm->input : NULL},
+    } others[] = {{"input", self->norm.problem.backward ? &input : NULL},
                   {"residual", &norm->residual},
                   {"weight", &norm->weight},
                   {"bias", &norm->bias},
@@ -58,8 +61,9 @@ static cg_status check_apart(const chain *self) {
 static bool offer_gradient_sums(const chain *self, cg_late_steps *late) {
     const cg_norm *norm = self->norm.norm;
     const cg_norm_problem *problem = &self->norm.problem;
-    if (problem->from_output || problem->x.dtype == CG_ABSENT || problem->residual.dtype != CG_ABSENT ||
-        problem->outer != problem->dtype || norm->grad_output_edits || self->norm.staged)
+    if (problem->from_output || norm->input_storage || problem->x.dtype == CG_ABSENT ||
+        problem->residual.dtype != CG_ABSENT || problem->outer != problem->dtype || norm->grad_output_edits ||
+        self->norm.staged)
         return false;
     static const cg_norm_vector own[CG_LATE_VECTORS] = {CG_MEANS, CG_INVSTDS, CG_WEIGHTS, CG_BIASES};
     const cg_tensor *const vectors[CG_LATE_VECTORS] = {&norm->mean, &norm->invstd, &norm->weight,

@@ -27,10 +27,11 @@ typedef struct checker {
     const cg_norm *norm;
     cg_site *site;
     cg_norm_problem *problem;
-    argument
-        used[CG_NORM_IMAGES + EDIT_TENSORS + CG_NORM_VECTORS + CG_SAVED]; /* the first sets shape and type */
+    argument used[CG_NORM_IMAGES + EDIT_TENSORS + CG_NORM_VECTORS + CG_SAVED +
+                  1]; /* the first sets shape and type */
     int count;
-    cg_edits edits; /* for cg_current_edits */
+    cg_edits edits;           /* for cg_current_edits */
+    cg_tensor outline, codes; /* of a packed input */
 } checker;
 
 static bool is_present(const cg_tensor *tensor) { return tensor->dtype != CG_ABSENT; }
@@ -157,8 +158,8 @@ static cg_status check_types(checker *self) {
     const cg_norm *norm = self->norm;
     const argument *firsts[2] = {0};
     for (const argument *each = self->used; each < self->used + self->count; each++) {
-        const bool inner =
-            each->tensor == &norm->input || (each->tensor == &norm->result && self->problem->backward);
+        const bool inner = each->tensor == &norm->input || each->tensor == &self->outline ||
+                           (each->tensor == &norm->result && self->problem->backward);
         const argument *first = firsts[inner] = firsts[inner] ? firsts[inner] : each;
         if (each->tensor->dtype != first->tensor->dtype)
             return CG_FAIL(CG_INVALID_TYPE, "%s is %s, but %s is %s; they must have one type", each->name,
@@ -194,11 +195,35 @@ static cg_status check_edits(checker *self) {
     return CG_OK;
 }
 
+/* Its outline stands for it where shapes and types are compared, and its codes where memory is. */
+static cg_status check_packed_input(checker *self, int use) {
+    const cg_norm *norm = self->norm;
+    if (!self->problem->backward || norm->from_output || norm->input_storage < CG_PACKED_8 ||
+        norm->input_storage > CG_PACKED_2)
+        return CG_FAIL(CG_INVALID_VALUE,
+                       "input_storage is %" PRId64
+                       ", but only a backward pass's input may be held in codes, and those must be packed",
+                       norm->input_storage);
+    cg_site *site = self->site;
+    self->outline = norm->input;
+    self->outline.data = NULL;
+    CG_TRY(check_image(self, &self->outline, "input", use | NEEDED, &self->problem->x));
+    const cg_edits edits = {sizeof edits, .storage = (cg_storage)norm->input_storage};
+    self->codes = cg_operand_memory(&norm->input, &edits);
+    self->problem->packed = (cg_packing){CG_UNPACK};
+    CG_TRY(cg_packing_of_codes(&self->outline, "input", edits.storage, &self->codes, site,
+                               &self->problem->packed));
+    site->unbound =
+        norm->input.data ? NULL : site->unbound; /* it is the first, and the outline has no data */
+    return CG_OK;
+}
+
 static cg_status check_images(checker *self, const uses *use) {
     const cg_norm *norm = self->norm;
     cg_norm_problem *problem = self->problem;
-    CG_TRY(
-        check_image(self, &norm->input, problem->from_output ? "output" : "input", use->input, &problem->x));
+    const char *name = problem->from_output ? "output" : "input";
+    CG_TRY(norm->input_storage ? check_packed_input(self, use->input)
+                               : check_image(self, &norm->input, name, use->input, &problem->x));
     CG_TRY(check_image(self, &norm->grad_output, dy_names.tensor, problem->backward ? NEEDS : 0,
                        &problem->dy.view));
     CG_TRY(check_image(self, &norm->result, "out", use->result, &problem->result));
@@ -206,12 +231,16 @@ static cg_status check_images(checker *self, const uses *use) {
     CG_TRY(check_image(self, &norm->grad_residual, "grad_residual", use->grad_residual,
                        &problem->grad_residual));
     CG_TRY(check_types(self));
+    if (norm->input_storage)
+        self->used[self->count++] = (argument){&self->codes, "input"};
     if (problem->backward && !problem->activation)
         problem->residual = (cg_view){0};
     memcpy(problem->shape, (problem->backward ? &problem->dy.view : &problem->x)->shape,
            sizeof problem->shape);
     if (!(use->input & NEEDED))
         problem->x = (cg_view){0};
+    if (!(use->input & NEEDED) || problem->packed.count == 0)
+        problem->packed.storage = CG_STORED_PLAIN;
     return problem->backward && norm->grad_output_edits ? check_edits(self) : CG_OK;
 }
 

@@ -67,6 +67,8 @@ typedef struct cg_norm_problem {
      * a problem that it `saves`. */
     const cg_packing *saved;
 
+    cg_packing packed; /* with a storage, x has no memory, and this unpacks it */
+
     int64_t group; /* its channels; 0 in batch norm */
     bool per_sample;
     int activation;
@@ -189,6 +191,8 @@ typedef struct cg_norm_kernels {
 
     /* Whether its map can also do all of the problem's packing. NULL if it never can. */
     bool (*saves)(const cg_norm_problem *problem, size_t limit);
+
+    bool reads_codes; /* whether it takes an x that is packed */
 } cg_norm_kernels;
 
 #endif

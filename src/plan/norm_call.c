@@ -36,6 +36,16 @@ static void stage_grad_output(cg_norm_call *self) {
     problem->dy = (cg_operand){.view = self->staging.target};
 }
 
+static cg_status reserve_unpacked(cg_norm_call *self) {
+    self->unpacked_bytes = (size_t)cg_round_up(cg_view_bytes(&self->problem.x), CG_WORKSPACE_ALIGNMENT);
+    if (self->unpacked_bytes > self->limit)
+        return CG_FAIL(CG_UNSUPPORTED,
+                       "input is packed, and workspace_limit does not hold its %zu bytes once unpacked",
+                       self->unpacked_bytes);
+    self->limit -= self->unpacked_bytes;
+    return CG_OK;
+}
+
 cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *self) {
     CG_TRY(cg_current_norm(&norm, &self->widened));
     self->norm = norm;
@@ -53,16 +63,18 @@ cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *se
     self->idle = problem->shape[CG_C] == 0 || !(problem->sums || cg_norm_maps(problem));
     self->limit = norm->workspace_limit > CG_WORKSPACE_SLACK ? norm->workspace_limit - CG_WORKSPACE_SLACK : 0;
     self->staged = false;
-    self->workspace = self->staged_bytes = 0;
+    self->workspace = self->staged_bytes = self->unpacked_bytes = 0;
     if (self->idle)
         return CG_OK;
+    if (problem->packed.storage && !self->engine->norm->reads_codes)
+        CG_TRY(reserve_unpacked(self));
     if (problem->backward)
         stage_grad_output(self);
     cg_norm_arrange(problem);
     const cg_norm_kernels *kernels = self->engine->norm;
     self->saves_apart = problem->saved && !(kernels->saves && kernels->saves(problem, self->limit));
     problem->saved = self->saves_apart ? NULL : problem->saved;
-    self->workspace = self->staged_bytes + kernels->workspace(problem, self->limit);
+    self->workspace = self->unpacked_bytes + self->staged_bytes + kernels->workspace(problem, self->limit);
     return CG_OK;
 }
 
@@ -103,6 +115,11 @@ static cg_status perform(cg_norm_call *self, char *workspace, cg_norm_plan *plan
     problem->queue.dry_run = plan != NULL;
     if (self->idle)
         return CG_OK;
+    if (workspace && self->unpacked_bytes) {
+        problem->packed.result = problem->x.data = workspace;
+        workspace += self->unpacked_bytes;
+        CG_TRY(self->backend->pack(&problem->queue, &problem->packed));
+    }
     if (workspace && self->staged_bytes) {
         self->staging.target.data = problem->dy.view.data = workspace;
         workspace += self->staged_bytes;

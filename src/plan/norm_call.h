@@ -18,7 +18,8 @@ typedef struct cg_norm_call {
     cg_packing saved[CG_SAVED];
     bool saves_apart;           /* in sweeps of their own */
     size_t limit, staged_bytes; /* the engine's share of the workspace, and what comes before it */
-    size_t workspace;           /* once aligned */
+    size_t unpacked_bytes; /* of an input that the engine does not read packed, which comes first of all */
+    size_t workspace;      /* once aligned */
 } cg_norm_call;
 
 cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *self);

@@ -133,8 +133,9 @@ CG_PLAIN cg_level_map cg_level_map_of(cg_block_levels levels) {
 
 CG_PLAIN unsigned cg_encode_finite(float value, cg_level_map map, unsigned highest, unsigned noise) {
     const float level = fmaf(value / 2 - map.half_least, map.levels_per_half, CG_LEVEL_ORIGIN);
-    const unsigned code = (cg_bits_of(level) - cg_bits_of(CG_LEVEL_ORIGIN) + noise) >> CG_FRACTION_BITS;
-    return code < highest ? code : highest;
+    const unsigned origin = cg_bits_of(CG_LEVEL_ORIGIN) >> CG_FRACTION_BITS,
+                   code = (cg_bits_of(level) + noise) >> CG_FRACTION_BITS;
+    return (code < origin + highest ? code : origin + highest) - origin;
 }
 
 CG_PLAIN bool cg_has_others(cg_block_levels levels) { return (cg_bits_of(levels.step) & CG_SIGN_BIT) != 0; }

@@ -201,6 +201,54 @@ static void test_saving(cg_dtype dtype, cg_storage storage, int64_t rows, int64_
         array_destroy(all[i]);
 }
 
+/* A norm's gradients from a packed input are those from its unpacked copy. */
+static void test_norm_gradients(cg_dtype dtype, cg_storage storage, const int64_t shape[3], bool last,
+                                int64_t groups) {
+    array images[5], vectors[4];
+    for (int i = 0; i < 5; i++) {
+        images[i] = array_create(dtype, 3, shape);
+        for (int64_t j = 0; j < images[i].count; j++)
+            images[i].values[j] = i == 0 && j == 70 ? NAN : (double)random_between(&generator, -99, 99) / 32;
+        images[i] = placed(images[i], last ? LAYOUT_LAST : 0);
+    }
+    const array *x = &images[0], *dy = &images[1];
+    array *unpacked = &images[2], *gradients = &images[3];
+    for (int i = 0; i < 4; i++)
+        vectors[i] = i < 2 ? random_matrix(CG_FLOAT32, groups ? shape[0] : 0, groups ? groups : shape[1], 1)
+                           : random_matrix(CG_FLOAT32, 0, shape[1], 0);
+    cg_tensor packed = x->tensor;
+    array codes = pack(&packed, x->count, storage, 1);
+    CHECK_OK(cg_unpack(&codes.tensor, storage, &unpacked->tensor, NULL));
+    for (int i = 0; i < 2; i++) {
+        cg_norm norm = CG_NORM_INIT;
+        norm.pass = CG_NORM_BACKWARD;
+        norm.training = true;
+        norm.groups = groups;
+        norm.input = i ? packed : unpacked->tensor;
+        norm.input_storage = i ? storage : CG_STORED_PLAIN;
+        norm.grad_output = dy->tensor;
+        norm.result = gradients[i].tensor;
+        norm.mean = vectors[0].tensor;
+        norm.invstd = vectors[1].tensor;
+        norm.grad_weight = vectors[2 + i].tensor;
+        CHECK_OK(cg_norm_run(&norm, NULL));
+        CHECK(array_fetch(&gradients[i]) && array_fetch(&vectors[2 + i]));
+    }
+    const array *const pairs[] = {gradients, vectors + 2};
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        int64_t finite = 0;
+        for (int64_t j = 0; j < pairs[i]->count; j++) {
+            const double one = pairs[i][0].values[j], other = pairs[i][1].values[j];
+            CHECK(are_same(one, other) || fabs(one - other) <= 0x1p-7 * fabs(one) + 1e-3);
+            finite += isfinite(one);
+        }
+        CHECK(finite >= pairs[i]->count / 2 && finite < pairs[i]->count);
+    }
+    for (int i = 0; i < 9; i++)
+        array_destroy(i < 5 ? &images[i] : &vectors[i - 5]);
+    array_destroy(&codes);
+}
+
 static void test_relu_output(cg_dtype dtype, int64_t rows, int64_t channels, bool maps) {
     array x = random_matrix(dtype, rows, channels, NAN), output = random_matrix(dtype, rows, channels, 1),
           scale = random_matrix(CG_FLOAT32, 0, channels, 0),
@@ -289,6 +337,9 @@ int main(int argc, char **argv) {
     test_relu_output(CG_BFLOAT16, 3 * BLOCK + 5, 24, true);
     test_relu_output(CG_FLOAT16, 2L * BLOCK, 16, false);
     test_relu_output(CG_FLOAT16, 67, 5, true);
+    test_norm_gradients(CG_BFLOAT16, CG_PACKED_4, (int64_t[]){3, 24, 71}, true, 0);
+    test_norm_gradients(CG_FLOAT32, CG_PACKED_2, (int64_t[]){2, 6, 67}, true, 3);
+    test_norm_gradients(CG_FLOAT32, CG_PACKED_8, (int64_t[]){2, 8, 100}, false, 4);
     test_refusals();
 #define LAYER "pass=weight n=3 c=8 k=8 size=9x10 taps=3 pad=1 result_type=f32 plant=nan "
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;

@@ -208,7 +208,24 @@ static void compile_packing(void) {
         CHECK(cg_pack(&values, CG_PACKED_4, 0, NULL, &codes, NULL) != CG_OK &&
               strstr(cg_last_error(), "launching"));
     }
-    CHECK(cg_unpack(&codes, CG_PACKED_4, &values, NULL) != CG_OK && strstr(cg_last_error(), "launching"));
+    static char bits[COUNT / 8];
+    cg_saving saving = {CG_PACKED_4, .input = codes,
+                        .mask = cg_dense_tensor(bits, CG_BOOL, 1, (int64_t[]){sizeof bits})};
+    saving.mask.device = device_in_use();
+    CHECK(cg_unpack_relu(&codes, CG_PACKED_4, &saving.mask, NULL, NULL, &values, NULL) != CG_OK &&
+          strstr(cg_last_error(), "launching"));
+    cg_norm norm = CG_NORM_INIT;
+    cg_norm_plan plan;
+    norm.training = true;
+    norm.activation = CG_RELU;
+    norm.input = cg_dense_tensor(NULL, CG_BFLOAT16, 2, (int64_t[]){64 * 64, 64});
+    norm.input.device = device_in_use();
+    norm.result = norm.input;
+    saving.input.data = saving.mask.data = NULL;
+    saving.input.shape[0] = cg_packed_bytes(CG_PACKED_4, 64L * 64 * 64);
+    saving.mask.shape[0] = 64L * 64 * 8;
+    norm.saving = &saving;
+    CHECK_OK(cg_norm_prepare(&norm, &plan));
     cg_tensor packed = values;
     packed.data = room;
     cg_edits edits = CG_EDITS_INIT;

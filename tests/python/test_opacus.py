@@ -136,3 +136,14 @@ def test_functorch_mode_refuses_a_residual():
     norm, x = GroupNorm(2, 4, activation="silu"), torch.randn(2, 4, 3)
     with pytest.raises(ValueError, match="use its hooks mode"):
         opacus.GradSampleModule(norm, force_functorch=True)(x, x)
+
+
+def test_a_norms_sampler_takes_only_the_statistics_of_that_input():
+    layer, x, dy = GroupNorm(2, 4), torch.randn(3, 4, 5), torch.randn(3, 4, 5)
+    register()
+    sampler = opacus.GradSampleModule.GRAD_SAMPLERS[GroupNorm]
+    for change in (lambda: x, lambda: x.mul_(torch.rand(5)), lambda: x.view(4, 3, 5).transpose(0, 1)):
+        layer(x)
+        given = change()
+        expected = (nn.functional.group_norm(given, 2) * dy).sum(2)
+        torch.testing.assert_close(sampler(layer, [given], dy)[layer.weight], expected)

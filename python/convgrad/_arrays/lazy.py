@@ -99,6 +99,10 @@ class Lazy(_core.LazyBase, Generic[ArrayT]):
 
     __slots__ = ("_batched", "_channels", "_coded", "_given", "_library", "_samples", "_tensor", "_window")
 
+    @property
+    def _packed_storage(self) -> int:
+        return 0
+
     def __init__(
         self,
         tensor: ArrayT,

@@ -38,6 +38,14 @@ class Packed(Lazy[ArrayT]):
         return self._coded.dtype
 
     @property
+    def _packed_storage(self) -> int:
+        return self._coded.storage
+
+    def stride(self) -> tuple[int, ...]:
+        """In elements, of the tensor that was packed."""
+        return cast("tuple[int, ...]", self._coded.strides)
+
+    @property
     def nbytes(self) -> int:
         return len(self._tensor)
 

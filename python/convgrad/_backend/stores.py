@@ -44,10 +44,15 @@ def _can_join(chain: list[Node]) -> bool:
     return len({node.meta.get("custom", {}).get("stream") for node in chain}) == 1
 
 
+def _own_notes(node: Node) -> dict[str, Any]:
+    """Those that still hold with other arguments."""
+    return {name: each for name, each in node.meta.items() if name not in private.OPERAND_NOTES}
+
+
 def _add_call(place: Node, target: Any, arguments: Iterable[Any], keywords: Any, results: Any) -> Node:
     with place.graph.inserting_before(place):
         node = place.graph.call_function(target, tuple(arguments), keywords)
-    node.meta = {name: each for name, each in place.meta.items() if name not in private.OPERAND_NOTES}
+    node.meta = _own_notes(place)
     node.meta["val"] = results
     return node
 
@@ -55,7 +60,7 @@ def _add_call(place: Node, target: Any, arguments: Iterable[Any], keywords: Any,
 def _replace_by_result(value: Node, call: Node, index: int) -> None:
     with call.graph.inserting_after(call):
         result = call.graph.call_function(operator.getitem, (call, index))
-    result.meta = {name: each for name, each in value.meta.items() if name not in private.OPERAND_NOTES}
+    result.meta = _own_notes(value)
     result.meta["val"] = call.meta["val"][index]
     value.replace_all_uses_with(result)
     value.graph.erase_node(value)
@@ -216,6 +221,7 @@ def _unpack_earlier(given: dict[str, Any], source: Node) -> None:
     unpacking = given["input"]
     if _is_call(unpacking, packing.Unpack.operator):
         unpacking.update_arg(1, source.args[0])
+        unpacking.meta = _own_notes(unpacking)
 
 
 def join(graph: Graph, allowed: set[str]) -> None:

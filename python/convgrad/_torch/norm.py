@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convgrad import _core
+from convgrad._arrays.packed import Packed
 from convgrad._torch import norm_formulas as formulas
 from convgrad._torch import norm_saving, packing
 from convgrad._torch.modes import is_batched
@@ -240,6 +241,8 @@ class Backward(Operation):
     def __call__(self, *tensors: Any) -> Any:
         if not any(self.mask):
             return None, None, None, None
+        if isinstance(tensors[1], Packed):
+            return self.run(*tensors)
         return self.transformed(*tensors) if is_batched(tensors[0]) else super().__call__(*tensors)
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from convgrad import _core
 from convgrad._core import InvalidValueError
-from convgrad._torch import activations, autocast, keepers, norm, private
+from convgrad._torch import activations, autocast, keepers, known_statistics, norm, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.eager_norm import ROUTINES, profiled_batch_norm, profiled_group_norm, routine_of
@@ -187,6 +187,15 @@ def batch_norm(
     return _normalize(kind, input, weight, bias, residual, running_mean, running_var, batches, momentum, eps)  # type: ignore[no-any-return]
 
 
+def _normalize_groups(
+    kind: Kind, input: Tensor, weight: Vector, bias: Vector, residual: Tensor | None, eps: float
+) -> Tensor:
+    output, statistics = _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)
+    if not is_dynamo_compiling() and known_statistics.are_wanted and output.requires_grad:
+        known_statistics.keep(input, kind.groups, eps, statistics)
+    return output  # type: ignore[no-any-return]
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -208,7 +217,7 @@ def group_norm(
     elif wide is None:
         wide = input.dtype in _HALVES and widens_group_norm(input)
     kind, residual = _kind_of(True, groups, activation, input, residual, bits, wide)
-    return _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]  # type: ignore[no-any-return]
+    return _normalize_groups(kind, input, weight, bias, residual, eps)
 
 
 def instance_norm(
@@ -237,7 +246,7 @@ def instance_norm(
     kind, residual = _kind_of(True, max(operator.index(input.shape[1]), 1), activation, input, residual, bits)
     if running_mean is not None or running_var is not None:
         check_arguments(kind, input, weight, bias, running_mean, running_var, momentum, eps)
-    output: Tensor = _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)[0]
+    output = _normalize_groups(kind, input, weight, bias, residual, eps)
     # Last, as a checkpoint that repeats the call stops once it has what is saved.
     if running_mean is not None and running_var is not None and input.numel() > 0:
         if private.in_functorch():  # where only PyTorch's own operator may write to a buffer

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from convgrad import _core
+from convgrad._torch import known_statistics
 from convgrad._torch.geometry import geometry_of
-from convgrad._torch.norm import own_statistics
 from convgrad.nn._batch_norm import BATCH_NORMS
 from convgrad.nn._conv import CONVOLUTIONS, padded
 from convgrad.nn._convert import convert
 from convgrad.nn._derived import Derived
 from convgrad.nn._norm import GROUP_NORMS, GroupNorm
 from convgrad.nn._settings import settings_of
+
+UNSHARED = "_convgrad_unshared"
 
 
 def _faults(layer: Any) -> list[ValueError]:
@@ -30,6 +32,13 @@ def _faults(layer: Any) -> list[ValueError]:
 def check_unsteered(layer: Any) -> None:
     if faults := _faults(layer):
         raise faults[0]
+
+
+def _handed_over(samples: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """Marks them as memory that nothing else holds, so that Opacus may keep it."""
+    for each in samples.values():
+        vars(each)[UNSHARED] = True
+    return samples
 
 
 def _of_weight(
@@ -60,7 +69,7 @@ def grad_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -
         samples[layer.weight] = _of_weight(
             _core.conv_weight, layer, activations[0], backprops, per_sample=True, out=out
         )
-    return samples
+    return _handed_over(samples)
 
 
 def norm_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
@@ -77,14 +86,6 @@ def norm_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -
     return norms
 
 
-def _statistics(input: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
-    """A contiguous input's take one reading, as those of a batch norm whose channels are the sets."""
-    if not input.is_contiguous() or input.numel() == 0:
-        return _core.group_norm(input, groups, eps=eps)[1:]
-    mean, invstd, _ = own_statistics(input, eps, groups)
-    return mean, invstd
-
-
 def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
     """The same for a group or instance norm."""
     input, residual = activations[0], activations[1] if len(activations) > 1 else None
@@ -93,7 +94,7 @@ def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) 
             f"Opacus does not see the residual of {layer}; pass it as the second positional argument"
         )
     groups = layer.num_groups if isinstance(layer, GroupNorm) else layer.num_features
-    mean, invstd = _statistics(input, groups, layer.eps)
+    mean, invstd = known_statistics.take(input, groups, layer.eps)
     parameters = (layer.weight, layer.bias)
     _, *samples = _core.group_norm_backward(
         backprops,
@@ -107,7 +108,9 @@ def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) 
         mask=[False, *(each is not None and each.requires_grad for each in parameters)],
         residual=residual.to(backprops.dtype) if layer._fused and residual is not None else None,
     )
-    return {each: sample for each, sample in zip(parameters, samples, strict=False) if sample is not None}
+    return _handed_over(
+        {each: sample for each, sample in zip(parameters, samples, strict=False) if sample is not None}
+    )
 
 
 def _fix(fixer: Callable[..., Module], layer: Any, **keywords: Any) -> Module:
@@ -130,6 +133,7 @@ def introduce(kind: type) -> None:
     ModuleValidator.VALIDATORS[kind] = lambda layer: [*validate(layer), *_faults(layer)]
 
 
+known_statistics.are_wanted = True
 register_grad_sampler(list(CONVOLUTIONS.values()))(grad_sampler)
 register_grad_sampler(list(GROUP_NORMS.values()))(group_sampler)
 ModuleValidator.VALIDATORS.update(dict.fromkeys(CONVOLUTIONS.values(), _faults))

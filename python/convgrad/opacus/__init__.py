@@ -10,13 +10,15 @@ from typing import Any
 
 from opacus.grad_sample import (
     GradSampleModuleFastGradientClipping,
+    create_or_accumulate_grad_sample,
+    grad_sample_module,
     register_grad_sampler,
     register_norm_sampler,
 )
-from torch import nn
+from torch import Tensor, nn
 
 from convgrad.nn._conv import CONVOLUTIONS
-from convgrad.nn._opacus import grad_sampler, norm_sampler
+from convgrad.nn._opacus import UNSHARED, grad_sampler, norm_sampler
 from convgrad.opacus._engine import PrivacyEngine
 
 __all__ = ["PrivacyEngine", "grad_sampler", "norm_sampler"]
@@ -50,6 +52,16 @@ def _store_gradients_where(condition: Callable[[nn.Module], bool], name: str) ->
     setattr(owner, name, wrapper)
 
 
+def _keep_or_accumulate(*, param: Any, grad_sample: Tensor, max_batch_len: int) -> None:
+    """Opacus's own function would fill a second tensor with zeros, and copy the samples into that."""
+    is_first = param.requires_grad and not hasattr(param, "_current_grad_sample")
+    if vars(grad_sample).pop(UNSHARED, False) and is_first and len(grad_sample) == max_batch_len:
+        param._current_grad_sample = grad_sample
+    else:
+        create_or_accumulate_grad_sample(param=param, grad_sample=grad_sample, max_batch_len=max_batch_len)
+
+
+grad_sample_module.create_or_accumulate_grad_sample = _keep_or_accumulate
 register_grad_sampler(_LAYERS)(grad_sampler)
 register_norm_sampler(_LAYERS)(norm_sampler)
 

@@ -87,7 +87,7 @@ cg_status cg_cuda_copy(const cg_queue *queue, const cg_copy *copy) {
         return cg_cuda_transpose(queue, copy);
     const cg_gpu *gpu = cg_gpu_get(queue->device.index);
     copier self = {.args = {.target = copy->target.data, .accumulate = copy->accumulate},
-                   .launch = {.threads = CG_COPY_THREADS}};
+                   .launch = {.threads = CG_COPY_THREADS, .early = true}};
     describe(copy, &self);
     self.transpose = arrange_transposition(self.args.source.axes);
     choose_packets(&copy->target, &self);

@@ -13,6 +13,7 @@ typedef reader<TYPE, EDIT, SELECTS> source;
 extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
     copy(const __grid_constant__ cg_copy_args args) {
     const cg_axis_args &inner = args.source.axes[CG_LAST_SLOT];
+    join_stream();
     source::begin(args.source);
     for (index_t number = (index_t)blockIdx.x * CG_COPY_THREADS + threadIdx.x; number < args.count;
          number += (index_t)gridDim.x * CG_COPY_THREADS) {
@@ -32,8 +33,9 @@ extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
     copy(const __grid_constant__ cg_copy_args args) {
     constexpr int PER_BLOCK = CG_COPY_THREADS * CG_COPY_PACKETS;
     const cg_axis_args &inner = args.source.axes[CG_LAST_SLOT];
-    nonlinear_edit rest(args.source.nonlinear);
+    join_stream();
     source::begin(args.source);
+    nonlinear_edit rest(args.source.nonlinear);
     for (index_t first = (index_t)blockIdx.x * PER_BLOCK + threadIdx.x; first < args.count;
          first += (index_t)gridDim.x * PER_BLOCK) {
         cursor at[CG_COPY_PACKETS];
@@ -119,6 +121,7 @@ DEVICE void write_tile(const cg_copy_args &args, index_t corner, index_t first_a
 extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
     copy(const __grid_constant__ cg_copy_args args) {
     __shared__ tile_t tile;
+    join_stream();
     source::begin(args.source);
     for (index_t number = blockIdx.x; number < args.count; number += gridDim.x) {
         index_t index = number;

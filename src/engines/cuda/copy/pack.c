@@ -19,7 +19,7 @@ static cg_status launch(const cg_queue *queue, const cg_packing *job, const char
     cg_define(&defines, "COLUMNS", job->operation == CG_PACK && job->blocking.columns > 1);
     const cg_kernel *kernel = NULL;
     CG_TRY(cg_kernel_get(gpu, source, name, &defines, &kernel));
-    const cg_launch grid = {cg_looping_grid(gpu, cg_ceil_div(threads, THREADS)), THREADS};
+    const cg_launch grid = {cg_looping_grid(gpu, cg_ceil_div(threads, THREADS)), THREADS, .early = true};
     return queue->dry_run ? CG_OK : cg_kernel_launch(kernel, grid, job, queue->stream);
 }
 

@@ -105,6 +105,7 @@ DEVICE void unpack_own(const cg_packing &job, int64_t first, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_constant__ cg_packing job) {
+    join_stream();
     const cg_noise_key key = cg_packing_key(&job);
     for (int64_t start = (int64_t)blockIdx.x * THREADS * OWN; start < job.count;
          start += (int64_t)gridDim.x * THREADS * OWN) {
@@ -139,6 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
 /* It runs before pack_codes. A thread takes a block. */
 extern "C" __global__ void __launch_bounds__(THREADS) find_levels(const __grid_constant__ cg_packing job) {
     const int64_t columns = job.blocking.columns;
+    join_stream();
     for (int64_t item = (int64_t)blockIdx.x * THREADS + threadIdx.x; item < job.blocking.block_rows * columns;
          item += (int64_t)gridDim.x * THREADS) {
         const int64_t block_row = item / columns, column = item - block_row * columns;

@@ -71,6 +71,7 @@ DEVICE void unpack(const cg_packing &job, const column_share &own) {
 /* The last warp's spare teams repeat the last one's work. */
 extern "C" __global__ void __launch_bounds__(THREADS) pack_columns(const __grid_constant__ cg_packing job) {
     const int64_t teams = job.blocking.block_rows * (job.blocking.columns / CG_OCTET);
+    join_stream();
     for (int64_t first = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / WARP * TEAMS; first < teams;
          first += (int64_t)gridDim.x * (THREADS / TEAM)) {
         const column_share own =

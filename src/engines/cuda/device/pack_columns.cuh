@@ -43,6 +43,33 @@ struct column_share {
     }
 };
 
+/* Those of a lane's own rows. */
+template <int Type>
+DEVICE void find_ranges(const fetched<Type, CG_OCTET> (&rows)[OWN_ROWS], finite_range (&columns)[TEAM],
+                        float &witness) {
+    constexpr bool BY_PAIRS = sizeof(stored_t<Type>) == 2 && __CUDA_ARCH__ >= 800;
+    fetched<Type, CG_OCTET> ends[] = {rows[0], rows[0]};
+    if constexpr (BY_PAIRS) {
+#pragma unroll
+        for (int j = CG_OCTET / 2; j < OWN_ROWS * CG_OCTET / 2; j++) {
+            const int word = j % (CG_OCTET / 2);
+            const uint32_t pair = rows[j / (CG_OCTET / 2)].words.at[word];
+            ends[0].words.at[word] = lesser_pairs<Type == BFLOAT16>(ends[0].words.at[word], pair);
+            ends[1].words.at[word] = greater_pairs<Type == BFLOAT16>(ends[1].words.at[word], pair);
+        }
+    }
+#pragma unroll
+    for (int k = 0; k < TEAM; k++) {
+        columns[k] = {rows[0][k], rows[0][k]};
+#pragma unroll
+        for (int i = 0; i < (BY_PAIRS ? 2 : OWN_ROWS); i++) {
+            const float value = BY_PAIRS ? ends[i % 2][k] : rows[i][k];
+            columns[k].add({value, value});
+            watch(witness, value);
+        }
+    }
+}
+
 /* Halves the columns in each round, so that lane j is left with the team's range of column j. */
 DEVICE finite_range range_of_own_column(finite_range (&columns)[TEAM]) {
 #pragma unroll
@@ -64,15 +91,7 @@ DEVICE bool pack_finite(const cg_packing &job, cg_noise_key key, const column_sh
                         const octet_values (&rows)[OWN_ROWS]) {
     finite_range columns[TEAM];
     float witness = own.rows != CG_BLOCK_ELEMENTS;
-#pragma unroll
-    for (int k = 0; k < TEAM; k++) {
-        columns[k] = {rows[0][k], rows[0][k]};
-#pragma unroll
-        for (const octet_values &row : rows) {
-            columns[k].add({row[k], row[k]});
-            watch(witness, row[k]);
-        }
-    }
+    find_ranges(rows, columns, witness);
     if (__any_sync(ALL_LANES, witness != 0))
         return false;
     const finite_range range = range_of_own_column(columns);

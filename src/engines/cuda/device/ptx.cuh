@@ -134,3 +134,20 @@ template <bool Bfloat> DEVICE uint32_t not_zero(uint32_t pair) {
         asm("set.neu.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
     return pair;
 }
+
+/* Of each half of two pairs; NaN if either is. From sm_80 on. */
+template <bool Bfloat> DEVICE uint32_t lesser_pairs(uint32_t one, uint32_t other) {
+    if constexpr (Bfloat)
+        asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(one) : "r"(other));
+    else
+        asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(one) : "r"(other));
+    return one;
+}
+
+template <bool Bfloat> DEVICE uint32_t greater_pairs(uint32_t one, uint32_t other) {
+    if constexpr (Bfloat)
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(one) : "r"(other));
+    else
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(one) : "r"(other));
+    return one;
+}

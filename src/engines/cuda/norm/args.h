@@ -72,6 +72,9 @@ typedef struct cg_norm_args {
     int64_t *counter; /* NULL, or the batches so far */
     cg_vector_args weight, bias, running_mean, running_var, mean, invstd, variance, grad_weight, grad_bias;
 
+    const unsigned char *codes; /* of x, with an X_STORAGE */
+    cg_blocking blocking;
+    cg_divisor columns;                               /* the blocking's */
     cg_packing saved_input, saved_result, saved_mask; /* for saving.cuh */
 } cg_norm_args;
 

@@ -1,8 +1,7 @@
 /* Where a thread of norm.cu sits, and the packets that it has in flight. */
 #pragma once
 
-#include "engines/cuda/device/reader.cuh"
-#include "engines/cuda/norm/args.h"
+#include "engines/cuda/norm/packed.cuh"
 #include "engines/cuda/reduce/split_k.cuh"
 
 typedef reader<OUTER, EDIT, SELECTS> source;
@@ -87,6 +86,7 @@ template <bool ReadsX> struct batch {
     /* A number outside the batches leaves it empty. */
     template <bool Last>
     METHOD void fetch(const cg_norm_args &args, const thread_place &self, index_t number) {
+        packet_codes codes[PACKETS];
 #pragma unroll
         for (int p = 0; p < PACKETS; p++) {
             index_t position = (number * PACKETS + p) * self.lane.size + self.lane.member;
@@ -104,12 +104,19 @@ template <bool ReadsX> struct batch {
             }
             if (!SELECTS)
                 at[p].dy.live = inside[p];
-            if (ReadsX)
+            if (ReadsX && X_STORAGE)
+                codes[p] = packet_codes::at(args, inside[p] ? at[p].in[CG_X] : 0);
+            else if (ReadsX)
                 read<Last>(inside[p], args.images[CG_X], at[p].in[CG_X], x[p]);
             if (BACKWARD)
                 read<Last>(at[p].dy.live, args.dy.data, at[p].dy.source, dy[p]);
             if (RESIDUAL && (BACKWARD || Last))
                 read<Last>(inside[p], args.images[CG_RESIDUAL], at[p].in[CG_RESIDUAL], residual[p]);
+        }
+#pragma unroll
+        for (int p = 0; ReadsX && X_STORAGE && p < PACKETS; p++) {
+            x[p] = codes[p].decoded(args, inside[p] ? at[p].in[CG_X] : 0);
+            x[p] = inside[p] ? x[p] : fetched<TYPE, READ>{};
         }
     }
 

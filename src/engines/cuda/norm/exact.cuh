@@ -36,8 +36,7 @@ DEVICE void for_each_value(const cg_norm_args &args, int64_t channel, int64_t fi
             const index_t i = k == AXES - 1 ? position : take_digit(position, args.dy.axes[slot].steps);
             at.step(args, slot, k == 0 && !ACROSS ? i * READ + value % READ : i);
         }
-        visit(element{ReadsX ? load<TYPE>(args.images[CG_X], at.in[CG_X]) : 0,
-                      BACKWARD ? source::value(args.dy, at.dy) : 0,
+        visit(element{ReadsX ? x_value(args, at.in[CG_X]) : 0, BACKWARD ? source::value(args.dy, at.dy) : 0,
                       RESIDUAL ? load<OUTER>(args.images[CG_RESIDUAL], at.in[CG_RESIDUAL]) : (sum)-0.0, at});
     }
 }

@@ -87,6 +87,10 @@ static cg_norm_args arguments_of(const cg_norm_problem *problem, const cg_norm_t
         .count = problem->count,
         .precision = problem->precision,
         .counter = problem->batches,
+        .codes = problem->packed.codes,
+        .blocking = problem->packed.blocking,
+        .columns =
+            problem->packed.storage ? cg_divisor_of(problem->packed.blocking.columns) : (cg_divisor){0},
         .weight = vector_of(problem, CG_WEIGHTS),
         .bias = vector_of(problem, CG_BIASES),
         .running_mean = vector_of(problem, CG_RUNNING_MEANS),
@@ -146,6 +150,8 @@ static void define(job *self) {
     cg_define(defines, "GRAD_RESIDUAL", problem->grad_residual.dtype != CG_ABSENT);
     cg_define(defines, "SUMS_X", reads_x);
     cg_define(defines, "MAP_X", cg_norm_maps(problem) ? cg_norm_maps_x(problem) : reads_x);
+    cg_define(defines, "X_STORAGE", problem->packed.storage);
+    cg_define(defines, "X_COLUMNS", problem->packed.storage && problem->packed.blocking.columns > 1);
     cg_define(defines, "ACROSS", tiling->across);
     cg_define(defines, "READ", tiling->read);
     cg_define(defines, "PACKETS", tiling->packets);
@@ -295,7 +301,8 @@ static bool saves(const cg_norm_problem *problem, size_t limit) {
     const int64_t channels = problem->shape[CG_C], rows = cg_norm_values(problem);
     if (problem->group || input->count == 0 || input->blocking.columns != channels ||
         rows % CG_BLOCK_ELEMENTS || cg_dtype_bytes(problem->outer) != 2 ||
-        problem->result.data == problem->x.data || problem->activation > CG_ACT_LEAKY_RELU ||
+        (problem->x.data && problem->result.data == problem->x.data) ||
+        problem->activation > CG_ACT_LEAKY_RELU ||
         !cg_views_have_same_strides(&problem->x, &problem->result) ||
         (problem->residual.dtype != CG_ABSENT &&
          !cg_views_have_same_strides(&problem->x, &problem->residual)))
@@ -305,4 +312,5 @@ static bool saves(const cg_norm_problem *problem, size_t limit) {
            channels % tiling.tile_channels == 0;
 }
 
-const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of, run, .stages = true, takes_parts, saves};
+const cg_norm_kernels cg_cuda_norm = {prepare, workspace_of,       run, .stages = true, takes_parts,
+                                      saves,   .reads_codes = true};

@@ -17,7 +17,8 @@
  * Other constants: TYPE of x and OUTER of the output; EDIT, SELECTS and NARROW of the reader; BACKWARD;
  * ACTIVATION; whether there is a RESIDUAL to read and a GRAD_RESIDUAL to write; whether the sums and the map
  * depend on x, SUMS_X and MAP_X; elements in a packet, READ; packets in a batch, PACKETS; axes of positions,
- * AXES; and blocks on a multiprocessor, BLOCKS. With a STORAGE the map is that of saving.cuh. */
+ * AXES; X_STORAGE and X_COLUMNS of packed.cuh; and blocks on a multiprocessor, BLOCKS. With a STORAGE the map
+ * is that of saving.cuh. */
 #if BACKWARD
 #include "engines/cuda/norm/backward.cuh"
 #else

@@ -9,6 +9,23 @@
 #include "engines/cuda/device/pack_columns.cuh"
 #include "engines/cuda/norm/map.cuh"
 
+DEVICE column_share share_of(const cg_norm_args &args, int32_t tile, index_t team) {
+    const index_t across = (index_t)args.channels / CG_OCTET,
+                  octet = tile * (index_t)args.lanes.value + take_digit(team, args.lanes);
+    return {team, octet * CG_OCTET, (team * CG_BLOCK_ELEMENTS + team_member()) * across + octet,
+            across * TEAM, CG_BLOCK_ELEMENTS};
+}
+
+/* The registers hold only one share, so memory would stand idle while that is packed. */
+DEVICE void prefetch_share(const cg_norm_args &args, const column_share &next) {
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++) {
+        prefetch((const octet_values *)args.images[CG_X] + next.first + i * next.step);
+        if (RESIDUAL)
+            prefetch((const octet_values *)args.images[CG_RESIDUAL] + next.first + i * next.step);
+    }
+}
+
 /* As map_channel, for a tile in which some channel's factors do not serve. */
 static __device__ __noinline__ void map_share_exactly(const cg_norm_args &args, column_share own,
                                                       const cg_map *maps) {
@@ -67,31 +84,30 @@ DEVICE void sweep_map(const cg_norm_args &args, const thread_place &self, const 
     if (task.owner)
         maps[task.slot] = map;
     const bool exactly = __syncthreads_or(!leave_factors(args, task, map, table));
-    const index_t across = (index_t)args.channels / CG_OCTET,
-                  teams = (index_t)args.saved_input.blocking.block_rows * (index_t)args.lanes.value;
-    const index_t in_block = threadIdx.x / WARP * TEAMS + threadIdx.x % TEAMS;
+    const index_t teams = (index_t)args.saved_input.blocking.block_rows * (index_t)args.lanes.value,
+                  round = args.splits * (CG_NORM_THREADS / TEAM),
+                  in_block = threadIdx.x / WARP * TEAMS + threadIdx.x % TEAMS;
 #pragma unroll 1
     for (index_t team = teams - 1 - self.split * (CG_NORM_THREADS / TEAM) - (in_block ^ (TEAMS - 1));
-         team >= 0; team -= args.splits * (CG_NORM_THREADS / TEAM)) {
-        index_t block_row = team;
-        const index_t lane = take_digit(block_row, args.lanes),
-                      octet = self.tile * (index_t)args.lanes.value + lane;
-        const column_share own = {block_row, octet * CG_OCTET,
-                                  (block_row * CG_BLOCK_ELEMENTS + team_member()) * across + octet,
-                                  across * TEAM, CG_BLOCK_ELEMENTS};
+         team >= 0; team -= round) {
+        const column_share own = share_of(args, self.tile, team);
+        const index_t slot = (index_t)own.column - self.tile * args.tile_channels;
         if (exactly)
-            map_share_exactly(args, own, maps + lane * CG_OCTET);
+            map_share_exactly(args, own, maps + slot);
         octet_values x[OWN_ROWS], rows[OWN_ROWS] = {};
         own.fetch(args.images[CG_X], x);
         if (RESIDUAL || exactly)
             own.fetch(exactly ? args.result : args.images[CG_RESIDUAL], rows);
         if (!exactly)
-            map_share(args, own, table + lane * CG_OCTET, x, rows);
+            map_share(args, own, table + slot, x, rows);
+        if (team >= round)
+            prefetch_share(args, share_of(args, self.tile, team - round));
+        const bool has_input = pack_finite(args.saved_input, cg_packing_key(&args.saved_input), own, x);
         if (SAVES_MASK)
             save_mask(args.saved_mask, own, rows);
         const bool has_result =
             !SAVES_RESULT || pack_finite(args.saved_result, cg_packing_key(&args.saved_result), own, rows);
-        if (!pack_finite(args.saved_input, cg_packing_key(&args.saved_input), own, x))
+        if (!has_input)
             pack_any(args.saved_input, cg_packing_key(&args.saved_input), own);
         if (!has_result) {
             __syncwarp(); /* it reads what the team's other lanes have stored */

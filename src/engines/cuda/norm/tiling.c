@@ -115,7 +115,7 @@ static int64_t blocks_for(const cg_norm_problem *problem, const cg_norm_tiling *
         problem->residual.dtype != CG_ABSENT || problem->grad_residual.dtype != CG_ABSENT;
     const bool heavy =
         problem->activation == CG_ACT_GELU || (self->across && problem->backward && problem->activation);
-    return cg_operand_is_plain(&problem->dy) && !has_residual && !heavy ? 2 : 1;
+    return cg_operand_is_plain(&problem->dy) && !has_residual && !heavy && !problem->packed.storage ? 2 : 1;
 }
 
 static cg_norm_tiling choose_batches(const cg_norm_problem *problem, bool across) {

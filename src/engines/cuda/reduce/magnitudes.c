@@ -4,7 +4,7 @@
 #include "engines/cuda/families.h"
 #include "engines/cuda/reduce/reduce.h"
 
-enum { BLOCKS_PER_MULTIPROCESSOR = 4, LEAST_PACKETS_PER_THREAD = 2 * CG_REDUCE_PACKETS };
+enum { BLOCKS_PER_MULTIPROCESSOR = 4, LEAST_PACKETS_PER_THREAD = 2 * CG_REDUCE_PACKETS, SECTOR_PACKETS = 2 };
 
 typedef struct stage {
     cg_problem problem;
@@ -52,7 +52,12 @@ static cg_status run(const cg_magnitudes_job *job, void *workspace) {
                      splits, workspace));
     if (cg_magnitudes_join_channels(job))
         partials = cg_view_dense(workspace, partials.dtype, row, CG_CHANNELS_FIRST);
-    return run_stage(job, partials, job->result, 1, NULL);
+    stage second = stage_of(job, partials, job->result);
+    if (second.reduction.across) { /* there is little to read, so it is spread over many blocks */
+        second.reduction.args.teams = SECTOR_PACKETS;
+        second.reduction.args.team = CG_REDUCE_THREADS / SECTOR_PACKETS;
+    }
+    return cg_reduction_measure(&job->queue, &second.problem, second.reduction, 1, NULL);
 }
 
 const cg_magnitudes_kernels cg_cuda_magnitudes = {workspace_of, run};

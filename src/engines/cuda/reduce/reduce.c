@@ -53,7 +53,7 @@ static void form_teams(cg_reduction *self) {
 }
 
 cg_reduction cg_reduction_of(const cg_problem *problem) {
-    cg_reduction self = {.launch = {.threads = CG_REDUCE_THREADS}};
+    cg_reduction self = {.launch = {.threads = CG_REDUCE_THREADS, .early = true}};
     arrange_axes(problem, &self);
     form_teams(&self);
     return self;

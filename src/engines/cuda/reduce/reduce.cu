@@ -91,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(CG_REDUCE_THREADS, RESIDENT_BLOCKS)
     reduce(const __grid_constant__ cg_reduce_args args) {
     const team self = team::of(args.teams, args.team, !ACROSS);
     const int blocks = gridDim.x / args.result.splits, split = blockIdx.x / blocks;
+    join_stream();
     source::begin(args.source);
     for (index_t first = (index_t)(blockIdx.x % blocks) * args.teams; first < args.jobs;
          first += (index_t)blocks * args.teams) {

@@ -94,3 +94,19 @@ template <bool Bfloat> DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
 template <bool Bfloat> DEVICE uint32_t not_zero(uint32_t pair) {
     return (half_of<Bfloat>(pair, 0) == 0 ? 0 : 0xffffU) | (half_of<Bfloat>(pair, 16) == 0 ? 0 : 0xffff0000U);
 }
+
+template <bool Bfloat> DEVICE uint32_t extreme_pairs(uint32_t one, uint32_t other, float sign) {
+    uint32_t both = 0;
+    for (int shift = 0; shift < 32; shift += 16) {
+        const float own = half_of<Bfloat>(one, shift), rival = half_of<Bfloat>(other, shift);
+        both |= (own != own || sign * own >= sign * rival ? one : other) & 0xffffU << shift;
+    }
+    return both;
+}
+
+template <bool Bfloat> DEVICE uint32_t lesser_pairs(uint32_t one, uint32_t other) {
+    return extreme_pairs<Bfloat>(one, other, -1);
+}
+template <bool Bfloat> DEVICE uint32_t greater_pairs(uint32_t one, uint32_t other) {
+    return extreme_pairs<Bfloat>(one, other, 1);
+}
