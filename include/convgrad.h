@@ -149,7 +149,7 @@ typedef struct cg_edits {
     cg_choice channels, samples;
     cg_slice window[CG_MAX_SPATIAL]; /* one per spatial axis */
 
-    cg_storage storage; /* a norm takes only CG_STORED_PLAIN */
+    cg_storage storage; /* a norm's grad_output takes only CG_STORED_PLAIN */
 
     cg_activation activation;
     double negative_slope; /* of CG_LEAKY_RELU */

@@ -29,11 +29,21 @@ struct packet_codes {
                       apart =
                           args.blocking.columns % CG_OCTET ? 1 : (index_t)args.blocking.columns / CG_OCTET;
         table += X_COLUMNS ? (index_t)cg_block_at(args.blocking, row, column) : offset / CG_BLOCK_ELEMENTS;
+        const auto code = [&](int k) { return (unsigned)(codes >> k * bits) & ((1U << bits) - 1); };
         sum_t<TYPE> values[READ];
+        cg_block_levels levels[READ];
+        uint32_t steps = 0;
 #pragma unroll
-        for (int k = 0; k < READ; k++)
-            values[k] = cg_decode_level((unsigned)(codes >> k * bits) & ((1U << bits) - 1),
-                                        table[X_COLUMNS ? k * apart : 0], X_STORAGE);
+        for (int k = 0; k < READ; k++) {
+            levels[k] = table[X_COLUMNS ? k * apart : 0];
+            steps |= cg_bits_of(levels[k].step);
+            values[k] = cg_decode_finite(code(k), levels[k]);
+        }
+        if (__builtin_expect(cg_has_others({0, cg_float_of(steps)}), false)) {
+#pragma unroll
+            for (int k = 0; k < READ; k++)
+                values[k] = cg_decode_level(code(k), levels[k], X_STORAGE);
+        }
         fetched<TYPE, READ> packet = {};
         store_packet<TYPE>(&packet, 0, values);
         return packet;
