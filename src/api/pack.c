@@ -50,7 +50,9 @@ cg_status cg_unpack_relu(const cg_tensor *codes, cg_storage storage, const cg_te
                          const cg_tensor *scale, const cg_tensor *shift, const cg_tensor *result,
                          void *stream) {
     cg_site site = {0};
-    cg_packing job = {CG_UNPACK, .result = result ? result->data : NULL}, of_mask = {0};
+    if (!result)
+        return CG_FAIL(CG_INVALID_VALUE, "out is NULL");
+    cg_packing job = {CG_UNPACK, .result = result->data}, of_mask = {0};
     CG_TRY(cg_packing_of_codes(result, "out", storage, codes, &site, &job));
     CG_TRY(cg_packing_of_mask(result, "out", mask, &site, &of_mask));
     job.mask = of_mask.codes;

@@ -171,9 +171,10 @@ class UnpackRelu(Unpack):
         return *super().arguments(*tensors[:2]), *tensors[2:]
 
     def run(self, *tensors: Any) -> Any:
-        result = self.outline.empty(tensors[0])
+        codes, _, mask, scale, shift = tensors
+        result = self.outline.empty(codes)
         _core.unpack_relu(
-            tensors[0], STORAGES[self.bits], *tensors[2:], _with_channels(result, self.outline.channels_last)
+            codes, STORAGES[self.bits], mask, scale, shift, _with_channels(result, self.outline.channels_last)
         )
         return result
 

@@ -339,7 +339,7 @@ def declare_to_inductor(operators: Iterable[Any]) -> None:
         return
     for operator in operators:
         if operator not in lowering.lowerings:
-            tag = torch._library.utils.get_layout_constraint_tag(operator, with_default=True)  # type: ignore[call-overload]
+            tag = torch._library.utils.get_layout_constraint_tag(operator, with_default=True)
             lowering.make_fallback(operator, layout_constraint=lowering.tag_to_layout_constraint(tag))
 
 

@@ -14,7 +14,7 @@ typedef struct stage {
 static stage stage_of(const cg_magnitudes_job *job, cg_view values, cg_view result) {
     stage self = {{.op = CG_OP_BIAS, .device = job->queue.device, .y = {values}, .w = result}};
     self.reduction = cg_reduction_of(&self.problem);
-    self.reduction.magnitude = job->kind;
+    self.reduction.magnitude = (int)job->kind;
     return self;
 }
 

@@ -8,7 +8,7 @@
 typedef struct cg_reduction {
     cg_reduce_args args;
     cg_launch launch;
-    cg_magnitude magnitude; /* 0 for a plain sum */
+    int magnitude; /* a cg_magnitude, or 0 for a plain sum */
     bool across;
     int64_t read; /* elements in a packet */
 } cg_reduction;
