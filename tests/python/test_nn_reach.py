@@ -696,6 +696,12 @@ class Lending(Parent):
     def lend_to_checkpoint(self, x, options):
         return self.last(checkpoint(options.function, x, self.first.weight, use_reentrant=False))
 
+    def lend_to_reentrant(self, x, options):
+        return self.last(checkpoint(options.layer_function, self.first, x, use_reentrant=True))
+
+    def normalize(self, x, options):
+        return self.last(self.first(x)) / options.function(x.detach(), self.first.weight.detach()).exp()
+
     def read_type(self, x):
         return self.last(self.first(x.to(self.first.weight.dtype))) * self.first.weight.norm()
 
@@ -774,10 +780,23 @@ def test_a_rule_is_refused_where_its_weight_goes_to_unread_code(method, way, par
         assert model.last.weight.grad.any()
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("method", ["lend_weight", "lend_layer", "lend_to_reentrant"])
+def test_so_is_a_rule_for_the_inputs_gradient_alone(method, frozen):
+    model, x = (
+        convert(Lending().requires_grad_(not frozen), input_rule=_zero),
+        torch.randn(2, 4, 9, requires_grad=True),
+    )
+    loss = loss_of(getattr(model, method)(x, OPTIONS))
+    with pytest.raises(RuntimeError, match=r"within convgrad\.nn\.route"):
+        loss.backward(inputs=None if "reentrant" in method else [x])
+
+
 @pytest.mark.parametrize("way", ["eager", "compiled"])
 def test_other_uses_of_a_weight_with_a_rule_are_not_refused(way):
     model, x = convert(Lending(), weight_rule=twice), torch.randn(2, 4, 9)
     loss_of(WAYS[way](model.read_type)(x)).backward()
+    loss_of(WAYS[way](model.normalize)(x, OPTIONS)).backward()
     weight = model.first.weight
     plain = weight.detach().requires_grad_()
     found, expected = (torch.autograd.grad(F.conv1d(x, each).sum(), each) for each in (weight, plain))

@@ -374,3 +374,10 @@ def test_a_rule_counts_under_torch_func():
         dict(model.named_parameters())
     )
     assert_close(list(found.values()), expected)
+
+
+def test_a_fixed_threshold_compiles_with_dynamic_shapes():
+    model, x = nn.Conv1d(2, 3, 3), torch.randn(4, 2, 9)
+    convert(model, rule=Prune(0.5, unbiased=False))
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True)
+    assert_close(*(torch.autograd.grad(each(x).square().sum(), model.weight) for each in (compiled, model)))

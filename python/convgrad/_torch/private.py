@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, update_wrapper
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, Self, TypeVar
 
 import torch
@@ -111,6 +111,11 @@ def _given_to_backward(name: str) -> list[Any]:
 @lru_cache(maxsize=8)
 def _given_memory(backward_pass: int) -> set[int | None]:
     return set(map(_memory_of, _given_to_backward("args"))) - {None}
+
+
+# A thread numbers the nodes that it makes.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def roots_of_backward_pass() -> list[Any]:

@@ -25,15 +25,17 @@ def _threshold_for(sparsity: Any, stochastic: bool) -> Any:
     A stochastic threshold t leaves erf(t / sqrt 2) - sqrt(2 / pi) (1 - exp(-t^2 / 2)) / t. The fraction below
     inverts that to within 0.01 of the share.
     """
+    if not (stochastic or isinstance(sparsity, Tensor)):
+        return _quantile(sparsity)
     sparsity = sparsity * _MOST_SPARSITY
     if stochastic:
         return sparsity * (2.507 + sparsity * (0.73 * sparsity - 2.439)) / (1 - sparsity)
-    return sparsity.erfinv() * math.sqrt(2) if isinstance(sparsity, Tensor) else _quantile((1 + sparsity) / 2)
+    return sparsity.erfinv() * math.sqrt(2)
 
 
 @private.constant
 def _quantile(share: float) -> float:
-    return NormalDist().inv_cdf(share)
+    return NormalDist().inv_cdf((1 + share * _MOST_SPARSITY) / 2)
 
 
 class Prune(ScheduledRule):
