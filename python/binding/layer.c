@@ -160,7 +160,8 @@ static PyMethodDef functions[] = {
              "Takes run_conv's arguments and then run_norm's, with None for its input, and gives the results "
              "of both. A last one may be (storage, seed, added_seed, input, result, mask) of a cg_saving."),
     FUNCTION(run_conv_norm_backward, "*arguments",
-             "Takes run_conv_backward's arguments, residual and relu_output, and then run_norm_backward's, "
+             "Takes run_conv_backward's arguments, residual and relu_output, and then perhaps "
+             "run_norm_backward's, "
              "with None for its grad_output. Gives the results of both."),
     FUNCTION(eager_conv, "routines, build, geometry, rules, input, weight, bias, /",
              "The output, with its graph; or None."),

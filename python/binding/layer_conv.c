@@ -128,8 +128,11 @@ CG_PY_LAYER_FUNCTION(run_conv_norm_backward) {
     const cg_py_operand late[] = {{"residual", values[RESIDUAL], &first->residual},
                                   {"relu_output", values[RELU_OUTPUT], &first->relu_output}};
     PyObject *each[CG_PY_MAX_PASSES] = {0}, *of_norm = NULL;
-    if (describe_backward(&call, values, each) && cg_py_take_all(&call.arrays, late, 2))
+    const bool ok = describe_backward(&call, values, each) && cg_py_take_all(&call.arrays, late, 2);
+    if (ok && count > OF_NORM)
         of_norm = with_norm(&call, each[0], cg_py_run_norm_backward_after, values, OF_NORM, count);
+    else if (ok && cg_py_perform(&call))
+        of_norm = Py_NewRef(Py_None);
     PyObject *results = of_norm ? Py_BuildValue("(OOO)N", each[0], each[1], each[2], of_norm) : NULL;
     cg_py_end(&call);
     return results;

@@ -353,7 +353,7 @@ def test_the_backend_packs_in_the_norm_and_shares_its_codes(device, last):
     assert_close(draws[0][0], expected[0], **EXACT)
     names = [each.split(".")[1] for each in backend.operators if each.startswith("convgrad.")]
     assert [
-        names.count(each) for each in ("conv_batch_norm_saving", "conv_norm_backward", "unpack_relu")
+        names.count(each) for each in ("conv_batch_norm_saving", "conv_late_backward", "unpack_relu")
     ] == [3] * 3
     assert (names.count("pack"), "apply_mask" in names, "save_mask" in names) == (1, False, False)
     for index in range(1, 2 + len(list(model.parameters()))):

@@ -41,10 +41,6 @@ class Packed(Lazy[ArrayT]):
     def _packed_storage(self) -> int:
         return self._coded.storage
 
-    def stride(self) -> tuple[int, ...]:
-        """In elements, of the tensor that was packed."""
-        return cast("tuple[int, ...]", self._coded.strides)
-
     @property
     def nbytes(self) -> int:
         return len(self._tensor)

@@ -167,6 +167,18 @@ def _terms(value: Node) -> tuple[Node, Node] | None:
     return own, terms[terms[0] is own]
 
 
+def _join_late_steps(source: Node, chain: list[Node], skip: Node | None, relu_output: Node | None) -> None:
+    """`chain` leads from the last step back to the convolution's gradient."""
+    arguments = [*private.arguments_of(source).values(), skip, relu_output]
+    call = _add_call(chain[0], conv_norm.Late.operator, arguments, {}, source.meta["val"])
+    _replace_by_result(chain[0], call, 0)
+    for each in chain[1:]:
+        source.graph.erase_node(each)
+    for index, each in _results(source):
+        _replace_by_result(each, call, index)
+    source.graph.erase_node(source)
+
+
 def _join_backward(node: Node, takes_skip: bool) -> None:
     given = private.arguments_of(node)
     image = value = given.pop("grad_output")
@@ -181,18 +193,22 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     if not _is_input_gradient(value) or any(each is image for each in given.values()):
         return
     source, chain = value.args[0], [*between, value]
-    _unpack_earlier(given, source)
     if not _can_join([source, *chain, node]):
         return
     gradients = source.meta["val"]
     if not private.are_same_sizes(gradients[0].stride(), image.meta["val"].stride()):
+        return
+    steps = [name for name, each in (("skip", skip), ("relu", relu_output)) if each is not None]
+    if given["bits"]:
+        if between:
+            LOG.info("%s: %s", label(source), " + ".join(["input's gradient", *steps]))
+            _join_late_steps(source, chain, skip, relu_output)
         return
     keeps = len(image.users) > 1
     own = [index for index, each in enumerate(gradients) if each is not None and (index > 0 or keeps)]
     arguments = [*private.arguments_of(source).values(), skip, relu_output, keeps, *given.values()]
     results = [*[gradients[index] for index in own], *node.meta["val"]]
     call = _add_call(node, conv_norm.Backward.operator, arguments, {}, results)
-    steps = [name for name, each in (("skip", skip), ("relu", relu_output)) if each is not None]
     LOG.info("%s: %s", label(source), " + ".join(["input's gradient", *steps, "the norm's sums"]))
     for index, each in _results(node):
         _replace_by_result(each, call, len(own) + index)
@@ -214,14 +230,6 @@ def _unpack_once(graph: Graph) -> None:
         if earlier is not node:
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
-
-
-def _unpack_earlier(given: dict[str, Any], source: Node) -> None:
-    """A norm's input waits for the gradient that it is to meet. A joined call needs it before that exists."""
-    unpacking = given["input"]
-    if _is_call(unpacking, packing.Unpack.operator):
-        unpacking.update_arg(1, source.args[0])
-        unpacking.meta = _own_notes(unpacking)
 
 
 def join(graph: Graph, allowed: set[str]) -> None:

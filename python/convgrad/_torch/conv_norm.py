@@ -97,6 +97,36 @@ class Saving(Forward):
         return run
 
 
+class Late(Operation):
+    """The convolution's part of `Backward`, before a norm whose input is packed. Reading its codes in a
+    sweep of its own costs that less than unpacking them for the convolution's store."""
+
+    name = "conv_late_backward"
+    positions = (*range(3 + edits.COUNT), _CONV_BACKWARD, _CONV_BACKWARD + 1)
+    schema = conv.Backward.schema.replace(") ->", ", Tensor? skip, Tensor? relu_output) ->")
+
+    def __init__(self, plain: conv.Backward) -> None:
+        self.plain = plain
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        return cls(conv.Backward.parse(*arguments[:_CONV_BACKWARD]))
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        return self.plain.outlines(*tensors[:-2])
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        plain, recipes = self.plain, tuple(map(recipe_of, self.plain.wanted))
+        return lambda grad_output, input, weight, *rest: _core.run_conv_norm_backward(
+            plain.geometry,
+            recipes,
+            edits.join(grad_output, rest[:-2], plain.steps),
+            input,
+            weight,
+            *rest[-2:],
+        )[0]
+
+
 class Backward(Operation):
     """Gives the convolution's three gradients and then the norm's four, without those that are not wanted.
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from convgrad import _core
-from convgrad._arrays.packed import Packed
 from convgrad._torch import norm_formulas as formulas
 from convgrad._torch import norm_saving, packing
 from convgrad._torch.modes import is_batched
@@ -172,35 +171,41 @@ def forward_of(kind: Kind, momentum: Any, eps: float) -> Forward:
 class Backward(Operation):
     """Of any norm: the gradients of input, weight, bias and residual, with None where the mask is false.
 
-    Its tensors are grad_output, those four, mean and invstd.
+    Its tensors are grad_output, those four, mean and invstd. With `bits`, the input is its codes.
     """
 
     name, positions, returns_list = "batch_norm_backward", (0, 1, 2, 7, 8, 3, 4), True
     schema = (
         f"({_BACKWARD_OPERANDS}, bool training, bool[] mask, Tensor? bias=None, Tensor? residual=None, "
-        f"SymInt groups=0, {_ACTIVATION}) -> Tensor[]"
+        f"SymInt groups=0, {_ACTIVATION}, int bits=0, bool channels_last=False) -> Tensor[]"
     )
 
-    def __init__(self, kind: Kind, mask: Sequence[bool]) -> None:
+    def __init__(self, kind: Kind, mask: Sequence[bool], bits: int = 0, channels_last: bool = False) -> None:
         self.kind, self.mask = kind, [*mask, False][:4]
+        self.bits, self.channels_last = bits, channels_last
 
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
-        return cls(Kind(arguments[5], *arguments[9:]), arguments[6])
+        return cls(Kind(arguments[5], *arguments[9:12]), arguments[6], *arguments[12:])
 
     def arguments(self, *tensors: Any) -> Sequence[Any]:
-        return *tensors[:3], *tensors[5:], self.kind.training, self.mask, *tensors[3:5], *self.kind[1:4]
+        settings = (*self.kind[1:4], self.bits, self.channels_last)
+        return *tensors[:3], *tensors[5:], self.kind.training, self.mask, *tensors[3:5], *settings
 
     def dispatch(self, *tensors: Any) -> Any:
         results = list(super().dispatch(*tensors))
         return tuple([results.pop(0) if each else None for each in self.mask])
 
+    def _outline_of_input(self, grad_output: Tensor, input: Tensor | None) -> Outline:
+        if self.bits:
+            return Outline(grad_output.shape, grad_output.dtype, self.channels_last)
+        return outline_of(grad_output if input is None else input)
+
     def outlines(self, *tensors: Any) -> Outlines:
         grad_output, input, weight, _, residual = tensors[:5]
         vector = Outline(grad_output.shape[1:2], sum_dtype(grad_output) if weight is None else weight.dtype)
-        dx = outline_of(grad_output if input is None else input) if self.mask[0] else None
         return (
-            dx,
+            self._outline_of_input(grad_output, input) if self.mask[0] else None,
             vector if self.mask[1] else None,
             vector if self.mask[2] else None,
             outline_of(residual) if self.mask[3] else None,
@@ -208,7 +213,15 @@ class Backward(Operation):
 
     def prepared(self, *tensors: Any) -> Callable[..., Any]:
         recipes = tuple(map(recipe_of, self.outlines(*tensors)))
-        return lambda *tensors: _core.run_norm_backward(recipes, self.kind, *(*tensors[:5], tensors[5:]))
+        outline = self._outline_of_input(*tensors[:2])
+
+        def run(grad_output: Tensor, input: Any, *rest: Any) -> Any:
+            if self.bits:  # the CPU would unpack it in the workspace, which has a limit
+                packed = packing.as_operand(input, outline, self.bits)
+                input = packed if grad_output.is_cuda else packed.materialize()
+            return _core.run_norm_backward(recipes, self.kind, grad_output, input, *(*rest[:3], rest[3:]))
+
+        return run
 
     def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
         return [True] * len(needs)
@@ -241,8 +254,9 @@ class Backward(Operation):
     def __call__(self, *tensors: Any) -> Any:
         if not any(self.mask):
             return None, None, None, None
-        if isinstance(tensors[1], Packed):
-            return self.run(*tensors)
+        if isinstance(codes := tensors[1], packing.Codes):
+            reading = Backward(self.kind, self.mask, codes.bits, codes.channels_last)
+            return reading.compute(tensors[0], codes.tensor, *tensors[2:])
         return self.transformed(*tensors) if is_batched(tensors[0]) else super().__call__(*tensors)
 
 

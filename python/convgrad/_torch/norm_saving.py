@@ -8,7 +8,7 @@ from torch import Tensor
 
 from convgrad._torch import norm_formulas as formulas
 from convgrad._torch import packing, relu_outputs
-from convgrad._torch.modes import are_plain, in_transform
+from convgrad._torch.modes import in_transform, is_batched
 from convgrad._torch.norm_formulas import Kind
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outline, is_channels_last, outline_of
@@ -82,8 +82,14 @@ def restore(kind: Kind, kept: Tensors, note: Note, grad: Tensor) -> Tensors:
         saved[-2] = grad = packing.ApplyMask(note.derivative, slope)(grad, kept[-2])
     elif kind.activation:
         saved[-2] = grad = grad * packing.unpack(kept[-2], note.derivative, kind.bits, grad)
-    if note.input and not note.dtype and grad.is_cuda and not in_transform() and are_plain(grad, *kept):
-        saved[0] = packing.as_operand(kept[0], note.input, kind.bits)
+    if (
+        note.input
+        and not note.dtype
+        and note.input.dtype == grad.dtype
+        and not (in_transform() or is_batched(grad))
+    ):
+        packing.check_first_order()
+        saved[0] = packing.Codes(kept[0], kind.bits, note.input.channels_last)
     elif note.input:
         saved[0] = packing.unpack(kept[0], note.input, kind.bits, grad)
     if note.dtype:

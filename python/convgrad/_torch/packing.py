@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -245,6 +245,14 @@ def unpack(codes: Tensor, outline: Outline, bits: int, grad: Tensor) -> Tensor:
     check_first_order()
     after = grad if torch.compiler.is_compiling() or type(grad) is not Tensor else codes
     return Unpack(outline, bits).compute(codes, after)  # type: ignore[no-any-return]
+
+
+class Codes(NamedTuple):
+    """A packed tensor, for an operation that can read it so."""
+
+    tensor: Tensor
+    bits: int
+    channels_last: bool
 
 
 def as_operand(codes: Tensor, outline: Outline, bits: int) -> Packed[Tensor]:

@@ -145,6 +145,9 @@ class Side:
 
     def profile(self) -> dict[str, Any]:
         """Of one step on a GPU: the time for which a kernel runs, each kernel's, and the peak of memory."""
+        with flags(self.work, self.autotune):
+            self.work.step(*self._built())
+        self.work.wait()
         torch.cuda.reset_peak_memory_stats()
         with (
             flags(self.work, self.autotune),

@@ -87,7 +87,10 @@ class Row:
         self.prepared = [self.processes[name].submit(side.prepare) for name, side in self.sides.items()]
 
     def _ask(self, name: str, method: Callable[[Side], Any]) -> Any:
-        return self.processes[name].submit(method, self.sides[name]).result()
+        """Each side then gives its memory back, as a card may not hold that of all."""
+        answer = self.processes[name].submit(method, self.sides[name]).result()
+        self.processes[name].submit(Side.release, self.sides[name]).result()
+        return answer
 
     def _checked_errors(self) -> dict[str, list[float]]:
         """A compiler draws its own random numbers, so a compiled model is checked against its compiled
