@@ -202,7 +202,7 @@ CG_API cg_status cg_mask_apply(const cg_tensor *codes, double slope, const cg_te
 
 /* Rebuilds a ReLU's output from its mask, and from the codes of that output or of the input of the norm
  * before it. Where the gradient passes, result is the unpacked value times `scale` plus `shift`, and never
- * zero. Elsewhere it is zero. So its mean is the output, and it serves as a cg_conv's relu_output. `scale`
+ * zero. Elsewhere it is zero. So its mean is the output, and it can be a cg_conv's relu_output. `scale`
  * and `shift` are both NULL, or dense CG_FLOAT32 vectors with an entry for each channel. */
 CG_API cg_status cg_unpack_relu(const cg_tensor *codes, cg_storage storage, const cg_tensor *mask,
                                 const cg_tensor *scale, const cg_tensor *shift, const cg_tensor *result,
@@ -275,13 +275,17 @@ typedef struct cg_conv {
      * zeros would give exact results. */
     bool allow_winograd;
 
+    /* relu_output is from cg_unpack_relu, whose noise may leave it negative. The gradient then stops only at
+     * zero. */
+    bool relu_output_is_rebuilt;
+
     /* NULL for none. They choose nothing, and the edited weight is built in the workspace, so workspace_limit
      * must hold it. */
     const cg_edits *weight_edits;
 
     /* Optional, for CG_FORWARD and CG_GRAD_INPUT without `accumulate`, with the result's shape and type. The
      * rounded result gets `residual` added, such as a skip path's gradient. Then it goes backward through a
-     * ReLU: it becomes zero where `relu_output` is zero. */
+     * ReLU: it becomes zero where `relu_output` is at most 0. */
     cg_tensor residual, relu_output;
 } cg_conv;
 

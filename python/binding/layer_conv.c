@@ -129,6 +129,7 @@ CG_PY_LAYER_FUNCTION(run_conv_norm_backward) {
                                   {"relu_output", values[RELU_OUTPUT], &first->relu_output}};
     PyObject *each[CG_PY_MAX_PASSES] = {0}, *of_norm = NULL;
     const bool ok = describe_backward(&call, values, each) && cg_py_take_all(&call.arrays, late, 2);
+    first->relu_output_is_rebuilt = true; /* the backend matches only tests for zero */
     if (ok && count > OF_NORM)
         of_norm = with_norm(&call, each[0], cg_py_run_norm_backward_after, values, OF_NORM, count);
     else if (ok && cg_py_perform(&call))

@@ -152,7 +152,7 @@ static PyObject *query(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT IMAGE_TEXT OPTIONS_TEXT,
                "The 1D, 2D or 3D convolution of input, which may be lazy, with weight.\n\n"
-               "residual is added to the result, which then becomes zero where relu_output is 0. "
+               "residual is added to the result, which then becomes zero where relu_output is at most 0. "
                "norm is a norm "
                "function, or a functools.partial of one, that takes the result; the call then gives (result, "
                "the norm's results)."),

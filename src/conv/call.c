@@ -194,6 +194,8 @@ cg_status cg_call_check(const cg_conv *conv, cg_call *call) {
 
     cg_problem *problem = &call->problem;
     problem->device = call->site.device;
+    problem->epilogue.late.negative_passes =
+        conv->relu_output_is_rebuilt && conv->relu_output.dtype != CG_ABSENT;
     problem->allow_tf32 = conv->allow_tf32 && call->dtype == CG_FLOAT32 &&
                           problem->device.kind == CG_DEVICE_CUDA && !cg_tf32_is_forbidden();
     problem->allow_winograd = conv->allow_winograd && problem->device.kind == CG_DEVICE_CPU;

@@ -29,6 +29,7 @@ typedef struct cg_late_steps {
     int32_t sums;                     /* 0, or one of CG_EPILOGUE_SUMS */
     int32_t activation;               /* for gradient sums, which are taken behind it */
     double slope;
+    int64_t negative_passes; /* whether the ReLU stops only what its output is zero for */
 } cg_late_steps;
 
 typedef struct cg_epilogue {

@@ -28,6 +28,9 @@ typedef struct chain_case {
     int64_t halved; /* 1 for a stride of 2 */
 } chain_case;
 
+/* The kinds of relu_output take turns. */
+static bool is_rebuilt(const chain_case *t) { return t->channels % 3 == 1; }
+
 enum { SOURCE, FILTERS, IMAGE, PLAIN, RESIDUAL, OUTPUT, NORM_INPUT, NORM_RESULT, GRAD_FILTERS, IMAGES };
 enum { GAIN = IMAGES, SHIFT, MEAN, INVSTD, FIRST_SUM, SECOND_SUM, ARRAYS };
 
@@ -108,6 +111,7 @@ static void describe(chain *c) {
     if (t->flags & RELU)
         c->convs[0].relu_output = c->of[OUTPUT].tensor;
     c->convs[1].pass = CG_GRAD_WEIGHT;
+    c->convs[0].relu_output_is_rebuilt = is_rebuilt(t);
     c->convs[1].input = c->of[t->flags & RELU_IS_INPUT ? OUTPUT : RESIDUAL].tensor;
     c->convs[1].result = c->of[GRAD_FILTERS].tensor;
 
@@ -144,7 +148,8 @@ static void expect_near(double found, double expected, double tolerance, const c
 static void check_image(const chain *c) {
     for (int64_t i = 0; i < c->of[IMAGE].count; i++) {
         const double sum = c->of[PLAIN].values[i] + (c->t.flags & SKIP ? c->of[RESIDUAL].values[i] : 0);
-        const bool closed = c->t.flags & RELU && c->of[OUTPUT].values[i] == 0;
+        const bool closed = c->t.flags & RELU &&
+                            (is_rebuilt(&c->t) ? c->of[OUTPUT].values[i] == 0 : c->of[OUTPUT].values[i] <= 0);
         expect_near(c->of[IMAGE].values[i], closed ? 0 : round_to(c->t.dtype, sum), 0, "result", i);
     }
 }

@@ -29,7 +29,7 @@ def test_residual_and_relu_output_are_the_separate_steps(target, dtype, limit):
     skip[0, :, 0, 0], skip = torch.nan, skip.transpose(2, 3).contiguous().transpose(2, 3) if limit else skip
     options = {"padding": 1, "engine": target.engine, "workspace_limit": limit and limit * x.itemsize}
     for call in (partial(cg.conv, x, w, w[:, 0, 0, 0]), partial(cg.conv_input, x.shape, w, dy)):
-        expected = torch.where(z == 0, 0, call(**options) + skip)
+        expected = torch.where(z <= 0, 0, call(**options) + skip)
         assert_close(call(residual=skip, relu_output=z, **options), expected, equal_nan=True)
 
 
@@ -48,7 +48,7 @@ def test_a_sum_without_terms_still_gets_them(target):
     x, dy, skip, z, w = operands(target.device, False)
     nothing = cg.lazy(dy, samples=[])
     found = cg.conv_input(x.shape, w, nothing, padding=1, residual=skip, relu_output=z, engine=target.engine)
-    assert_close(found, skip * (z != 0))
+    assert_close(found, skip * (z > 0))
 
 
 @every_engine

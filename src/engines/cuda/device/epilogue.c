@@ -7,6 +7,7 @@
 void cg_late_define(cg_defines *defines, const cg_late_steps *late) {
     cg_define(defines, "RESIDUAL", late->images[CG_LATE_RESIDUAL].dtype != CG_ABSENT);
     cg_define(defines, "RELU_GRADIENT", late->images[CG_LATE_RELU_OUTPUT].dtype != CG_ABSENT);
+    cg_define(defines, "NEGATIVE_PASSES", late->negative_passes);
     cg_define(defines, "STATISTICS", late->sums == CG_EPILOGUE_STATISTICS);
     cg_define(defines, "GRADIENT_SUMS", late->sums == CG_EPILOGUE_GRADIENT_SUMS);
     cg_define(defines, "ACTIVATION", late->activation);

@@ -1,5 +1,5 @@
 /* The GPU's late steps (tensor/epilogue.h). A kernel has a constant for each: RESIDUAL, RELU_GRADIENT,
- * STATISTICS and GRADIENT_SUMS, the last with an ACTIVATION. */
+ * STATISTICS and GRADIENT_SUMS, the last with an ACTIVATION; and NEGATIVE_PASSES. */
 #pragma once
 
 #include "engines/cuda/device/late_args.h"
@@ -9,7 +9,7 @@ constexpr bool ELEMENTWISE = RESIDUAL || RELU_GRADIENT, NORM_SUMS = STATISTICS |
 
 template <class T> DEVICE T elementwise_steps(T value, T residual, T relu_output) {
     const T total = RESIDUAL ? value + residual : value;
-    return RELU_GRADIENT && relu_output == 0 ? 0 : total;
+    return RELU_GRADIENT && (NEGATIVE_PASSES ? relu_output == 0 : relu_output <= 0) ? 0 : total;
 }
 
 /* The same for the values of a word. Pairs of 16-bit ones take sm_90. */
@@ -17,7 +17,11 @@ template <int Type>
 DEVICE uint32_t elementwise_steps_on_word(uint32_t word, uint32_t residual, uint32_t relu_output) {
     if constexpr (Type != FLOAT32) {
         const uint32_t total = RESIDUAL ? add_pairs<Type == BFLOAT16>(word, residual) : word;
-        return RELU_GRADIENT ? total & not_zero<Type == BFLOAT16>(relu_output) : total;
+        return RELU_GRADIENT
+                   ? total & not_zero<Type == BFLOAT16>(NEGATIVE_PASSES
+                                                            ? relu_output
+                                                            : greater_pairs<Type == BFLOAT16>(relu_output, 0))
+                   : total;
     }
     return __float_as_uint(
         elementwise_steps(__uint_as_float(word), __uint_as_float(residual), __uint_as_float(relu_output)));
