@@ -2,7 +2,7 @@
 
 _Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) +
                                          (CG_EPILOGUE_VIEWS + 5) * sizeof(cg_view) + sizeof(void *) +
-                                         13 * sizeof(int64_t) + 8 * sizeof(bool),
+                                         14 * sizeof(int64_t) + 8 * sizeof(bool),
                "cg_problem is compared by its bytes, so it must have no padding");
 
 const cg_view *cg_problem_result(const cg_problem *problem) {

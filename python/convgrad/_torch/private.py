@@ -113,6 +113,9 @@ def _given_memory(backward_pass: int) -> set[int | None]:
     return set(map(_memory_of, _given_to_backward("args"))) - {None}
 
 
+# Where Opacus adds up the uses of a parameter in one backward pass.
+CURRENT_GRAD_SAMPLE = "_current_grad_sample"
+
 # A thread numbers the nodes that it makes.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")

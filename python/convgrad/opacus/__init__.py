@@ -17,20 +17,21 @@ from opacus.grad_sample import (
 )
 from torch import Tensor, nn
 
+from convgrad._torch.private import CURRENT_GRAD_SAMPLE
 from convgrad.nn._conv import CONVOLUTIONS
 from convgrad.nn._opacus import UNSHARED, grad_sampler, norm_sampler
 from convgrad.opacus._engine import PrivacyEngine
 
 __all__ = ["PrivacyEngine", "grad_sampler", "norm_sampler"]
 
-_CURRENT = "_current_grad_sample"  # where Opacus adds up the uses of a parameter in one backward pass
 _LAYERS = [*CONVOLUTIONS, *CONVOLUTIONS.values()]
 
 
 def _is_used_again(layer: nn.Module) -> bool:
     """In the backward pass: whether another use of a parameter is still to come, or has come."""
     return any(
-        getattr(each, "_forward_counter", 0) > 1 or hasattr(each, _CURRENT) for each in layer.parameters()
+        getattr(each, "_forward_counter", 0) > 1 or hasattr(each, CURRENT_GRAD_SAMPLE)
+        for each in layer.parameters()
     )
 
 
@@ -54,9 +55,9 @@ def _store_gradients_where(condition: Callable[[nn.Module], bool], name: str) ->
 
 def _keep_or_accumulate(*, param: Any, grad_sample: Tensor, max_batch_len: int) -> None:
     """Opacus's own function would fill a second tensor with zeros, and copy the samples into that."""
-    is_first = param.requires_grad and not hasattr(param, _CURRENT)
+    is_first = param.requires_grad and not hasattr(param, CURRENT_GRAD_SAMPLE)
     if vars(grad_sample).pop(UNSHARED, False) and is_first and len(grad_sample) == max_batch_len:
-        setattr(param, _CURRENT, grad_sample)
+        setattr(param, CURRENT_GRAD_SAMPLE, grad_sample)
     else:
         create_or_accumulate_grad_sample(param=param, grad_sample=grad_sample, max_batch_len=max_batch_len)
 
