@@ -11,6 +11,8 @@ from torch.autograd.graph import Node
 from convgrad._torch import private
 from convgrad._torch.outline import Outline
 
+PYTORCHS_CONVOLUTION = "ConvolutionBackward0"  # the name of its node
+
 
 class Use(Enum):
     """What becomes of a gradient that is sent to a node."""
@@ -68,10 +70,13 @@ def is_convolution(node: Node) -> bool:
     return "Convolution" in node.name() or hasattr(getattr(node, "operation", None), "geometry")
 
 
-def leaves_behind(node: Node | None) -> list[Tensor]:
+def nodes_behind(node: Node | None) -> list[Any]:
     """Those with no convolution between."""
-    nodes = behind([node] if node else [], lambda each: () if is_convolution(each) else operands_of(each))
-    return [each.variable for each in nodes if hasattr(each, "variable")]
+    return behind([node] if node else [], lambda each: () if is_convolution(each) else operands_of(each))
+
+
+def leaves_behind(node: Node | None) -> list[Tensor]:
+    return [each.variable for each in nodes_behind(node) if hasattr(each, "variable")]
 
 
 def sources_of(tensor: Tensor) -> list[Tensor]:

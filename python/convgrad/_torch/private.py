@@ -121,6 +121,22 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
+def shape_made_by(node: Any, index: int) -> Sequence[int]:
+    """That of one of the results of the node's forward pass."""
+    return node._input_metadata[index].shape  # type: ignore[no-any-return]
+
+
+def saved_weight(convolution: Any) -> Tensor | None:
+    """That of PyTorch's node, without unpacking it, which would repeat a checkpoint. None if it is packed."""
+    saved = convolution._raw_saved_weight.data
+    return saved if isinstance(saved, Tensor) else None
+
+
+def share_memory(one: Tensor, other: Tensor) -> bool:
+    has_memory = _C._has_storage(one) and _C._has_storage(other)
+    return one is other or (has_memory and _C._is_alias_of(one, other))  # type: ignore[attr-defined]
+
+
 def roots_of_backward_pass() -> list[Any]:
     """The nodes at which the running ones have started."""
     nodes = (getattr(each, "grad_fn", each) for each in _given_to_backward("t_outputs"))
@@ -260,16 +276,38 @@ def _check_node_of(context: Any) -> None:
     check(context.get_local("tensor").as_proxy().node, constant)
 
 
-def check_finished_graph(check: Any, constant: Any) -> object:
-    """While compiling, has `check(graph_module, constant)` called once the whole graph has been traced."""
-    torch._dynamo.comptime.comptime(_check_finished_graph)
-    return check, constant
+def observe_traced_nodes(observer: Callable[[torch.fx.Node], None]) -> None:
+    """Shows it each node that the compiler makes from now on, if the compiler has been imported."""
+    graphs: Any = sys.modules.get("torch._dynamo.output_graph")
+    if graphs is not None:
+        _observe_nodes(graphs.SubgraphTracer, observer)
 
 
-def _check_finished_graph(context: Any) -> None:
-    check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
+@cache
+def _observe_nodes(tracer: Any, observer: Callable[[torch.fx.Node], None]) -> None:
+    create = tracer.create_node
+
+    def create_node(*arguments: Any, **keywords: Any) -> Any:
+        observer(node := create(*arguments, **keywords))
+        return node
+
+    tracer.create_node = create_node
+
+
+def traced_callers() -> list[object]:
+    """The `self` of each method that the compiler is within."""
+    root: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    callers, frame = [root.f_locals.get("self")], root.output.current_tx
+    while frame is not root and frame is not None:
+        callers.append(getattr(frame.symbolic_locals.get("self"), "value", None))
+        frame = frame.parent
+    return callers
+
+
+def when_traced(call: Callable[[], None]) -> None:
+    """While compiling, has it called once the whole graph has been traced."""
     output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-    output.add_graph_finalizer(lambda module: check(module, constant))
+    output.add_graph_finalizer(lambda _: call())
 
 
 def real_input(node: torch.fx.Node) -> object:
@@ -441,6 +479,17 @@ def output_padding(module: _ConvTransposeNd, *arguments: Any) -> list[int]:
 
 def check_rank(module: _BatchNorm | _InstanceNorm, input: Tensor) -> None:
     module._check_input_dim(input)  # type: ignore[no-untyped-call]
+
+
+def set_own_hooks(module: nn.Module, hooks: tuple[Any, Any] | None) -> None:
+    """Sets or removes a forward pre-hook, and a forward hook that also runs after an error. With a handle's
+    key they would differ between modules for the compiler, and could be overwritten after unpickling."""
+    tables: Any = (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called)
+    for index, table in enumerate(tables):
+        if hooks is None:
+            table.pop(-1, None)
+        else:
+            table[-1] = (*hooks, True)[index]
 
 
 def has_node_hooks(module: nn.Module) -> bool:

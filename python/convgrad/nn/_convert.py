@@ -29,6 +29,7 @@ from convgrad.nn._scan import (
     is_foreign,
     reads_weights,
 )
+from convgrad.nn._unrouted import watch_model
 from convgrad.nn.functional import Backward
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = _conv.CONVOLUTIONS | BATCH_NORMS | GROUP_NORMS
@@ -244,6 +245,7 @@ def convert(
             _conv.note_settings(module)
         else:
             _settings.note_steered(module)
+    watch_model(model)
     return model
 
 
@@ -264,4 +266,5 @@ def revert(model: ModuleT) -> ModuleT:
             vars(module).pop("_has_taken_residual", None)
             vars(module).pop("_keeps_layout", None)
             switch_class(module, kind)
+    watch_model(model)
     return model

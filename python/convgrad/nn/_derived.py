@@ -40,6 +40,7 @@ from convgrad.nn._settings import (
     settings_of,
     update,
 )
+from convgrad.nn._unrouted import watch_parents
 
 _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
 
@@ -68,6 +69,7 @@ class Derived(Converted):
             checked_backward(**{name: value})
             update(self, False, {name: value})  # type: ignore[misc]
             note_steered(self)
+            watch_parents(self)
         else:
             super().__setattr__(name, value)
 

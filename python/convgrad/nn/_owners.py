@@ -78,15 +78,14 @@ def _weight_operands(node: Node) -> list[Node]:
     return [each for each in private.flatten(earlier) if isinstance(each, Node)] + private.given_for(node)
 
 
-def traced_sources(weight: Node) -> set[int]:
-    """The ids of the tensors that it is computed from."""
+def traced_inputs(weight: Node) -> list[Tensor]:
+    """The real tensors that it is computed from."""
     nodes = behind([weight], _weight_operands)
-    inputs = [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
-    return {id(each) for input in inputs for each in sources_of(input)}
+    return [each for each in map(private.real_input, nodes) if isinstance(each, Tensor)]
 
 
 def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
-    sources = traced_sources(weight)
+    sources = {id(each) for input in traced_inputs(weight) for each in sources_of(input)}
     for layer in itertools.compress(_steered(), differ):
         if any(id(each) in sources for each in weights_of(layer)):
             raise RuntimeError(

@@ -1,36 +1,33 @@
 """Refuses a rule that a model's code would lose by convolving with a layer's weight outside any route.
 
-`convert` cannot read a function that is chosen only when the model runs. But that code has to fetch the
-weight from its layer. So a fetch has the resulting graph searched for PyTorch's own convolution with it.
+`convert` cannot read a function that is chosen only when the model runs. So the graph that the model's code
+has made, autograd's or the compiler's, is searched for PyTorch's own convolution with such a weight.
 """
 
-import dis
-import functools
-import inspect
+import threading
+import traceback
 import weakref
-from collections.abc import Iterable
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.fx import GraphModule
-from torch.nn.utils import parametrize
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.compiler import is_compiling
+from torch.fx import Node
 
 from convgrad._torch import private
-from convgrad._torch.graph import behind, is_convolution, leaves_behind, operands_of
-from convgrad._torch.modes import in_transform
-from convgrad.nn._layer import Converted
-from convgrad.nn._owners import traced_sources, weights_of
-from convgrad.nn._route import CONVOLVING, Route
+from convgrad._torch.graph import PYTORCHS_CONVOLUTION, leaves_behind, nodes_behind
+from convgrad.nn._owners import traced_inputs, weights_of
+from convgrad.nn._route import CONVOLVING
+from convgrad.nn._scan import is_foreign
 from convgrad.nn._settings import STEERED, has_rules
 
-_METADATA = ("dtype", "device", "shape", "size", "ndim", "requires_grad")
+# The models that have been converted. A layer that gets a rule later does not know its parents.
+_MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-def _refuse(layer: nn.Module) -> None:
+def refuse(layer: nn.Module, *_: Any) -> None:
     raise RuntimeError(
         f"{layer} would lose its rule, as the model convolves with its weight in code that convert could not "
         "find; run the model within convgrad.nn.route(), or give the rule to the other layers alone, "
@@ -38,107 +35,193 @@ def _refuse(layer: nn.Module) -> None:
     )
 
 
-class _Convolution(NamedTuple):
-    number: int  # in the order of the forward pass
-    is_pytorchs: bool
-    weights: set[int]  # the ids of the leaves that PyTorch's weight comes from
+def _modules_of(*models: nn.Module) -> list[nn.Module]:
+    """Several times faster than `modules()`."""
+    modules, seen = list(models), {None, *models}
+    for module in modules:
+        for child in vars(module)[private.MODULES].values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
 
 
-@functools.lru_cache(maxsize=1)
-def _convolutions_in(_backward_pass: int) -> list[_Convolution]:
-    def describe(node: Any) -> _Convolution:
-        is_pytorchs = node.name() == "ConvolutionBackward0"
-        leaves = leaves_behind(node.next_functions[1][0]) if is_pytorchs else []
-        return _Convolution(private.number_of(node), is_pytorchs, set(map(id, leaves)))
-
-    nodes = filter(is_convolution, behind(private.roots_of_backward_pass(), operands_of))
-    return sorted(map(describe, nodes), key=lambda each: each.number)
+def _with_rules(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    return [each for each in modules if id(each) in STEERED and has_rules(each)]
 
 
-def _check_backward_pass(layer: nn.Module, fetched_at: int) -> None:
-    """A frozen weight is in no graph, so there the convolution that follows the fetch is taken to have it."""
-    later = [each for each in _convolutions_in(private.backward_pass()) if each.number >= fetched_at]
-    own = {id(each) for each in weights_of(layer) if each.requires_grad}
-    if (
-        any(own & each.weights for each in later)
-        if own
-        else later and later[0].is_pytorchs and not later[0].weights
-    ):
-        _refuse(layer)
+def is_frozen(layer: nn.Module) -> bool:
+    return not any(each.requires_grad for each in weights_of(layer))
 
 
-def _check_next_gradients(layer: nn.Module, tensors: Iterable[Tensor]) -> None:
-    """A parameter outlives a forward pass that has no backward one, and then keeps that pass's hook alone."""
-    fetched_at, reference = private.next_node_number(), weakref.ref(layer)
-    handles: list[RemovableHandle] = []
-
-    def check_for_convolution(_: Tensor) -> None:
-        for handle in handles:
-            handle.remove()
-        if (own := reference()) is not None and has_rules(own):
-            _check_backward_pass(own, fetched_at)
-
-    for tensor in tensors:
-        hooks = (private.gradient_hooks(tensor) or {}).values() if isinstance(tensor, nn.Parameter) else ()
-        if tensor.requires_grad and all(
-            getattr(each, "__code__", None) is not check_for_convolution.__code__ for each in hooks
-        ):
-            handles.append(tensor.register_hook(unserializable_hook(check_for_convolution)))  # type: ignore[no-untyped-call]
+# ---- Whose weight a convolution has ----
 
 
-def _check_traced(traced: GraphModule, identity: int) -> None:
-    layer: Any = STEERED[identity]()
-    graphs = [each.graph for each in traced.modules() if isinstance(each, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
-        if (
-            node.op == "call_function"
-            and node.target in CONVOLVING
-            and node.meta["example_value"].requires_grad
-        ):
-            sources = traced_sources(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
-            if any(id(each) in sources for each in weights_of(layer)):
-                _refuse(layer)
+def _has_sizes(layer: nn.Module, shape: Sequence[int]) -> bool:
+    """Where no graph tells what a weight was computed from, its sizes stand in for that."""
+    return any(sorted(each.shape) == sorted(shape) for each in weights_of(layer))
 
 
-@functools.lru_cache(maxsize=1024)
-def _asks_for_metadata(code: CodeType, place: int) -> bool:
-    return next(
-        (each.argval in _METADATA for each in dis.get_instructions(code) if each.offset > place), False
+def _trained_owners(node: Any, shape: Sequence[int], modules: list[nn.Module]) -> list[nn.Module]:
+    """Of a weight that autograd's node made. Each result of a compiled graph leads to all of its inputs."""
+    leaves = set(map(id, leaves_behind(node)))
+    is_exact = not any("Compiled" in each.name() for each in nodes_behind(node))
+    layers = [each for each in _with_rules(modules) if not leaves.isdisjoint(map(id, weights_of(each)))]
+    return [each for each in layers if is_exact or _has_sizes(each, shape)]
+
+
+def _frozen_owners(weight: Tensor, modules: list[nn.Module]) -> list[nn.Module]:
+    """Of a weight that is in no graph."""
+
+    def includes_it(tensors: Iterable[object]) -> bool:
+        return any(isinstance(each, Tensor) and private.share_memory(each, weight) for each in tensors)
+
+    layers = list(filter(is_frozen, _with_rules(modules)))
+    if owners := [each for each in layers if includes_it(weights_of(each))]:
+        return owners
+    held = (
+        value
+        for each in modules
+        for value in (*each.parameters(recurse=False), *each.buffers(recurse=False), *vars(each).values())
     )
+    owners = [each for each in layers if _has_sizes(each, weight.shape)]
+    return [] if not owners or includes_it(held) else owners
 
 
-def _frames_up_to_parent(layer: nn.Module, frame: Any) -> list[FrameType]:
-    """No frames if the layer fetches its own weight, or code outside the model does, which may well want
-    PyTorch's own gradient. A checkpoint repeats the model's code from within a backward pass."""
-    frames = []
-    while frame and not frame.f_globals.get("__name__", "").startswith("convgrad."):
-        frames.append(frame)
-        is_method = frame.f_code.co_varnames[:1] == ("self",) and frame.f_globals is not vars(parametrize)
-        owner = frame.f_locals.get("self") if is_method else None
-        if isinstance(owner, nn.Module) and any(each is layer for each in owner.modules()):
-            return [] if owner is layer else [*frames, frame.f_back]  # it may be a property's
-        if frame.f_code.co_name == "backward" and "checkpoint" in frame.f_code.co_qualname.lower():
-            return frames
-        frame = frame.f_back
-    return []
+# ---- Autograd's graph ----
 
 
-def _watch(layer: nn.Module, fetcher: Any) -> None:
-    """The gradient that the rule would edit goes on to the weight, or to a tensor that is at hand."""
-    frames = _frames_up_to_parent(layer, fetcher)
-    if not frames or _asks_for_metadata(fetcher.f_code, fetcher.f_lasti):
+def _check_convolution(node: Any, modules: list[nn.Module]) -> None:
+    """It is refused only once a gradient reaches it."""
+    source, index = node.next_functions[1]
+    if source is not None:
+        owners = _trained_owners(source, private.shape_made_by(source, index), modules)
+    else:
+        weight = private.saved_weight(node)
+        owners = [] if weight is None else _frozen_owners(weight, modules)
+    if owners:
+        node.register_prehook(partial(refuse, owners[0]))
+
+
+def _repeat(modules: list[nn.Module], function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A reentrant checkpoint makes its graph only in the backward pass."""
+    start = private.next_node_number()
+    output = function(*arguments, **keywords)
+    _check_graph(private.flatten(output), start, modules)
+    return output
+
+
+def _check_graph(results: Iterable[object], start: int, modules: list[nn.Module]) -> None:
+    """Searches the nodes from the number `start` on."""
+    nodes: list[Any] = list({each.grad_fn for each in results if isinstance(each, Tensor)} - {None})
+    seen = {None, *nodes}
+    for node in nodes:
+        if not (operands := node.next_functions) or private.number_of(node) < start:
+            continue
+        name = type(node).__name__
+        if name == PYTORCHS_CONVOLUTION:
+            _check_convolution(node, modules)
+        elif "Checkpoint" in name and hasattr(node, "run_function"):
+            node.run_function = partial(_repeat, modules, node.run_function)
+        for each, _ in operands:
+            if each not in seen:
+                seen.add(each)
+                nodes.append(each)
+
+
+class _Pass(threading.local):
+    """The forward pass that is running. The modules within its model leave the search to it."""
+
+    model = start = 0
+    modules: frozenset[int] = frozenset()
+
+
+_PASS = _Pass()
+
+
+def is_in_pass(module: nn.Module) -> bool:
+    return id(module) in _PASS.modules and id(module) != _PASS.model
+
+
+def _before_forward(model: nn.Module, _: object) -> None:
+    watch_compiler()
+    if not is_compiling() and torch.is_grad_enabled() and not is_in_pass(model):
+        _PASS.model, _PASS.start = id(model), private.next_node_number()
+        _PASS.modules = frozenset(map(id, _modules_of(model)))
+
+
+def _after_forward(model: nn.Module, _: object, output: object) -> None:
+    if is_compiling() or is_in_pass(model):
         return
-    if not any(isinstance(each, Route) for each in private.function_modes()):
-        at_hand = [each for frame in frames for each in frame.f_locals.values() if isinstance(each, Tensor)]
-        _check_next_gradients(layer, [*weights_of(layer), *at_hand])
+    start = 0  # if another model has run within it
+    if _PASS.model == id(model):
+        start = _PASS.start
+        vars(_PASS).clear()
+    if torch.is_grad_enabled():
+        modules, results = _modules_of(model), private.flatten(output)
+        holders = [each for each in (*modules, *results) if is_foreign(type(each))]
+        results += [value for each in holders for value in getattr(each, "__dict__", {}).values()]
+        _check_graph(results, start, modules)
 
 
-def watching_getattr(layer: Converted, name: str) -> Any:
-    value = super(Converted, layer).__getattr__(name)
-    if name not in ("weight", "parametrizations") or not (has_rules(layer) and torch.is_grad_enabled()):
-        return value
-    if is_dynamo_compiling():
-        private.check_finished_graph(_check_traced, id(layer))
-    elif not (is_compiling() or in_transform()):
-        _watch(layer, inspect.currentframe().f_back)  # type: ignore[union-attr]
-    return value
+for _hook in (_before_forward, _after_forward):
+    private.hide_from_compiler(_hook)  # so that they run for real around compiled code with graph breaks
+
+
+def watch_parents(module: nn.Module) -> None:
+    """After its rules have changed. A module has the hooks while it holds both a layer with a rule and code
+    that is the model's own."""
+    watch_compiler()
+    models = [each for each in _MODELS if module in _modules_of(each)] if STEERED else [module]
+    for parent in _modules_of(*models):
+        modules = _modules_of(parent)
+        is_watched = _with_rules(modules[1:]) and any(is_foreign(type(each)) for each in modules)
+        private.set_own_hooks(parent, (_before_forward, _after_forward) if is_watched else None)
+
+
+def watch_model(model: nn.Module) -> None:
+    _MODELS.add(model)
+    watch_parents(model)
+
+
+def _watch_new_parent(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    if STEERED and child is not None and is_foreign(type(parent)) and _with_rules(_modules_of(child)):
+        private.set_own_hooks(parent, (_before_forward, _after_forward))
+
+
+nn.modules.module.register_module_module_registration_hook(_watch_new_parent)
+
+
+# ---- The compiler's graphs ----
+
+
+def _check_traced(node: Node, modules: list[nn.Module]) -> None:
+    weight: Any = node.args[1] if len(node.args) > 1 else node.kwargs["weight"]
+    if not getattr(node.meta.get("example_value"), "requires_grad", False):
+        return
+    example = weight.meta["example_value"]
+    for input in traced_inputs(weight):
+        if not input.requires_grad:
+            owners = _frozen_owners(input, modules)
+        elif not example.requires_grad:
+            continue
+        else:
+            owners = _trained_owners(torch.autograd.graph.get_gradient_edge(input).node, input.shape, modules)
+        if owners:
+            refuse(owners[0])
+
+
+def _note_traced(node: Node) -> None:
+    if not STEERED or node.op != "call_function" or not any(node.target is each for each in CONVOLVING):
+        return
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    callers = [each.f_locals.get("self") for each in frames if each.f_code.co_varnames[:1] == ("self",)]
+    models = [each for each in (*private.traced_callers(), *callers) if isinstance(each, nn.Module)]
+    private.when_traced(partial(_check_traced, node, _modules_of(*models)))
+
+
+@private.constant
+def watch_compiler() -> None:
+    """After a graph break, a graph may hold nothing of convgrad's that could ask for the search."""
+    if STEERED:
+        private.observe_traced_nodes(_note_traced)
