@@ -58,9 +58,10 @@ cg_status cg_gathering_resolve(const cg_call *call, const cg_queue *queue, char 
 
 /* With this extent, an entry of -1 lies just outside either view, and so gives zeros. */
 static cg_selection entries(const cg_call *call, const char *workspace, int64_t first, int64_t count) {
+    const int64_t offset = call->gathering.lists_at + first * (int64_t)sizeof(int32_t);
     return (cg_selection){CG_SELECTION_INDICES,
                           CG_INT32,
-                          workspace + call->gathering.lists_at + first * (int64_t)sizeof(int32_t),
+                          workspace ? workspace + offset : NULL,
                           .step = 1,
                           .count = count,
                           .extent = call->gathering.whole.shape[0] + 1};

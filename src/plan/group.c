@@ -62,6 +62,8 @@ cg_status cg_group_plan(cg_call_group *self, void *stream, cg_plan **plans) {
     cg_status status = cg_fused_plan(self, stream, plans);
     for (int i = 0; i < self->count && status == CG_OK; i++)
         status = plans[i] ? CG_OK : cg_plan_call(&self->calls[i], stream, &plans[i]);
+    if (status == CG_OK && self->count > 0 && !self->calls[0].runs_now)
+        status = cg_shared_copy_make(self, NULL, stream, true);
     for (int i = 0; i < self->count && status != CG_OK; i++) {
         cg_plan_destroy(plans[i]);
         plans[i] = NULL;
@@ -85,7 +87,7 @@ cg_status cg_group_run(cg_call_group *self, cg_plan *const *plans, void *workspa
             CG_TRY(cg_plan_match(plans[i], &self->calls[i]));
         CG_TRY(cg_plan_check_workspace(plans[i], workspace, workspace_bytes));
     }
-    CG_TRY(cg_shared_copy_make(self, workspace, stream));
+    CG_TRY(cg_shared_copy_make(self, workspace, stream, false));
     for (int round = 0; round < 2; round++)
         for (int i = 0; i < self->count; i++)
             if (!cg_set_has(followers, i) && (self->calls[i].problem.epilogue.late.sums != 0) == round)

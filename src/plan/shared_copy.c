@@ -55,20 +55,20 @@ void cg_shared_copy_find(cg_call_group *self) {
 
 static cg_status make(cg_call_group *self, const cg_queue *queue, char *workspace) {
     const cg_call *first = &self->calls[0];
-    if (cg_call_gathers(first))
+    if (cg_call_gathers(first) && !queue->dry_run)
         CG_TRY(cg_gathering_resolve(first, queue, workspace));
     self->shared.target.data = workspace;
     self->shared.gather[CG_C] = cg_gathering_list(first, workspace);
     return cg_backend_of(queue->device)->copy(queue, &self->shared);
 }
 
-cg_status cg_shared_copy_make(cg_call_group *self, void *workspace, void *stream) {
+cg_status cg_shared_copy_make(cg_call_group *self, void *workspace, void *stream, bool dry_run) {
     if (self->shared.target.dtype == CG_ABSENT)
         return CG_OK;
-    const cg_queue queue = cg_queue_for(&self->calls[0].problem, stream, false);
+    const cg_queue queue = cg_queue_for(&self->calls[0].problem, stream, dry_run);
     const cg_backend *backend = cg_backend_of(queue.device);
     CG_TRY(backend->enter(queue.device.index));
-    const cg_status status = make(self, &queue, cg_align_workspace(workspace));
+    const cg_status status = make(self, &queue, dry_run ? NULL : cg_align_workspace(workspace));
     backend->leave();
     return status;
 }

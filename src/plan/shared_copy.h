@@ -9,6 +9,7 @@
 /* Makes the calls read the copy, if they can share one. */
 void cg_shared_copy_find(cg_call_group *self);
 
-cg_status cg_shared_copy_make(cg_call_group *self, void *workspace, void *stream);
+/* A dry run only compiles. */
+cg_status cg_shared_copy_make(cg_call_group *self, void *workspace, void *stream, bool dry_run);
 
 #endif

@@ -125,6 +125,37 @@ static void test_shared_steps(cg_grid grid, bool stochastic) {
     array_destroy(&step);
 }
 
+/* A GPU has a kernel of its own for a dense operand whose elements all share their coefficients. */
+static void test_one_step(cg_dtype dtype, cg_grid grid, double threshold, double step) {
+    enum { COUNT = 3 * 24 * 125, CHANNELS = 24 };
+    static float given[COUNT], expected[COUNT];
+    static const float odd[] = {0, INFINITY, NAN, -0x1p15F};
+    const int64_t shape[] = {3, CHANNELS, 125};
+    array source = array_create(dtype, 3, shape), result = array_create(dtype, 3, shape);
+    for (int i = 0; i < COUNT; i++)
+        source.values[i] = given[i] = i < (int)COUNT_OF(odd) ? odd[i] : (float)(i % 251 - 125) / 8;
+    const placement last = {.guard = DEVICE_ALIGNMENT, .fill = FILL_NAN, .layout = LAYOUT_LAST};
+    array_place(&source, last, &generator);
+    array_place(&result, last, &generator);
+    const cg_tensor from = cg_dense_tensor(given, CG_FLOAT32, 3, shape),
+                    to = cg_dense_tensor(expected, CG_FLOAT32, 3, shape);
+    cg_edits edits = CG_EDITS_INIT;
+    edits.scale.number = -2;
+    edits.threshold.number = threshold;
+    edits.grid = grid;
+    edits.step.number = step;
+    edits.stochastic = true;
+    CHECK_OK(cg_materialize(&from, &edits, true, &to, NULL));
+    CHECK_OK(cg_materialize(&source.tensor, &edits, true, &result.tensor, NULL));
+    CHECK(array_fetch(&result));
+    for (int i = 0; i < COUNT; i++)
+        if (!are_same(result.values[i], expected[i]))
+            DIE("grid %d makes %g of %g, not %g", grid, result.values[i], (double)given[i],
+                (double)expected[i]);
+    array_destroy(&source);
+    array_destroy(&result);
+}
+
 /* Its results are small integers too, so every kernel is exact on them. */
 static void add_steps(cg_edits *edits, const array *steps) {
     edits->activation = CG_LEAKY_RELU;
@@ -294,6 +325,9 @@ int main(int argc, char **argv) {
         test_shared_steps(CG_GRID_INT8, false);
         test_shared_steps(CG_GRID_INT8, true);
         test_shared_steps(CG_GRID_E5M2, true);
+        test_one_step(CG_BFLOAT16, CG_GRID_INT8, 0, 1);
+        test_one_step(CG_BFLOAT16, CG_GRID_INT8, 0, 0x1p-70);
+        test_one_step(CG_FLOAT32, CG_GRID_E4M3, 3, 0.37);
     }
     test_families();
     test_together(DEPTHWISE "type=bf16 layout=last");

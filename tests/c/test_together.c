@@ -159,6 +159,7 @@ static void test_gathered_channels(void) {
     static const char *const lines[] = {
         "type=bf16 c=16 k=64 size=9x10 taps=3 pad=1 dy.channels=quarter plant=nan+inf",
         "type=f16 c=24 k=72 size=11x12 taps=1 dy.channels=quarter dy.scale=channel result_type=f32",
+        "type=f32 c=8 k=44 size=7x9 taps=1 dy.channels=quarter",
         "type=f32 c=5 k=40 size=4x5x6 taps=2 stride=2 dy.channels=quarter dy.samples=mask"};
     for (size_t i = 0; i < COUNT_OF(lines); i++) {
         test_case t = case_from("n=3 layout=last");

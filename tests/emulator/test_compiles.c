@@ -103,8 +103,8 @@ static void compile_group_norm(void) {
     }
 }
 
-/* The first `count` gradients of a layer share a kernel of their own. */
-static void compile_together(const char *kernel, int count, const char *layer) {
+/* The first `count` gradients of a layer. Returns whether they share a kernel of their own. */
+static bool compile_together(const char *kernel, int count, const char *layer) {
     call *c = call_from(layer);
     CHECK_OK(cg_override("kernel", kernel));
     c->conv.engine = CG_ENGINE_CUDA;
@@ -117,11 +117,13 @@ static void compile_together(const char *kernel, int count, const char *layer) {
     CHECK_OK(cg_conv_result(&bias, &bias.result));
     cg_plan *plans[CG_MAX_TOGETHER];
     CHECK_OK(cg_plans_create(count, (const cg_conv *[]){&input, &c->conv, &bias}, NULL, plans));
-    CHECK(strstr(cg_plan_kernel(plans[1]), "with grad_input") || strstr(cg_plan_kernel(plans[1]), "direct"));
+    const bool shared =
+        strstr(cg_plan_kernel(plans[1]), "with grad_input") || strstr(cg_plan_kernel(plans[1]), "direct");
     CHECK_OK(cg_override("kernel", NULL));
     for (int i = 0; i < count; i++)
         cg_plan_destroy(plans[i]);
     call_destroy(c);
+    return shared;
 }
 
 /* A convolution with the batch norm that reads its result. A pointwise input gradient has all the late steps.
@@ -193,6 +195,11 @@ static void compile_nonlinear(void) {
         CHECK_OK(cg_plan_create(&c->conv, NULL, &plan));
         cg_plan_destroy(plan);
     }
+    CHECK_OK(cg_override("kernel", "cudnn"));
+    edits.step.tensor = c->conv.grad_output; /* not the same for all elements */
+    cg_plan *plan = NULL;
+    CHECK_OK(cg_plan_create(&c->conv, NULL, &plan));
+    cg_plan_destroy(plan);
     call_destroy(c);
 }
 
@@ -242,9 +249,13 @@ int main(void) {
     CHECK_OK(cg_engine_probe(CG_ENGINE_CUDA, device_in_use()));
     compile_norm();
     compile_group_norm();
-    compile_together(NULL, 3, "pass=weight type=bf16 n=8 c=32 k=32 groups=32 size=28x28 taps=3 pad=1");
+    CHECK(compile_together(NULL, 3, "pass=weight type=bf16 n=8 c=32 k=32 groups=32 size=28x28 taps=3 pad=1"));
     if (arch == HOPPER) {
-        compile_together("gemm", 2, "pass=weight type=bf16 n=32 c=64 k=128 size=56x56 taps=1 layout=last");
+        CHECK(!compile_together(
+            "gemm", 2,
+            "pass=weight type=bf16 n=32 c=64 k=512 size=56x56 taps=1 layout=last dy.channels=quarter"));
+        CHECK(compile_together("gemm", 2,
+                               "pass=weight type=bf16 n=32 c=64 k=128 size=56x56 taps=1 layout=last"));
         compile_late("gemm", "forward", 1);
         compile_late("gemm", "input", 1);
         compile_late("depthwise-sliding", "forward", 128);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "engines/cuda/copy/copy_args.h"
+#include "engines/cuda/copy/simple.h"
 #include "engines/cuda/copy/transpose.h"
 #include "engines/cuda/device/reader.h"
 
@@ -89,6 +90,10 @@ cg_status cg_cuda_copy(const cg_queue *queue, const cg_copy *copy) {
     copier self = {.args = {.target = copy->target.data, .accumulate = copy->accumulate},
                    .launch = {.threads = CG_COPY_THREADS, .early = true}};
     describe(copy, &self);
+    if (cg_cuda_round_serves(copy, &self.args))
+        return cg_cuda_round(queue, copy, &self.args);
+    if (cg_cuda_gather_serves(copy, &self.args))
+        return cg_cuda_gather(queue, copy, &self.args);
     self.transpose = arrange_transposition(self.args.source.axes);
     choose_packets(&copy->target, &self);
     count_work(gpu, &self);

@@ -36,9 +36,8 @@ struct shared_step {
     METHOD bool is_usable() const { return size > 0x1p-60F && size < 0x1p60F; }
 
     METHOD float fits_in(float value) const {
-        const float most = size * 0x1p20F, bounded = fabs(value) > most ? most : fabs(value);
-        const float rough = bounded * inverse;
-        return fma(fma(-size, rough, bounded), inverse, rough);
+        const float product = fabs(value) * inverse, rough = product > 0x1p20F ? 0x1p20F : product;
+        return fma(fma(-size, rough, fabs(value)), inverse, rough);
     }
 };
 

@@ -107,8 +107,7 @@ bool cg_reader_writes_packets(const cg_reader_args *reader, const cg_view *targe
     return has_packets(reader, target, true, slot, count);
 }
 
-/* With room for the steps that threads take beyond the end. */
-static bool is_narrow(const cg_reader_args *reader) {
+bool cg_reader_is_narrow(const cg_reader_args *reader) {
     const double limit = 1 << 30;
     const int64_t slice_bytes = cg_current_overrides().slice_bytes; /* lets tests reach the wide kernels */
     double count = 1, reach = 0;
@@ -134,5 +133,5 @@ void cg_reader_define(const cg_reader_args *reader, cg_dtype dtype, cg_defines *
     if (reader->nonlinear.steps)
         cg_define(defines, "NONLINEAR", reader->nonlinear.steps);
     cg_define(defines, "SELECTS", selections);
-    cg_define(defines, "NARROW", is_narrow(reader));
+    cg_define(defines, "NARROW", cg_reader_is_narrow(reader));
 }

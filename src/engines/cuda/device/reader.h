@@ -24,6 +24,9 @@ void cg_reader_count_steps(cg_reader_args *reader);
 bool cg_reader_reads_packets(const cg_reader_args *reader, const cg_view *source, int slot, int64_t count);
 bool cg_reader_writes_packets(const cg_reader_args *reader, const cg_view *target, int slot, int64_t count);
 
+/* Whether 32 bits hold all its offsets, with room for the steps that threads take beyond the end. */
+bool cg_reader_is_narrow(const cg_reader_args *reader);
+
 /* Defines TYPE, EDIT, SELECTS and NARROW. */
 void cg_reader_define(const cg_reader_args *reader, cg_dtype dtype, cg_defines *defines);
 

@@ -11,6 +11,9 @@
 
 enum { WARP_BITS = 5, WARP = 1 << WARP_BITS };
 
+/* Of shared memory, in the kernels that pack: an image's next share for each thread, and all else. */
+enum { STAGE_BYTES = CG_NORM_THREADS * CG_BLOCK_ELEMENTS * 2, MOST_STATIC_BYTES = 48 << 10 };
+
 typedef struct job {
     const cg_norm_problem *problem;
     cg_norm_tiling tiling;
@@ -175,8 +178,12 @@ static cg_status launch_from(const job *self, const char *file, const char *entr
 
 /* Only the map has these, so the other kernels, and the statistics' bits, are those of a norm that keeps
  * nothing. */
-static cg_status launch_saving(const job *self, const char *entry, int64_t blocks) {
+static cg_status launch_saving(job *self, const char *entry, int64_t blocks) {
+    const int64_t room = cg_gpu_get(self->problem->queue.device.index)->shared_per_block - MOST_STATIC_BYTES;
+    const int64_t staged = cg_min(1 + (self->problem->residual.dtype != CG_ABSENT), room / STAGE_BYTES);
+    self->shared_bytes = (uint32_t)(staged * STAGE_BYTES);
     cg_defines defines = self->defines;
+    cg_define(&defines, "STAGED", staged);
     cg_define(&defines, "STORAGE", self->args.saved_input.storage);
     cg_define(&defines, "SAVES_RESULT", self->args.saved_result.count > 0);
     cg_define(&defines, "SAVES_MASK", self->args.saved_mask.count > 0);

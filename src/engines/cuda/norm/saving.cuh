@@ -3,10 +3,14 @@
  * The tensors are dense matrices of whole block rows. A team of device/pack_columns.cuh takes eight columns
  * of a block row, and a tile's blocks take turns with the teams.
  *
- * Constants: the STORAGE, SAVES_RESULT and SAVES_MASK. */
+ * The registers hold only one share, so memory would stand idle while that is packed. So a thread copies its
+ * next share into shared memory meanwhile.
+ *
+ * Constants: the STORAGE, SAVES_RESULT and SAVES_MASK; and how many of x and the residual are STAGED so. */
 #pragma once
 
 #include "engines/cuda/device/pack_columns.cuh"
+#include "engines/cuda/device/ptx_async.cuh"
 #include "engines/cuda/norm/map.cuh"
 
 DEVICE column_share share_of(const cg_norm_args &args, int32_t tile, index_t team) {
@@ -16,14 +20,29 @@ DEVICE column_share share_of(const cg_norm_args &args, int32_t tile, index_t tea
             across * TEAM, CG_BLOCK_ELEMENTS};
 }
 
-/* The registers hold only one share, so memory would stand idle while that is packed. */
-DEVICE void prefetch_share(const cg_norm_args &args, const column_share &next) {
+DEVICE octet_values *stage_of(int image, int row) {
+    return (octet_values *)dynamic_shared() + (image * OWN_ROWS + row) * CG_NORM_THREADS + threadIdx.x;
+}
+
+DEVICE void stage_share(const cg_norm_args &args, const column_share &next) {
+    const uint32_t first =
+        after_barrier(shared_address(stage_of(0, 0))); /* once the last one has been read */
 #pragma unroll
-    for (int i = 0; i < OWN_ROWS; i++) {
-        prefetch((const octet_values *)args.images[CG_X] + next.first + i * next.step);
-        if (RESIDUAL)
-            prefetch((const octet_values *)args.images[CG_RESIDUAL] + next.first + i * next.step);
-    }
+    for (int j = 0; j < STAGED * OWN_ROWS; j++)
+        copy_async<sizeof(octet_values)>(
+            first + j * CG_NORM_THREADS * sizeof(octet_values),
+            (const octet_values *)args.images[j / OWN_ROWS] + next.first + j % OWN_ROWS * next.step, true);
+    copies_commit();
+}
+
+template <int Image>
+DEVICE void take_share(const cg_norm_args &args, const column_share &own, octet_values (&rows)[OWN_ROWS]) {
+    if (Image >= STAGED)
+        return own.fetch(args.images[Image], rows);
+    copies_wait<0>();
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++)
+        rows[i] = *stage_of(Image, i);
 }
 
 /* As map_channel, for a tile in which some channel's factors do not serve. */
@@ -80,28 +99,32 @@ DEVICE void sweep_map(const cg_norm_args &args, const thread_place &self, const 
                       Concluded concluded) {
     __shared__ factors table[TILE_CHANNELS];
     __shared__ cg_map maps[TILE_CHANNELS];
+    const index_t teams = (index_t)args.saved_input.blocking.block_rows * (index_t)args.lanes.value,
+                  round = args.splits * (CG_NORM_THREADS / TEAM),
+                  in_block = threadIdx.x / WARP * TEAMS + threadIdx.x % TEAMS;
+    index_t team = teams - 1 - self.split * (CG_NORM_THREADS / TEAM) - (in_block ^ (TEAMS - 1));
+    if (team >= 0)
+        stage_share(args, share_of(args, self.tile, team));
     const cg_map map = concluded();
     if (task.owner)
         maps[task.slot] = map;
     const bool exactly = __syncthreads_or(!leave_factors(args, task, map, table));
-    const index_t teams = (index_t)args.saved_input.blocking.block_rows * (index_t)args.lanes.value,
-                  round = args.splits * (CG_NORM_THREADS / TEAM),
-                  in_block = threadIdx.x / WARP * TEAMS + threadIdx.x % TEAMS;
 #pragma unroll 1
-    for (index_t team = teams - 1 - self.split * (CG_NORM_THREADS / TEAM) - (in_block ^ (TEAMS - 1));
-         team >= 0; team -= round) {
+    for (; team >= 0; team -= round) {
         const column_share own = share_of(args, self.tile, team);
         const index_t slot = (index_t)own.column - self.tile * args.tile_channels;
         if (exactly)
             map_share_exactly(args, own, maps + slot);
         octet_values x[OWN_ROWS], rows[OWN_ROWS] = {};
-        own.fetch(args.images[CG_X], x);
-        if (RESIDUAL || exactly)
-            own.fetch(exactly ? args.result : args.images[CG_RESIDUAL], rows);
+        take_share<CG_X>(args, own, x);
+        if (exactly)
+            own.fetch(args.result, rows);
+        else if (RESIDUAL)
+            take_share<CG_RESIDUAL>(args, own, rows);
+        if (team >= round)
+            stage_share(args, share_of(args, self.tile, team - round));
         if (!exactly)
             map_share(args, own, table + slot, x, rows);
-        if (team >= round)
-            prefetch_share(args, share_of(args, self.tile, team - round));
         const bool has_input = pack_finite(args.saved_input, cg_packing_key(&args.saved_input), own, x);
         if (SAVES_MASK)
             save_mask(args.saved_mask, own, rows);
