@@ -272,11 +272,19 @@ def test_what_cannot_be_fused_is_right_and_logged(body, remark, caplog):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 3), ceil_mode=True, dilation=2)], ids=str
+    ("pool", "last", "gathers"),
+    [
+        (nn.MaxPool2d(3, 2, 1), True, True),
+        (nn.MaxPool2d((2, 3), ceil_mode=True, dilation=2), False, True),
+        (nn.MaxPool2d((2, 1), (3, 2), (1, 0)), True, True),
+        (nn.MaxPool2d(3, 1), False, False),
+    ],
+    ids=str,
 )
-def test_a_pool_lets_go_of_the_norms_output(pool, device):
+def test_a_pool_lets_go_of_the_norms_output(pool, last, gathers, device):
     model, x = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(True), pool).to(device), image(device)
-    check(model, x)
+    x = x.contiguous(memory_format=torch.channels_last) if last else x
+    assert check(model, x).has("with_indices_backward") != gathers
     model.to(device)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -453,6 +461,17 @@ def test_autocast_rounds_all_parameters_at_once(norm, converted, device, caplog)
         assert own.dtype == theirs.dtype
         assert (own - right).abs().max() <= 3 * (theirs - right).abs().max() + 0.01 * right.abs().max()
     assert "4 parameters are rounded together" in caplog.messages
+    assert traced.operators.count("aten._to_copy.default") == 2  # the input and its gradient
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_layers_with_a_rule_share_the_rounding(device, caplog):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 1, bias=False)).to(device)
+    convgrad.nn.convert(model, rule=lambda dy, layer: cg.lazy(dy, scale=layer.weight.flatten()[0]))
+    x, traced = image(device), Traced()
+    found = step(model, torch.compile(model, backend=traced, fullgraph=True), x, autocast=True)
+    torch.testing.assert_close(found, step(model, model, x, autocast=True))
+    assert "3 parameters are rounded together" in caplog.messages
     assert traced.operators.count("aten._to_copy.default") == 2  # the input and its gradient
 
 

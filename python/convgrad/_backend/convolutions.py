@@ -110,13 +110,28 @@ def replace(graph: Graph) -> None:
                 graph.erase_node(value)
 
 
+def _replace_casts_of_ruled_layers(graph: Graph) -> None:
+    """A layer with a rule stays an autograd function, which is handed its rounded parameters."""
+    for node in graph.find_nodes(op="call_method", target="to"):
+        source, users = node.all_input_nodes[0], [str(each.target) for each in node.users]
+        if (
+            users == ["autograd_function_apply"]
+            and (node.args[1:], node.kwargs) == ((example(node).dtype,), {})
+            and isinstance(example(source), torch.nn.Parameter)
+            and is_served(source)
+            and len(source.users) == 1
+        ):
+            substitute([node], node, steps.cast, {"weight": source, "dtype": example(node).dtype})
+
+
 def round_together(graph: Graph) -> None:
     """Rounds the weights and biases that are the graph's own inputs at its start, in few launches."""
+    _replace_casts_of_ruled_layers(graph)
     writes = Writes(graph)
     readers: dict[tuple[torch.dtype, torch.device], dict[Node, list[tuple[Node, str]]]] = {}
-    for node in graph.find_nodes(op="call_function", target=steps.convolution):
+    for node in [each for each in graph.nodes if each.target in (steps.convolution, steps.cast)]:
         for name in ("weight", "bias"):
-            source, dtype = node.kwargs[name], node.kwargs["dtype"]
+            source, dtype = node.kwargs.get(name), node.kwargs["dtype"]
             if (
                 source
                 and source.op == "placeholder"

@@ -17,6 +17,7 @@ from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
 __all__ = [
+    "cast",
     "convolution",
     "in_order",
     "max_pool",
@@ -49,6 +50,21 @@ def round_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     rounded = [torch.empty_like(each, dtype=dtype) for each in tensors]
     private.copy_all(rounded, [each.detach() for each in tensors])
     return rounded
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, rounded: Tensor) -> Tensor:
+        ctx.dtype = source.dtype
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0].to(ctx.dtype), None
+
+
+def cast(weight: Tensor, dtype: torch.dtype, rounded_weight: Vector = None) -> Any:
+    return weight.to(dtype) if rounded_weight is None else _Cast.apply(weight, rounded_weight)
 
 
 def convolution(
@@ -106,7 +122,7 @@ def norm(
 
 
 def max_pool(input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
-    return keepers.pool_keeping_places(2, input, window, ceil_mode)
+    return keepers.pool_keeping_places(2, input, window, ceil_mode, for_inductor=True)
 
 
 def repeat_pixels(input: Tensor, counts: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -18,6 +18,7 @@ from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
+_CASTS = (_aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def _is_call(value: Any, *targets: Any) -> bool:
@@ -222,6 +223,31 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     node.graph.erase_node(source)
 
 
+def _deliver_wide(node: Node) -> None:
+    """Has the parameters' gradients stored in float32, if they are only cast to that."""
+    results = [(index, each) for index, each in _results(node) if index > 0]
+    casts = [user for _, each in results for user in each.users]
+    if not casts or not all(_is_call(each, *_CASTS) and _is_wide_twin(each) for each in casts):
+        return
+    node.args, node.kwargs = (
+        tuple((private.arguments_of(node) | {"parameter_dtype": torch.float32}).values()),
+        {},
+    )
+    input, *parameters = node.meta["val"]
+    node.meta = _own_notes(node)
+    node.meta["val"] = (input, *[each if each is None else each.float() for each in parameters])
+    for index, each in results:
+        for user in list(each.users):
+            _replace_by_result(user, node, index)
+        node.graph.erase_node(each)
+
+
+def _is_wide_twin(node: Node) -> bool:
+    value, source = node.meta["val"], node.all_input_nodes[0].meta["val"]
+    same_place = value.device == source.device and private.are_same_sizes(value.stride(), source.stride())
+    return bool(same_place and value.dtype == torch.float32 and source.dtype.itemsize == 2)
+
+
 def _unpack_once(graph: Graph) -> None:
     """Readers of one ReLU's output share the first unpacking."""
     first: dict[Any, Node] = {}
@@ -234,6 +260,9 @@ def _unpack_once(graph: Graph) -> None:
 
 def join(graph: Graph, allowed: set[str]) -> None:
     _unpack_once(graph)
+    if "rounding" in allowed:
+        for node in graph.find_nodes(op="call_function", target=conv.Backward.operator):
+            _deliver_wide(node)
     for node in list(graph.nodes):
         if "statistics" in allowed and private.operator_of(node) is norm.Training.operator:
             _join_forward(node, "packing" in allowed)

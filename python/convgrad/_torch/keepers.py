@@ -1,5 +1,6 @@
 """ReLUs and max pools that keep little for the backward pass. Their results and gradients are PyTorch's."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from torch.nn import functional
 
 from convgrad._torch import packing
 from convgrad._torch.modes import in_transform, need_graph, records_forward_alone
-from convgrad._torch.outline import outline_of
+from convgrad._torch.norm_formulas import sum_dtype
+from convgrad._torch.outline import Outline, outline_of
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_MOST_WINDOWS = 4  # over one pixel, for its gradient to be spelt out
 _POOLS = {
     2: (torch.ops.aten.max_pool2d_with_indices, torch.ops.aten.max_pool2d_with_indices_backward),
     3: (torch.ops.aten.max_pool3d_with_indices, torch.ops.aten.max_pool3d_with_indices_backward),
@@ -79,11 +82,41 @@ def _distances(like: Tensor, image: Sequence[int], kernel: list[int], dilation: 
     return distances.sort().values
 
 
+def _reach(settings: tuple[Any, ...]) -> list[int]:
+    """How many windows may cover one pixel, along each axis."""
+    return [(taps - 1) * gap // step + 1 for taps, step, _, gap in zip(*settings[:4], strict=True)]
+
+
+def _gathered_gradient(grad: Tensor, places: Tensor, outline: Outline, settings: tuple[Any, ...]) -> Tensor:
+    """Each pixel asks the windows that cover it. Made of views alone, it compiles to whole packets."""
+    _, stride, padding, _, _ = settings
+    spatial, reach = len(stride), _reach(settings)
+    image, first = outline.size[-spatial:], grad.ndim - spatial - outline.channels_last
+
+    def at_pixels(windows: Tensor, shifts: Sequence[int]) -> Tensor:
+        values = windows.movedim(1, -1) if outline.channels_last else windows
+        for axis, size, step, before, shift in zip(itertools.count(first), image, stride, padding, shifts):
+            after = (before + size - 1) // step + 1 - shift - values.shape[axis]
+            values = functional.pad(values, [0, 0] * (values.ndim - 1 - axis) + [shift, max(after, 0)])
+            values = values.repeat_interleave(step, axis).narrow(axis, before, size)
+        return values
+
+    total: Any = 0
+    for shifts in itertools.product(*map(range, reach)):
+        distances: Any = 0
+        for axis, size, step, before, shift in zip(itertools.count(first), image, stride, padding, shifts):
+            taps = (torch.arange(size, dtype=torch.int32, device=grad.device) + before) % step + shift * step
+            distances = distances * size + taps.view(-1, *[1] * (grad.ndim - 1 - axis))
+        terms = at_pixels(grad, shifts).to(sum_dtype(grad))
+        total = total + terms.where(at_pixels(places, shifts) == distances, 0)
+    return (total.movedim(-1, 1) if outline.channels_last else total).to(grad.dtype)  # type: ignore[no-any-return]
+
+
 class _MaxPool(torch.autograd.Function):
     """Keeps each maximum's distance from its window's start or, where that is large, its tap's number."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, settings: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, input: Tensor, settings: tuple[Any, ...], for_inductor: bool) -> Tensor:
         kernel, stride, padding, dilation, _ = settings
         output, indices = _POOLS[len(kernel)][0](input, *settings)
         image, most = input.shape[-len(kernel) :], 0
@@ -97,16 +130,20 @@ class _MaxPool(torch.autograd.Function):
             places.to(torch.uint8 if most < 2**8 else torch.int16 if most < 2**15 else torch.int64)
         )
         ctx.settings, ctx.outline = settings, outline_of(input)
+        few = math.prod(_reach(settings)) <= _MOST_WINDOWS and input.ndim == len(kernel) + 2
+        ctx.gathers = for_inductor and few and not ctx.by_tap
         return output  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         kernel, stride, padding, dilation, _ = ctx.settings
         (places,), image = ctx.saved_tensors, ctx.outline.size[-len(kernel) :]
+        if ctx.gathers:
+            return _gathered_gradient(grad, places, ctx.outline, ctx.settings), None, None
         if ctx.by_tap:
             places = _distances(grad, image, kernel, dilation)[places.long()]
         indices = places + _starts(grad, image, stride, padding)
-        return _POOLS[len(kernel)][1](grad, ctx.outline.empty(grad), *ctx.settings, indices), None
+        return _POOLS[len(kernel)][1](grad, ctx.outline.empty(grad), *ctx.settings, indices), None, None
 
 
 def max_pool(
@@ -128,10 +165,12 @@ def max_pool(
     )
 
 
-def pool_keeping_places(spatial: int, input: Tensor, window: Sequence[Any], ceil_mode: bool) -> Any:
+def pool_keeping_places(
+    spatial: int, input: Tensor, window: Sequence[Any], ceil_mode: bool, for_inductor: bool = False
+) -> Any:
     """`window` is the kernel's size, the stride, the padding and the dilation."""
     sizes = [_each_axis(each, spatial) for each in window]
     if spatial > 1:
-        return _MaxPool.apply(input, (*sizes, ceil_mode))
+        return _MaxPool.apply(input, (*sizes, ceil_mode), for_inductor)
     sizes = [[first, *rest] for first, rest in zip((1, 1, 0, 1), sizes, strict=True)]
-    return _MaxPool.apply(input.unsqueeze(-2), (*sizes, ceil_mode)).squeeze(-2)
+    return _MaxPool.apply(input.unsqueeze(-2), (*sizes, ceil_mode), for_inductor).squeeze(-2)
