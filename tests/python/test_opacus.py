@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from convgrad.nn import BatchNorm2d, GroupNorm, convert
+from convgrad._torch import known_statistics
+from convgrad.nn import BatchNorm2d, GroupNorm, InstanceNorm1d, convert
 from support.modules import LAYERS, layer_twins, loss_of
 
 opacus = pytest.importorskip("opacus")
@@ -143,7 +144,17 @@ def test_a_norms_sampler_takes_only_the_statistics_of_that_input():
     register()
     sampler = opacus.GradSampleModule.GRAD_SAMPLERS[GroupNorm]
     for change in (lambda: x, lambda: x.mul_(torch.rand(5)), lambda: x.view(4, 3, 5).transpose(0, 1)):
-        layer(x)
+        opacus.GradSampleModule(copy.deepcopy(layer))(x)
         given = change()
         expected = (nn.functional.group_norm(given, 2) * dy).sum(2)
         torch.testing.assert_close(sampler(layer, [given], dy)[layer.weight], expected)
+
+
+@pytest.mark.parametrize("make", [lambda: GroupNorm(2, 4), lambda: InstanceNorm1d(4, affine=True)])
+def test_only_a_hooked_norm_keeps_its_statistics(make, monkeypatch):
+    register()
+    x = torch.randn(3, 4, 5)
+    make()(x)
+    assert x.untyped_storage() not in known_statistics._KNOWN
+    monkeypatch.setattr(known_statistics, "_core", None)  # which would compute them anew
+    samples_of(make(), x)

@@ -9,7 +9,7 @@ from convgrad import _core
 from convgrad._torch import private
 from convgrad._torch.modes import are_plain, in_transform
 
-are_wanted = False
+_NONE_YET = Tensor()
 _KNOWN: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Any, Tensor]]" = weakref.WeakKeyDictionary()
 
 
@@ -17,8 +17,23 @@ def _state(input: Tensor, groups: int, eps: float) -> tuple[Any, ...]:
     return input.data_ptr(), input.shape, input.stride(), input.dtype, private.version_of(input), groups, eps
 
 
+def _is_keepable(input: Tensor) -> bool:
+    return isinstance(input, Tensor) and are_plain(input) and not in_transform()
+
+
+def want(input: Tensor) -> None:
+    """Before the norm runs. Those of any other input are not kept."""
+    if _is_keepable(input):
+        _KNOWN[input.untyped_storage()] = None, _NONE_YET
+
+
 def keep(input: Tensor, groups: int, eps: float, statistics: Any) -> None:
-    if are_plain(input) and not in_transform() and isinstance(statistics, Tensor):
+    if (
+        _KNOWN
+        and _is_keepable(input)
+        and input.untyped_storage() in _KNOWN
+        and isinstance(statistics, Tensor)
+    ):
         _KNOWN[input.untyped_storage()] = _state(input, groups, eps), statistics
 
 

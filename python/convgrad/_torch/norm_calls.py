@@ -191,7 +191,7 @@ def _normalize_groups(
     kind: Kind, input: Tensor, weight: Vector, bias: Vector, residual: Tensor | None, eps: float
 ) -> Tensor:
     output, statistics = _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)
-    if not is_dynamo_compiling() and known_statistics.are_wanted and output.requires_grad:
+    if not is_dynamo_compiling() and output.requires_grad:
         known_statistics.keep(input, kind.groups, eps, statistics)
     return output  # type: ignore[no-any-return]
 

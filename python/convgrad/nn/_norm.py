@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convgrad._torch import activations, private
+from convgrad._torch import activations, known_statistics, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.checks import check_tensor
 from convgrad._torch.norm_calls import unfused
@@ -95,6 +95,14 @@ class Norm(Converted):
             self._has_taken_residual = True
 
 
+def _keep_statistics_for_opacus(norm: Norm, input: Tensor) -> None:
+    """Its sampler takes the statistics of a norm that it has hooked."""
+    if torch.compiler.is_compiling() or not (hooks := vars(norm)[private.FORWARD_HOOKS]):
+        return
+    if any(getattr(each, "__name__", "") == "capture_activations_hook" for each in hooks.values()):
+        known_statistics.want(input)
+
+
 class GroupNorm(Norm, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with the keywords activation and save. Its forward also takes a residual."""
 
@@ -102,6 +110,7 @@ class GroupNorm(Norm, nn.GroupNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         self._note(residual)
+        _keep_statistics_for_opacus(self, input)
         if self._unpatched.is_stale():
             return self._run_patched(input, residual)
         return group_norm(
@@ -123,6 +132,7 @@ class InstanceNorm(Norm, private.InstanceNormBase):
         check_tensor("input", input)
         private.check_rank(self, input)
         self._note(residual)
+        _keep_statistics_for_opacus(self, input)
         if self._unpatched.is_stale() or self._unpatched.has_stale_instance_forward():
             return self._run_patched(input, residual)
         if not self._keeps_layout:

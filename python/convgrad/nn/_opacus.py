@@ -133,7 +133,6 @@ def introduce(kind: type) -> None:
     ModuleValidator.VALIDATORS[kind] = lambda layer: [*validate(layer), *_faults(layer)]
 
 
-known_statistics.are_wanted = True
 register_grad_sampler(list(CONVOLUTIONS.values()))(grad_sampler)
 register_grad_sampler(list(GROUP_NORMS.values()))(group_sampler)
 ModuleValidator.VALIDATORS.update(dict.fromkeys(CONVOLUTIONS.values(), _faults))
