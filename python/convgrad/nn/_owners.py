@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -132,17 +132,19 @@ class Owners:
                 if not any(own is one for one in self._following(each))
             ]
 
+    def _of_owners(self, is_theirs: Callable[[Tensor], bool]) -> list[Backward]:
+        layers = [each for each in _steered() if self._is_other(each)]
+        return [settings_of(each) for each in layers if any(is_theirs(one) for one in weights_of(each))]
+
     def _from_graph(self, weight: Tensor) -> list[Backward]:
         sources = {id(each) for each in sources_of(weight)}
         if self.module is not None and not self.followed:
             sources -= {id(each) for each in self.module.parameters()}
-        layers: Iterable[nn.Module] = filter(self._is_other, _steered()) if sources else ()
-        return [settings_of(each) for each in layers if any(id(one) in sources for one in weights_of(each))]
+        return self._of_owners(lambda each: id(each) in sources) if sources else []
 
     def _by_identity(self, weight: Tensor) -> list[Backward]:
         """For a route that was entered outside the compiled code, and so follows nothing."""
-        layers = [each for each in _steered() if self._is_other(each)]
-        return [settings_of(each) for each in layers if any(one is weight for one in weights_of(each))]
+        return self._of_owners(lambda each: each is weight)
 
     def _check_unowned(self, weight: Tensor) -> None:
         """It may have been computed from a layer's where no route could follow that."""
