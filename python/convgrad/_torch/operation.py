@@ -19,6 +19,7 @@ Axes = Sequence[int | None]  # where each has vmap's axis
 
 _LIBRARY = torch.library.Library("convgrad", "DEF")  # type: ignore[no-untyped-call]
 _KINDS: dict[str, type["Operation"]] = {}
+_UNDECLARED: list[Any] = []  # the operators that Inductor has not been told of
 
 
 class Operation:
@@ -122,6 +123,7 @@ class Operation:
         _LIBRARY.define(cls.name + cls.schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         cls.operator = getattr(torch.ops.convgrad, cls.name).default
         shortcut.add(cls.operator)
+        _UNDECLARED.append(cls.operator)
         _LIBRARY.impl(cls.name, partial(_kernel, cls), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         _LIBRARY.impl(cls.name, partial(_autograd_kernel, cls), "Autograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(cls.operator, partial(_fake_kernel, cls), lib=_LIBRARY)
@@ -169,7 +171,7 @@ def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
 
 
 def _fake_kernel(kind: type[Operation], *arguments: Any) -> Any:
-    private.declare_to_inductor(each.operator for each in _KINDS.values())
+    private.declare_to_inductor(_UNDECLARED)
     private.finish_earlier_reads(kind.operator)
     tensors = _pick(kind, arguments)
     like = next(each for each in tensors if each is not None)

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, update_wrapper
 from operator import attrgetter, methodcaller
@@ -377,14 +377,15 @@ def _drop_copies_to_self() -> None:
     register_graph_pattern(pattern, pass_dict=pass_patterns[-1])(drop)
 
 
-def declare_to_inductor(operators: Iterable[Any]) -> None:
+def declare_to_inductor(operators: list[Any]) -> None:
     """It does this itself when it first meets one. But PyTorch 2.11's then spells out all that the arguments
-    are computed from, which deep in a network does not end in useful time."""
+    are computed from, which deep in a network does not end in useful time. Those that are declared leave the
+    list."""
     lowering: Any = sys.modules.get("torch._inductor.lowering")
     if lowering is None or "torch._inductor.graph" not in sys.modules:
         return
-    for operator in operators:
-        if operator not in lowering.lowerings:
+    while operators:
+        if (operator := operators.pop()) not in lowering.lowerings:
             tag = torch._library.utils.get_layout_constraint_tag(operator, with_default=True)
             lowering.make_fallback(operator, layout_constraint=lowering.tag_to_layout_constraint(tag))
 
