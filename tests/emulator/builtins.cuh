@@ -167,6 +167,14 @@ static inline float fabsf(float value) { return __builtin_fabsf(value); }
 static inline float fabs(float value) { return __builtin_fabsf(value); }
 static inline float floor(float value) { return __builtin_floorf(value); }
 static inline double floor(double value) { return __builtin_floor(value); }
+static inline float ceil(float value) { return __builtin_ceilf(value); }
+static inline float __saturatef(float value) { return fminf(fmaxf(value, 0), 1); }
+
+static inline float __fadd_ru(float a, float b) {
+    const float sum = a + b, of_b = sum - a, error = (a - (sum - of_b)) + (b - of_b);
+    return error > 0 ? __builtin_nextafterf(sum, __builtin_inff()) : sum;
+}
+
 static inline float rint(float value) { return __builtin_rintf(value); }
 static inline double rint(double value) { return __builtin_rint(value); }
 static inline float copysign(float size, float sign) { return __builtin_copysignf(size, sign); }

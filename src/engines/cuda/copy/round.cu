@@ -42,13 +42,14 @@ extern "C" __global__ void __launch_bounds__(CG_COPY_THREADS)
 #pragma unroll
         for (int p = 0; p < CG_COPY_PACKETS; p++) {
             const int32_t number = first + p * CG_COPY_THREADS;
+            if (number >= count)
+                return;
             const uint32_t index = index_of(args.source, number);
             float values[READ];
 #pragma unroll
             for (int k = 0; k < READ; k++)
                 values[k] = rest(edited(plain[p][k], given), threshold, step, index + k * stride);
-            if (number < count)
-                store_packet<TYPE>(args.target, number * READ, values);
+            store_packet<TYPE>(args.target, number * READ, values);
         }
     };
     const shared_step shared(rest.step_at<float>(0));

@@ -36,10 +36,16 @@ struct shared_step {
     METHOD bool is_usable() const { return size > 0x1p-60F && size < 0x1p60F; }
 
     METHOD float fits_in(float value) const {
-        const float product = fabs(value) * inverse, rough = product > 0x1p20F ? 0x1p20F : product;
+        const float rough = __saturatef(fabs(value) * (inverse * 0x1p-20F)) * 0x1p20F; /* which is finite */
         return fma(fma(-size, rough, fabs(value)), inverse, rough);
     }
 };
+
+/* Rounds up if the draw is below the count's fraction, and else down. */
+DEVICE float round_by(float count, float draw) { return ceil(__fadd_ru(count, -draw)); }
+DEVICE double round_by(double count, double draw) {
+    return floor(count) + (draw < count - floor(count) ? 1 : 0);
+}
 
 template <class T, class Step>
 DEVICE T on_grid(T value, cg_grid_format grid, Step step, bool stochastic, T draw) {
@@ -47,8 +53,8 @@ DEVICE T on_grid(T value, cg_grid_format grid, Step step, bool stochastic, T dra
     const bool is_even = grid.largest < grid.least_normal;
     const T spacing =
         power_below(!is_even && size > grid.least_normal ? size : (T)grid.least_normal) * grid.spacing;
-    const T count = size * inverse_of_power(spacing), below = floor(count);
-    const T rounded = stochastic ? below + (draw < count - below ? 1 : 0) : rint(count);
+    const T count = size * inverse_of_power(spacing);
+    const T rounded = stochastic ? round_by(count, draw) : rint(count);
     return copysign(rounded * spacing * step.step, value);
 }
 
