@@ -13,6 +13,7 @@ from convgrad.nn import BatchNorm2d, GroupNorm, InstanceNorm1d, convert
 from support.modules import LAYERS, layer_twins, loss_of
 
 opacus = pytest.importorskip("opacus")
+wrap_data_loader = importlib.import_module("opacus.utils.batch_memory_manager").wrap_data_loader
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("opacus_tables")]
 
 
@@ -44,11 +45,11 @@ def test_per_sample_gradients_and_norms(name, opacus_tables):
         )
 
 
-def train_privately(model, mode):
+def train_privately(model, mode, package=opacus, most_samples=None):
     torch.manual_seed(1)
     data = torch.utils.data.TensorDataset(torch.randn(24, 2, 6, 6, dtype=torch.float64), torch.arange(24) % 3)
     criterion = nn.CrossEntropyLoss()
-    private, optimizer, *criteria, loader = opacus.PrivacyEngine().make_private(
+    private, optimizer, *criteria, loader = package.PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.5),
         criterion=criterion,
@@ -57,6 +58,8 @@ def train_privately(model, mode):
         max_grad_norm=0.5,
         grad_sample_mode=mode,
     )
+    if most_samples:
+        loader = wrap_data_loader(data_loader=loader, max_batch_size=most_samples, optimizer=optimizer)
     for x, labels in loader:
         optimizer.zero_grad()
         (*criteria, criterion)[0](private(x), labels).backward()
@@ -74,6 +77,23 @@ def test_private_training_ends_at_the_same_weights(mode, imported):
     if imported:
         register()
     assert_close(train_privately(convert(model), mode), expected)
+
+
+@pytest.mark.parametrize("most_samples", [None, 3])
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+def test_convgrads_engine_ends_at_the_same_weights_in_opacuss_modes(mode, most_samples):
+    twice = nn.GroupNorm(2, 4)
+    layers = [
+        nn.Conv2d(2, 4, 3),
+        twice,
+        nn.Tanh(),
+        nn.InstanceNorm2d(4, affine=True),
+        nn.Conv2d(4, 4, 3),
+        twice,
+    ]
+    model = nn.Sequential(*layers, nn.Tanh(), nn.GroupNorm(1, 4), nn.Flatten(), nn.Linear(16, 3)).double()
+    expected = train_privately(copy.deepcopy(model), mode, most_samples=most_samples)
+    assert_close(train_privately(convert(model), mode, register(), most_samples), expected)
 
 
 @pytest.mark.parametrize("tie", ["module", "weight"])

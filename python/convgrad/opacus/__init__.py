@@ -5,9 +5,10 @@ registers samplers, for PyTorch's convolutions and for convgrad's. Import it bef
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from opacus.grad_sample import (
     GradSampleModuleFastGradientClipping,
     create_or_accumulate_grad_sample,
@@ -19,30 +20,37 @@ from torch import Tensor, nn
 
 from convgrad._torch.private import CURRENT_GRAD_SAMPLE
 from convgrad.nn._conv import CONVOLUTIONS
-from convgrad.nn._opacus import UNSHARED, grad_sampler, norm_sampler
+from convgrad.nn._norm import GROUP_NORMS
+from convgrad.nn._opacus import UNSHARED, grad_sampler, group_sampler, norm_sampler
 from convgrad.opacus._engine import PrivacyEngine
 
 __all__ = ["PrivacyEngine", "grad_sampler", "norm_sampler"]
 
 _LAYERS = [*CONVOLUTIONS, *CONVOLUTIONS.values()]
+_WITH_NORMS = {*_LAYERS, *GROUP_NORMS.values()}  # the classes that get a norm sampler
 
 
 def _is_used_again(layer: nn.Module) -> bool:
     """In the backward pass: whether another use of a parameter is still to come, or has come."""
     return any(
         getattr(each, "_forward_counter", 0) > 1 or hasattr(each, CURRENT_GRAD_SAMPLE)
-        for each in layer.parameters()
+        for each in layer.parameters(recurse=False)
     )
 
 
 def _store_gradients_where(condition: Callable[[nn.Module], bool], name: str) -> None:
-    """Has one of Opacus's hooks treat such a convolution as if it had no norm sampler."""
+    """Has one of Opacus's hooks treat such a layer as if it had no norm sampler."""
     owner = next(each for each in GradSampleModuleFastGradientClipping.__mro__ if name in vars(each))
     hook = getattr(owner, name)
 
     @functools.wraps(hook)
     def wrapper(self: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if not (self.use_ghost_clipping and type(module) in _LAYERS and condition(module)):
+        if not (
+            self.hooks_enabled
+            and self.use_ghost_clipping
+            and type(module) in _WITH_NORMS
+            and condition(module)
+        ):
             return hook(self, module, *arguments, **keywords)
         self.use_ghost_clipping = False
         try:
@@ -51,6 +59,11 @@ def _store_gradients_where(condition: Callable[[nn.Module], bool], name: str) ->
             self.use_ghost_clipping = True
 
     setattr(owner, name, wrapper)
+
+
+def _group_norm_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
+    samples = group_sampler(layer, activations, backprops)
+    return {parameter: torch.linalg.vector_norm(each, dim=1) for parameter, each in samples.items()}
 
 
 def _keep_or_accumulate(*, param: Any, grad_sample: Tensor, max_batch_len: int) -> None:
@@ -65,6 +78,7 @@ def _keep_or_accumulate(*, param: Any, grad_sample: Tensor, max_batch_len: int) 
 grad_sample_module.create_or_accumulate_grad_sample = _keep_or_accumulate
 register_grad_sampler(_LAYERS)(grad_sampler)
 register_norm_sampler(_LAYERS)(norm_sampler)
+register_norm_sampler(list(GROUP_NORMS.values()))(_group_norm_sampler)
 
 # The norms of a parameter's uses do not give the norm of their sum, so Opacus's forward hook refuses a second
 # use in a class that has a norm sampler. Such a layer's per-sample gradients are added up instead.

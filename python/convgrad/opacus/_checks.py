@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from convgrad._torch import private
 from convgrad.nn._opacus import check_unsteered
 from convgrad.nn._route import Route
+from convgrad.nn._settings import has_settings
 from convgrad.opacus._recorder import Recorder
+
+_WITH_STATISTICS = (private.BatchNormBase, private.InstanceNormBase)
 
 
 def check_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
@@ -18,8 +21,9 @@ def check_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
     if any(isinstance(each, Route) for each in private.function_modes()):
         raise ValueError("a private model cannot run within convgrad.nn.route(), whose rules it would ignore")
     for name, module in modules:
-        check_unsteered(module)
-        if isinstance(module, private.BatchNormBase | private.InstanceNormBase):
+        if has_settings(module):
+            check_unsteered(module)
+        if isinstance(module, _WITH_STATISTICS):
             tracks, of_batch = module.running_mean is not None, isinstance(module, private.BatchNormBase)
             if (tracks and module.training) or (of_batch and not tracks):
                 raise ValueError(

@@ -35,8 +35,12 @@ class _Matrix(NamedTuple):
 
     def totals(self, factors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         total = self.rows.t().mv(factors.to(self.rows))
-        parts = total.split([each.numel() for each in self.parameters])  # type: ignore[no-untyped-call]
-        return ((each, part.view(each.shape)) for each, part in zip(self.parameters, parts, strict=True))
+        sizes = [each.numel() for each in self.parameters]
+        parts = total.split_with_sizes(sizes) if len(sizes) > 1 else [total]
+        return (
+            (each, part if each.ndim == 1 else part.view_as(each))
+            for each, part in zip(self.parameters, parts, strict=True)
+        )
 
 
 def _matrices(shares: Sequence[Share], samples: slice, wanted: set[Tensor]) -> list[_Matrix]:
@@ -52,7 +56,7 @@ def _matrices(shares: Sequence[Share], samples: slice, wanted: set[Tensor]) -> l
         groups[(each.device, each.dtype) if parameter.numel() <= SMALL else id(parameter)].append(parameter)
     matrices = []
     for group in groups.values():
-        parts = [gradients[each].reshape(-1, each.numel()) for each in group]
+        parts = [gradients[each].flatten(1) if each.ndim else gradients[each].unsqueeze(1) for each in group]
         matrices.append(_Matrix(group, torch.cat(parts, 1) if len(parts) > 1 else parts[0]))
     return matrices
 

@@ -1,4 +1,4 @@
-"""Opacus's engine, optimizers and criterion for grad_sample_mode="one_pass"."""
+"""Opacus's engine and criterion for grad_sample_mode="one_pass"."""
 
 import copy
 import operator
@@ -6,74 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import opacus
-import torch
-from opacus.optimizers import DistributedDPOptimizer, DPOptimizer
 from torch import Tensor, nn
 
-from convgrad._torch import private
 from convgrad.opacus._module import OnePassModule
-from convgrad.opacus._recorder import Recorder
+from convgrad.opacus._optimizers import FASTER, DistributedOnePassOptimizer, OnePassOptimizer
 
 ONE_PASS = "one_pass"
-
-
-class OnePassOptimizer(DPOptimizer):  # type: ignore[misc]
-    """It takes the clipped sums from the recorder. The noise and the rest of a step are as Opacus's."""
-
-    recorder: Recorder
-    accumulated_iterations = 1
-
-    @property
-    def grad_samples(self) -> Any:
-        """None are kept. A step only asks whether there would be any."""
-        return self.params
-
-    def clip_and_accumulate(self) -> None:
-        self.recorder.clip()
-        if not self.recorder.batches:
-            raise ValueError("there has been no backward pass since the last step or zero_grad()")
-        if not self.recorder.trainable.issuperset(self.params):
-            raise ValueError("the optimizer has a parameter that is not the model's, so it cannot be clipped")
-        for parameter in self.params:
-            total = self.recorder.sums.get(parameter)
-            if total is None:
-                total = torch.zeros_like(parameter)
-            elif (total.stride(), total.dtype) != (parameter.stride(), parameter.dtype):
-                total = torch.empty_like(parameter).copy_(total)  # as fused optimizers need it
-            earlier = getattr(parameter, "summed_grad", None)
-            parameter.summed_grad = total if earlier is None else earlier.add_(total)
-        self.accumulated_iterations = self.recorder.batches
-        self.recorder.clear()
-
-    def add_noise(self) -> None:
-        """It draws what Opacus would, in fewer launches."""
-        parameters, spread = self.params, self.noise_multiplier * self.max_grad_norm
-        sums = [each.summed_grad for each in parameters]
-        if any(hasattr(each, "has_had_step") for each in sums):
-            raise ValueError("these gradients have had their step; call optimizer.zero_grad() after each")
-        if self.secure_mode or spread == 0 or getattr(self, "rank", 0) > 0:
-            super().add_noise()
-        else:
-            noises = [
-                each.new_empty(each.shape).normal_(0, spread, generator=self.generator) for each in sums
-            ]
-            for parameter, gradient in zip(parameters, private.add_all(sums, noises), strict=True):
-                parameter.grad = gradient
-        for each in sums:
-            each.has_had_step = True
-
-    def scale_grad(self) -> None:
-        if self.loss_reduction == "mean":
-            count = self.expected_batch_size * self.accumulated_iterations
-            private.divide_all([each.grad for each in self.params], count)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.recorder.clear()
-        super().zero_grad(set_to_none)
-
-
-class DistributedOnePassOptimizer(OnePassOptimizer, DistributedDPOptimizer):  # type: ignore[misc]
-    pass
 
 
 class Criterion(nn.Module):
@@ -124,7 +62,9 @@ class PrivacyEngine(opacus.PrivacyEngine):  # type: ignore[misc]
 
     def _prepare_optimizer(self, **options: Any) -> Any:
         if options.get("grad_sample_mode") != ONE_PASS:
-            return super()._prepare_optimizer(**options)
+            optimizer = super()._prepare_optimizer(**options)
+            optimizer.__class__ = FASTER.get(type(optimizer), type(optimizer))
+            return optimizer
         optimizer = super()._prepare_optimizer(**options | {"grad_sample_mode": "hooks"})
         optimizer.__class__ = DistributedOnePassOptimizer if options["distributed"] else OnePassOptimizer
         return optimizer

@@ -1,7 +1,7 @@
 """The layers' functions on detached parameters. Their backward passes give the recorder its shares."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ from convgrad.opacus._shares import Product, Share, Stored, cheaper_form
 
 def _detached(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach()
+
+
+@lru_cache(maxsize=1024)
+def _with_tf32(geometry: Geometry, allowed: bool) -> Geometry:
+    return geometry._replace(allow_tf32=allowed)
 
 
 def _no_batch(call: Call, input: Tensor) -> ValueError:
@@ -59,7 +64,7 @@ def _conv_shares(
     weight, bias = call.targets
     if weight:
         if geometry.allow_tf32 is None:
-            geometry = geometry._replace(allow_tf32=grad.is_cuda and LIBRARY.allows_tf32())
+            geometry = _with_tf32(geometry, grad.is_cuda and LIBRARY.allows_tf32())
         share = cheaper_form(Product(weight, size, input, grad, geometry), call.batch.copies)
         yield share.with_own_input() if borrows and isinstance(share, Product) else share
     if bias:
@@ -80,7 +85,7 @@ def _linear_shares(call: Call, borrows: bool, grad: Tensor, input: Tensor) -> It
     size = grad.shape[-1], input.shape[-1], 1
     tf32 = grad.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     images = (each.reshape(len(each), -1, each.shape[-1]).transpose(1, 2) for each in (grad, input))
-    return _conv_shares(call, size, geometry_of(size, 1, 0, 1, 1)._replace(allow_tf32=tf32), borrows, *images)
+    return _conv_shares(call, size, _with_tf32(geometry_of(size, 1, 0, 1, 1), tf32), borrows, *images)
 
 
 def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ from convgrad.opacus import _checks
 from convgrad.opacus._layers import Layer, replace_forwards
 from convgrad.opacus._mixing import Trial
 from convgrad.opacus._recorder import Batch, Recorder
+from convgrad.opacus._shares import Target
 
 _WRAPPERS = (DistributedDataParallel, DifferentiallyPrivateDistributedDataParallel)
 
@@ -52,7 +53,7 @@ class _Entrance:
             _checks.check_parameter(name, parameter)
             if parameter.requires_grad and parameter not in self.guards:
                 self.guards[parameter] = _checks.guard(self.recorder, name, parameter)
-                self.recorder.trainable.add(parameter)
+                self.recorder.trainable[parameter] = Target(parameter)
 
     def _begin(self, model: nn.Module, batch: Batch, given: Any) -> None:
         """Mixing may be random, or hide behind weights that start at zero. So passes 1, 10, 100, ... try."""

@@ -23,7 +23,7 @@ class Batch:
 
     def leads(self, value: object) -> bool:
         """Whether it is a tensor with a row for each copy of each sample."""
-        return isinstance(value, Tensor) and value.shape[:1] == (self.samples * self.copies,)
+        return isinstance(value, Tensor) and value.ndim > 0 and value.size(0) == self.samples * self.copies
 
 
 class Recorder:
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self, by_mean: bool) -> None:
         self.by_mean = by_mean
         self.anchor = torch.zeros((), requires_grad=True)
-        self.trainable: set[Tensor] = set()
+        self.trainable: dict[Tensor, Target] = {}
         self.optimizer: Any = None
         self.accumulates = True
         self.is_paused = False
@@ -80,9 +80,18 @@ class Call:
         if recorder.batch is None:
             raise RuntimeError(f"{name} was called by itself; call the model, so that its samples are known")
         self.recorder, self.name, self.batch = recorder, name, recorder.batch
-        self.targets = [Target(each) if each is not None and each.requires_grad else None for each in tensors]
-        if not all(recorder.trainable.issuperset(each.parameters) for each in self.targets if each):
-            raise ValueError(f"a weight of {name} is computed from more than the model's parameters")
+        self.targets = [
+            None
+            if each is None or not each.requires_grad
+            else recorder.trainable.get(each) or self._computed(each)
+            for each in tensors
+        ]
+
+    def _computed(self, tensor: Tensor) -> Target:
+        target = Target(tensor)
+        if not all(each in self.recorder.trainable for each in target.parameters):
+            raise ValueError(f"a weight of {self.name} is computed from more than the model's parameters")
+        return target
 
     def check_rows(self, tensor: Tensor) -> None:
         if not self.batch.leads(tensor):

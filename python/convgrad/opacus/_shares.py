@@ -1,5 +1,6 @@
 """What one use of a layer adds to each sample's gradient of a weight or bias."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from convgrad._torch.norm_formulas import sum_dtype
 # Above so many pixels, a second weight gradient takes longer than writing and reading each sample's.
 MANY_PIXELS = 256
 EVERY = slice(None)
+
+_keywords_of = functools.lru_cache(maxsize=1024)(Geometry.keywords)
 
 
 class Target:
@@ -66,15 +69,20 @@ class Product:
             raise RuntimeError("a layer's input or grad_output was written to before optimizer.step()")
 
     def _call(self, function: Any, input: Tensor, grad: Any, **options: Any) -> Tensor:
-        return function(input, self.size, grad, **self.geometry.keywords(), **options)  # type: ignore[no-any-return]
+        return function(input, self.size, grad, **_keywords_of(self.geometry), **options)  # type: ignore[no-any-return]
+
+    def _as_target(self, gradient: Tensor) -> Tensor:
+        """Without the axes that were added to make it a convolution's."""
+        shape = self.target.tensor.shape
+        return gradient if self.size == shape else gradient.view(*gradient.shape[: -len(self.size)], *shape)
 
     def each(self, samples: slice) -> Tensor:
         input, grad = (
             (self.input, self.grad) if samples is EVERY else (self.input[samples], self.grad[samples])
         )
-        out = grad.new_empty((len(grad), *self.size), dtype=sum_dtype(grad))
+        out = grad.new_empty((grad.size(0), *self.size), dtype=sum_dtype(grad))
         self._call(_core.conv_weight, input, grad, per_sample=True, out=out)
-        return out.view(len(grad), *self.target.tensor.shape)
+        return self._as_target(out)
 
     def norms(self) -> Tensor:
         return self._call(_core.conv_weight_norms, self.input, self.grad, dtype=sum_dtype(self.grad))
@@ -101,8 +109,9 @@ class Product:
         if grad.dtype == torch.float16:  # in which the scaled values would underflow
             input, grad = input.float(), grad.float()
         scale = factors.to(grad.device).view(-1, *[1] * (grad.ndim - 1))
-        total = self._call(_core.conv_weight, input, lazy(grad, scale=scale), dtype=sum_dtype(grad))
-        return total.view(self.target.tensor.shape)
+        return self._as_target(
+            self._call(_core.conv_weight, input, lazy(grad, scale=scale), dtype=sum_dtype(grad))
+        )
 
 
 Share = Stored | Product
@@ -119,15 +128,20 @@ def _with_copies_as_depth(share: Product, copies: int) -> Product:
     return Product(share.target, (*share.size[:2], 1, *share.size[2:]), input, grad, geometry)
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_small(weight: Sequence[int], input: Sequence[int], output: Sequence[int], transposed: bool) -> bool:
+    pixels = math.prod((input if transposed else output)[2:])
+    most = (math.prod(input[1:]) + math.prod(output[1:])) * (4 if pixels > MANY_PIXELS else 0.5)
+    return math.prod(weight) <= most
+
+
 def cheaper_form(share: Product, copies: int) -> Share:
     """Small gradients are stored, which also frees the operands."""
     if copies > 1 and len(share.size) == 5:
         return Stored(share.target, share.each(EVERY), copies)
     if copies > 1:
         share = _with_copies_as_depth(share, copies)
-    images = share.input.shape[1:], share.grad.shape[1:]
-    pixels = math.prod(images[not share.geometry.transposed][1:])
-    most = sum(map(math.prod, images)) * (4 if pixels > MANY_PIXELS else 0.5)
-    if share.target.tensor.is_leaf and math.prod(share.size) <= most:
+    sizes = share.size, share.input.shape, share.grad.shape
+    if share.target.tensor.is_leaf and _is_small(*sizes, share.geometry.transposed):
         return Stored(share.target, share.each(EVERY), 1)
     return share
