@@ -160,9 +160,8 @@ def max_pool(
     if return_indices or widens or not _would_keep(input) or input.ndim not in (spatial + 1, spatial + 2):
         theirs: Any = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)[spatial - 1]
         return theirs(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    return pool_keeping_places(
-        spatial, input, (kernel_size, stride or kernel_size, padding, dilation), ceil_mode
-    )
+    window = (kernel_size, stride or kernel_size, padding, dilation)
+    return pool_keeping_places(spatial, input, window, ceil_mode, is_compiling())
 
 
 def pool_keeping_places(
