@@ -4,7 +4,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
     binding/arguments.c binding/arrays.c binding/call.c binding/describe.c binding/errors.c binding/following.c
     binding/layer.c binding/layer_conv.c binding/layer_key.c binding/layer_norm.c binding/layer_shapes.c binding/lazy.c
-    binding/magnitudes.c binding/module.c binding/norm.c binding/pack.c binding/results.c binding/torch.c)
+    binding/magnitudes.c binding/module.c binding/norm.c binding/pack.c binding/results.c
+    binding/stand_ins.c binding/torch.c)
 target_link_libraries(_core PRIVATE convgrad_objects)
 # Another copy of the library in the process must not answer this one's calls.
 target_link_options(_core PRIVATE LINKER:-Bsymbolic)

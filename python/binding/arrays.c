@@ -1,5 +1,6 @@
 #include "arrays.h"
 
+#include "stand_ins.h"
 #include "torch.h"
 
 #include <string.h>
@@ -234,8 +235,10 @@ bool cg_py_take(cg_py_arrays *arrays, const char *name, PyObject *array, cg_py_a
     if (!exchange)
         return from_capsule_or_buffer(arrays, held, tensor);
     cg_dl_tensor source;
-    return exchange->describe(owner, &source) == 0 ? from_dlpack(arrays, name, owner, &source, tensor)
-                                                   : refuse_export(name);
+    if (exchange->describe(owner, &source) != 0)
+        return refuse_export(name);
+    return from_dlpack(arrays, name, owner, &source, tensor) &&
+           (!cg_py_stand_in_maker() || cg_py_read_stand_in(array, tensor));
 }
 
 /* Tells the library of work that is done, whatever exception is pending. If Ctrl-C cuts that short, it tells

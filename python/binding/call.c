@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include "following.h"
+#include "stand_ins.h"
 
 /* Names each one `pass`. */
 #define FOR_EACH_WANTED_PASS(call)                                                                           \
@@ -78,6 +79,8 @@ static bool warn_and_lend(size_t bytes, void **workspace, void *context) {
 }
 
 cg_status cg_py_perform_with_status(cg_py_call *call) {
+    if (cg_py_stand_in_maker())
+        return plan(call) ? CG_OK : CG_INVALID_VALUE;
     if (!cg_py_warn_of_cache(call->arrays.held[0].tensor->device))
         return CG_INVALID_VALUE;
     call_group wanted = group_of(call);

@@ -1,5 +1,6 @@
 #include "layer.h"
 
+#include "stand_ins.h"
 #include "torch.h"
 
 enum { ROUTINES, BUILD, SETTINGS }; /* a forward call's first arguments */
@@ -132,7 +133,10 @@ PyObject *cg_py_record(PyObject *routine, PyObject *output, PyObject *const sour
 PyObject *cg_py_make(cg_py_arrays *arrays, PyObject *recipe, cg_tensor *tensor) {
     if (!recipe || recipe == Py_None)
         return recipe;
-    return cg_py_hold(arrays, cg_py_torch_empty(recipe, arrays->held[0].tensor->device), tensor);
+    PyObject *maker = cg_py_stand_in_maker();
+    const cg_device device = arrays->held[0].tensor->device;
+    return cg_py_hold(arrays, maker ? PyObject_CallObject(maker, recipe) : cg_py_torch_empty(recipe, device),
+                      tensor);
 }
 
 #define FUNCTION(name, parameters, text)                                                                     \
@@ -153,6 +157,8 @@ static PyMethodDef functions[] = {
              "Checks a convolution by its shapes, of which the last two may be None."),
     FUNCTION(plan_conv, "geometry, gpu, allows_cudnn, operands, results, /",
              "Plans from recipes: input, weight, grad_output and bias, and the result in place of each."),
+    FUNCTION(plan_with, "maker, function, /",
+             "Calls the function, whose layers' calls get stand-ins and are only planned; see stand_ins.h."),
     FUNCTION(run_conv, "geometry, recipe, input, weight, bias, /", "The output."),
     FUNCTION(run_conv_backward, "geometry, recipes, grad_output, input, weight, /",
              "The three gradients, with None for a recipe that is."),

@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "lazy.h"
+#include "stand_ins.h"
 
 #define OPTIONS (CG_PY_KEYWORD(OUT) | CG_PY_KEYWORD(WORKSPACE_LIMIT) | CG_PY_KEYWORD(ENGINE))
 #define FUSED_OPTIONS (OPTIONS | CG_PY_KEYWORD(ACTIVATION) | CG_PY_KEYWORD(RESIDUAL))
@@ -281,7 +282,10 @@ static cg_status perform_alone(cg_py_arrays *arrays, const cg_norm *norm) {
     if (!cg_py_warn_of_cache(arrays->held[0].tensor->device) || !cg_py_current_stream(arrays, &lender.stream))
         return CG_INVALID_VALUE;
     lender.thread = PyEval_SaveThread();
-    const cg_status status = cg_norm_perform(norm, cg_py_lend, &lender, lender.stream);
+    cg_norm_plan plan;
+    const cg_status status = cg_py_stand_in_maker()
+                                 ? cg_norm_prepare(norm, &plan)
+                                 : cg_norm_perform(norm, cg_py_lend, &lender, lender.stream);
     PyEval_RestoreThread(lender.thread);
     if (status != CG_OK && !PyErr_Occurred())
         cg_py_check(status);

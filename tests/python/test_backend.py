@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import convgrad as cg
 import convgrad.nn
-from convgrad._backend import FUSIONS
+from convgrad._backend import FUSIONS, kernels
 from convgrad._backend.graph import name_of
+from convgrad._torch import precompile
 from support.backend import DEVICES, Traced, step
 
 
@@ -473,6 +474,51 @@ def test_layers_with_a_rule_share_the_rounding(device, caplog):
     torch.testing.assert_close(found, step(model, model, x, autocast=True))
     assert "3 parameters are rounded together" in caplog.messages
     assert traced.operators.count("aten._to_copy.default") == 2  # the input and its gradient
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gated_input_is_computed_again(device):
+    def gated(self, x):
+        return self.conv(x * self.other(x.mean((2, 3), keepdim=True)).sigmoid())
+
+    exact, model, x, saved = (
+        Block(gated).double(),
+        Block(gated).double().to(device),
+        image(device).double(),
+        [],
+    )
+    model.load_state_dict(exact.state_dict())
+    compiled = torch.compile(model, backend="convgrad", fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(each.shape) or each, lambda each: each
+    ):
+        found = step(model, compiled, x)
+    torch.testing.assert_close(found, step(exact, exact, x.cpu()), check_device=False)
+    assert saved.count(x.shape) == 2  # the input, and the weights of the loss
+
+
+class _Planned(Traced):
+    def _note(self, module, inputs):
+        compiled = super()._note(module, inputs)
+        for kind, arguments in kernels.calls_of(module.graph):
+            precompile._in_pool(precompile.plan_call, kind, arguments).result()
+            self.kinds.add(kind.name)
+        return compiled
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_graphs_calls_are_planned_without_tensors(device):
+    layers = [Block(residual), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.BatchNorm2d(4).eval()]
+    backend = _Planned()
+    backend.kinds = set()
+    check(nn.Sequential(*layers).to(device), image(device), backend=backend, dynamic=True)
+    assert backend.kinds >= {
+        "conv",
+        "conv_batch_norm",
+        "conv_norm_backward",
+        "group_norm",
+        "frozen_batch_norm",
+    }
 
 
 def test_an_unknown_fusion_is_refused():

@@ -12,7 +12,17 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from convgrad._backend import convolutions, graph, layouts, norms, resampling, statistics, steps, stores
+from convgrad._backend import (
+    convolutions,
+    graph,
+    kernels,
+    layouts,
+    norms,
+    resampling,
+    statistics,
+    steps,
+    stores,
+)
 from convgrad._torch import private
 
 FUSIONS = (
@@ -20,6 +30,7 @@ FUSIONS = (
     "residual",
     "counter",
     "rounding",
+    "gate",
     "pool",
     "upsampling",
     "layout",
@@ -61,6 +72,8 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     if "upsampling" in allowed:
         resampling.replace_upsampling(module.graph)
     layouts.settle(module.graph, "layout" in allowed)
+    if "gate" in allowed:
+        convolutions.repeat_gates(module.graph)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)
     statistics.snapshot_earlier_reads(module.graph)
@@ -78,6 +91,7 @@ class _LastPass(private.graph_pass_base()):  # type: ignore[misc]
         for each in self.earlier:
             each(graph)
         stores.join(graph, self.allowed)
+        kernels.precompile_all(graph)
 
     def uuid(self) -> Any:
         """None keeps the graph out of Inductor's caches."""

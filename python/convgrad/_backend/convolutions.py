@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from convgrad._backend import steps
 from convgrad._backend.graph import (
@@ -108,6 +109,30 @@ def replace(graph: Graph) -> None:
         for value, source in zip(given, (input, weight, bias), strict=True):
             if value is not source:
                 graph.erase_node(value)
+
+
+def _is_gate(factor: Any, product: Node) -> bool:
+    """A factor for each channel of a sample, whose own gradient needs the other operand."""
+    gate, rank = example(factor), example(product).ndim
+    shape = gate.shape if is_served(factor) and gate.requires_grad else ()
+    return len(shape) == rank > 2 and all(type(each) is int and each == 1 for each in shape[2:])
+
+
+def repeat_gates(graph: Graph) -> None:
+    """Of a squeeze-and-excitation block, the backward pass would keep both the image and its product with the
+    gate, as Inductor recomputes nothing for an operator that it cannot fuse with."""
+    for node in graph.find_nodes(op="call_function", target=steps.convolution):
+        product: Any = node.kwargs["input"]
+        if (
+            name_of(product) != "mul"
+            or len(product.users) > 1
+            or node.kwargs["bits"]
+            or "recompute" in product.meta
+        ):
+            continue
+        if sum(_is_gate(each, product) for each in product.all_input_nodes) == 1:
+            LOG.info("%s: its gated input is computed again for the backward pass", label(node))
+            product.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def _replace_casts_of_ruled_layers(graph: Graph) -> None:

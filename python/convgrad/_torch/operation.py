@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
-from convgrad._torch import private, shortcut
+from convgrad._torch import precompile, private, shortcut
 from convgrad._torch.checks import REVERT_FIRST
 from convgrad._torch.graph import asked_for
 from convgrad._torch.modes import are_plain, have_tangents, in_transform, need_graph
@@ -116,6 +116,11 @@ class Operation:
     def dispatch(self, *tensors: Any) -> Any:
         return self.operator(*self.arguments(*tensors))
 
+    @classmethod
+    def tensors_among(cls, arguments: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out trailing arguments that have their defaults."""
+        return [None if each is None or each >= len(arguments) else arguments[each] for each in cls.positions]
+
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             return
@@ -134,20 +139,16 @@ class Operation:
             )
 
 
-def _pick(kind: type[Operation], arguments: Sequence[Any]) -> list[Any]:
-    """The dispatcher leaves out trailing arguments that have their defaults."""
-    return [None if each is None or each >= len(arguments) else arguments[each] for each in kind.positions]
-
-
 def _returned(kind: type[Operation], results: Any) -> Any:
     return [each for each in results if each is not None] if kind.returns_list else results
 
 
 def _kernel(kind: type[Operation], *arguments: Any) -> Any:
-    run = kind.parse(*arguments).prepared(*_pick(kind, arguments))
+    precompile.finish_calls()
+    run = kind.parse(*arguments).prepared(*kind.tensors_among(arguments))
 
     def routine(*arguments: Any) -> Any:
-        return _returned(kind, run(*_pick(kind, arguments)))
+        return _returned(kind, run(*kind.tensors_among(arguments)))
 
     results = routine(*arguments)
     shortcut.leave(routine)
@@ -155,7 +156,7 @@ def _kernel(kind: type[Operation], *arguments: Any) -> Any:
 
 
 def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
-    operation, tensors = kind.parse(*arguments), _pick(kind, arguments)
+    operation, tensors = kind.parse(*arguments), kind.tensors_among(arguments)
     if need_graph(*tensors):
         results = (
             operation.transformed(*tensors) if in_transform() else _Differentiable.apply(operation, *tensors)
@@ -173,18 +174,20 @@ def _autograd_kernel(kind: type[Operation], *arguments: Any) -> Any:
 def _fake_kernel(kind: type[Operation], *arguments: Any) -> Any:
     private.declare_to_inductor(_UNDECLARED)
     private.finish_earlier_reads(kind.operator)
-    tensors = _pick(kind, arguments)
+    tensors = kind.tensors_among(arguments)
     like = next(each for each in tensors if each is not None)
     results = [each and each.empty(like) for each in kind.parse(*arguments).outlines(*tensors)]
     return results[0] if len(results) == 1 else _returned(kind, tuple(results))
 
 
 def _vmap_kernel(kind: type[Operation], info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-    return kind.parse(*arguments).batched(info.batch_size, _pick(kind, axes), *_pick(kind, arguments))
+    return kind.parse(*arguments).batched(
+        info.batch_size, kind.tensors_among(axes), *kind.tensors_among(arguments)
+    )
 
 
 def _flops(kind: type[Operation], *arguments: Any, out_val: Any) -> int:
-    return kind.parse(*arguments).flops(*_pick(kind, arguments))
+    return kind.parse(*arguments).flops(*kind.tensors_among(arguments))
 
 
 def _statistics(ctx: Any, results: Any) -> Sequence[Tensor]:
@@ -264,7 +267,7 @@ def _transform(operation: Operation, tensors: Tensors) -> Any:
 def _transformed(name: str, *marked: Any) -> Any:
     """Takes "" for None, which older compilers refuse as an argument."""
     kind, arguments = _KINDS[name], [None if isinstance(each, str) and not each else each for each in marked]
-    return _transform(kind.parse(*arguments), _pick(kind, arguments))
+    return _transform(kind.parse(*arguments), kind.tensors_among(arguments))
 
 
 def mapped_first(tensor: Tensor, axis: int | None, count: int) -> Tensor:
