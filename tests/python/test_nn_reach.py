@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 import weakref
 from contextlib import nullcontext
@@ -419,7 +420,7 @@ def test_a_method_is_served_and_keeps_its_globals(kind, count, monkeypatch):
 
 
 def test_a_simple_method_needs_a_mode_only_for_its_settings(monkeypatch):
-    monkeypatch.setattr(convgrad.nn._derived, "STEERED", {})
+    monkeypatch.setattr(convgrad.nn._settings, "STEERED", {})
     layer, x = convert(Scaled(4, 4, 3)), torch.randn(2, 4, 9)
     layer(x)
     assert layer.modes == 0
@@ -804,6 +805,25 @@ def test_other_uses_of_a_weight_with_a_rule_are_not_refused(way):
     assert not weight._backward_hooks
 
 
+def test_another_layer_with_a_rule_may_be_dropped_during_a_compilation():
+    torch.compiler.reset()
+    model = convert(Importing(), weight_rule=_zero, where=lambda name, _: name == "first")
+    others = [convgrad.nn.Conv1d(4, 4, 1, input_rule=twice)]
+    other = weakref.ref(others[0])
+
+    def dropping(graph, _):
+        others.clear()
+        gc.collect()
+        return graph
+
+    run = torch.compile(model, backend=dropping, fullgraph=True)
+    for _ in range(2):
+        loss_of(run(torch.randn(2, 4, 9))).backward()
+        assert not model.first.weight.grad.any()
+        gc.collect()
+        assert other() is None
+
+
 def test_following_a_weight_keeps_no_activation_alive():
     model = convert(Handed(), weight_rule=_zero)
 
@@ -972,7 +992,7 @@ def test_coverage_tells_of_a_checkpoint_that_a_route_cannot_serve(reentrant):
 
 @pytest.mark.parametrize("kind", [Same, Standardized])
 def test_a_checkpointed_subclass_compiles_whole(kind, monkeypatch):
-    monkeypatch.setattr(convgrad.nn._derived, "STEERED", {})  # other tests' layers with rules may be alive
+    monkeypatch.setattr(convgrad.nn._settings, "STEERED", {})  # other tests' layers with rules may be alive
     (theirs, ours), x = twins(kind(4, 4, 3)), torch.randn(2, 4, 9)
     torch.compiler.reset()
     run = torch.compile(

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +29,7 @@ REACHES = {
     "parameters": lambda model: next(model.parameters()),
     "named_parameters": lambda model: 2 * dict(model.named_parameters())["first.weight"],
     "_parameters": lambda model: model.first._parameters["weight"][:, :, :1],
+    "detached": lambda model: model.alias.detach()[:, :, 1:],
 }
 COMPUTED = {
     "pruned": lambda layer: prune.identity(layer, "weight"),
@@ -46,6 +50,9 @@ class Model(nn.Module):
 
     def forward(self, x, options):
         return self.last(options.step(self, self.first(x)))
+
+    def decode(self, x, options):
+        return options.step(self, x)
 
 
 def ruled(model=None):
@@ -72,8 +79,10 @@ BY_ALIAS = convolving(REACHES["list"])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("reach", REACHES)
 def test_every_way_to_the_weight(reach, frozen):
-    with refused():
-        train(ruled().requires_grad_(not frozen), convolving(REACHES[reach]))
+    model = ruled().requires_grad_(not frozen)
+    for call in model, model.decode:
+        with refused():
+            train(call, convolving(REACHES[reach]))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -81,8 +90,10 @@ def test_every_way_to_the_weight(reach, frozen):
 def test_a_weight_that_is_a_plain_attribute(kind, frozen):
     model = Model()
     COMPUTED[kind](model.first)
-    with refused():
-        train(ruled(model).requires_grad_(not frozen), convolving(REACHES["fetched"]))
+    ruled(model).requires_grad_(not frozen)
+    for call in model, model.decode:
+        with refused():
+            train(call, convolving(REACHES["fetched"]))
 
 
 def _assigned():
@@ -97,9 +108,16 @@ def _converted_later():
     return model
 
 
+def _never_converted():
+    model = Model(convgrad.nn.Conv1d(4, 4, 3))
+    model.first.input_rule = twice
+    return model
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        _never_converted,
         _assigned,
         _converted_later,
         lambda: Model(convgrad.nn.Conv1d(4, 4, 3, input_rule=twice)),
@@ -113,10 +131,51 @@ def test_every_way_to_a_model_with_a_rule(make):
         train(make(), BY_ALIAS)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_within_a_checkpoint(reentrant):
+def test_within_a_checkpoint(reentrant, frozen):
+    def checkpointed(step):
+        return lambda model, x: checkpoint(step, model, x, use_reentrant=reentrant)
+
+    model = ruled().requires_grad_(not frozen)
+    for step in BY_ALIAS, convolving(REACHES["dict"]), checkpointed(BY_ALIAS):
+        with refused():
+            train(model, checkpointed(step))
+    train(model, checkpointed(convolving(lambda model: model.blur)))
+    checkpointed(BY_ALIAS)(model, torch.randn(2, 4, 9, requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_under_autocast_on_another_thread(frozen):
+    model = ruled().requires_grad_(not frozen)
+    with ThreadPoolExecutor(1) as pool, refused():
+        pool.submit(torch.autocast("cpu")(train), model.decode, BY_ALIAS).result()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_on_a_gpu(reentrant):
+    model, x = ruled().cuda(), torch.randn(2, 4, 9, device="cuda", requires_grad=True)
+    options = SimpleNamespace(step=lambda model, x: checkpoint(BY_ALIAS, model, x, use_reentrant=reentrant))
+    options.step(model, x).sum().backward()
     with refused():
-        train(ruled(), lambda model, x: checkpoint(BY_ALIAS, model, x, use_reentrant=reentrant))
+        model(x, options).sum().backward()
+
+
+def test_a_neighbour_in_a_flat_buffer_is_another_weight():
+    model, flat = Model(), torch.randn(2, 4, 4, 3)
+    model.first.weight, model.blur = nn.Parameter(flat[0]), flat[1]
+    train(ruled(model), convolving(lambda model: model.blur))
+
+
+def test_a_rule_may_convolve_with_its_layers_weight():
+    def step(model, x):
+        output = model.first(x)
+        return torch.autograd.grad(output.square().sum(), x, create_graph=True)[0]
+
+    model = ruled()
+    model.first.input_rule = lambda grad: F.conv1d(grad, model.first.weight, padding=1)
+    train(model, step)
 
 
 def test_a_result_that_the_model_keeps():
@@ -138,6 +197,12 @@ def test_under_a_transform():
 
     with refused():
         torch.func.grad(loss)(dict(model.named_parameters()))
+
+
+def test_under_a_transform_of_the_input_alone():
+    model, options = ruled(), SimpleNamespace(step=BY_ALIAS)
+    with refused():
+        torch.vmap(torch.func.grad(lambda x: model.decode(x, options).sum()))(torch.randn(3, 2, 4, 9))
 
 
 def across_a_break(reach):
@@ -164,12 +229,28 @@ def test_compiled(step, frozen):
         train(torch.compile(ruled().requires_grad_(not frozen), backend="aot_eager"), step)
 
 
-def test_a_route_applies_the_rule():
-    model, x = ruled(), torch.randn(2, 4, 9, requires_grad=True)
+@pytest.mark.parametrize("step", [convolving(REACHES["detached"]), across_a_break(REACHES["list"])])
+def test_a_compiled_method(step):
+    with refused():
+        train(torch.compile(ruled().decode, backend="aot_eager"), step)
+
+
+def test_a_frozen_weight_with_a_trained_update():
+    model, other = ruled().requires_grad_(False), torch.ones(4, 4, 3, requires_grad=True)
+    with refused():
+        train(model, convolving(lambda model: model.alias + torch.ones(4, 3, requires_grad=True)))
+    train(model, convolving(lambda _: 2 * other))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("reach", ["list", "dict"])
+def test_a_route_applies_the_rule(reach, frozen):
+    model, x = ruled().requires_grad_(not frozen), torch.randn(2, 4, 9, requires_grad=True)
+    options = SimpleNamespace(step=convolving(REACHES[reach]))
     with route():
-        output = model(x, SimpleNamespace(step=BY_ALIAS))
+        output = model(x, options)
     (found,) = torch.autograd.grad(output.sum(), x)
-    (plain,) = torch.autograd.grad(revert(model)(x, SimpleNamespace(step=BY_ALIAS)).sum(), x)
+    (plain,) = torch.autograd.grad(revert(model)(x, options).sum(), x)
     assert_close(found, 4 * plain)
 
 
@@ -198,17 +279,27 @@ def test_a_filter_that_the_layer_made_may_cross_a_break():
     train(torch.compile(ruled(), backend="aot_eager"), step)
 
 
-def test_a_model_without_rules_has_no_hooks():
-    for model in convert(Model()), revert(ruled()), convert(ruled(), input_rule=None):
-        assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+def test_a_model_has_no_hooks():
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in ruled().modules())
 
 
-def test_a_failed_pass_leaves_nothing_behind():
-    model = ruled()
-    with pytest.raises(ZeroDivisionError):
-        train(model, lambda *_: 1 / 0)
-    with refused():
-        train(model, BY_ALIAS)
+FIRST_RULE = """
+import torch, convgrad.nn
+
+def is_watched():
+    return "AutogradCPU" in torch._C._dispatch_dump("aten::convolution")
+
+layer = convgrad.nn.Conv1d(1, 1, 1, queue=convgrad.nn.WeightGradientQueue())
+assert not is_watched()
+layer.input_rule = torch.neg
+assert is_watched()
+output = torch.conv1d(torch.ones(1, 1, 1), layer.weight)
+"""
+
+
+def test_pytorch_is_left_alone_until_the_first_rule():
+    process = subprocess.run([sys.executable, "-c", FIRST_RULE], capture_output=True, text=True, check=False)
+    assert (process.returncode, process.stderr) == (0, "")
 
 
 def test_a_pass_that_has_run_its_own_backward_pass():
@@ -221,7 +312,7 @@ def test_a_pass_that_has_run_its_own_backward_pass():
     train(ruled().requires_grad_(False), step)
 
 
-def test_a_watched_model_compiles_whole_within_a_checkpoint():
+def test_a_model_with_a_rule_compiles_whole_within_a_checkpoint():
     model, options = ruled(), SimpleNamespace(step=lambda _, x: x)
     x = torch.randn(2, 4, 9, requires_grad=True)
     run = torch.compile(

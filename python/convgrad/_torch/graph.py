@@ -11,8 +11,6 @@ from torch.autograd.graph import Node
 from convgrad._torch import private
 from convgrad._torch.outline import Outline
 
-PYTORCHS_CONVOLUTION = "ConvolutionBackward0"  # the name of its node
-
 
 class Use(Enum):
     """What becomes of a gradient that is sent to a node."""
@@ -66,19 +64,15 @@ def history_of(tensor: Tensor) -> tuple[list[Tensor], list[Node]]:
     return leaves, [node for node in nodes if node.next_functions]
 
 
-def is_convolution(node: Node) -> bool:
+def _is_convolution(node: Node) -> bool:
     return "Convolution" in node.name() or hasattr(getattr(node, "operation", None), "geometry")
 
 
 def nodes_behind(node: Node | None) -> list[Any]:
     """Those with no convolution between."""
-    return behind([node] if node else [], lambda each: () if is_convolution(each) else operands_of(each))
-
-
-def leaves_behind(node: Node | None) -> list[Tensor]:
-    return [each.variable for each in nodes_behind(node) if hasattr(each, "variable")]
+    return behind([node] if node else [], lambda each: () if _is_convolution(each) else operands_of(each))
 
 
 def sources_of(tensor: Tensor) -> list[Tensor]:
     """Itself, and those leaves that it was computed from."""
-    return [tensor, *leaves_behind(tensor.grad_fn)]
+    return [tensor, *[each.variable for each in nodes_behind(tensor.grad_fn) if hasattr(each, "variable")]]

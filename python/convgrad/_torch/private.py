@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, update_wrapper
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 import torch
@@ -41,6 +41,10 @@ def in_forward_mode() -> bool:
 
 def in_make_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def in_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_profiling() -> bool:
@@ -97,50 +101,38 @@ gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backwar
 accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
 
 
-def _memory_of(value: object) -> int | None:
-    return _C._storage_address(value) if type(value) is Tensor and _C._has_storage(value) else None  # type: ignore[attr-defined]
+def memory_of(value: Any) -> int | None:
+    """What tells its storage from others, if it is a plain tensor or parameter."""
+    is_plain = type(value) in (Tensor, nn.Parameter) and _C._has_storage(value)
+    return _C._storage_address(value) if is_plain else None  # type: ignore[attr-defined]
 
 
-def _given_to_backward(name: str) -> list[Any]:
+def _given_to_backward() -> list[Any]:
     """Only the frame of the caller's call tells, which on a GPU is another thread's."""
     code = torch.autograd.graph._engine_run_backward.__code__
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return flatten([frame.f_locals.get(name) for frame in frames if frame.f_code is code])
+    return flatten([frame.f_locals.get("args") for frame in frames if frame.f_code is code])
 
 
 @lru_cache(maxsize=8)
 def _given_memory(backward_pass: int) -> set[int | None]:
-    return set(map(_memory_of, _given_to_backward("args"))) - {None}
+    return set(map(memory_of, _given_to_backward())) - {None}
 
 
 # Where Opacus adds up the uses of a parameter in one backward pass.
 CURRENT_GRAD_SAMPLE = "_current_grad_sample"
 
-# A thread numbers the nodes that it makes.
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+# Those that every convolution with a graph passes through. A traced TorchScript function calls the second.
+CONVOLUTION_OPERATORS = ("aten::convolution", "aten::_convolution")
 
 
-def shape_made_by(node: Any, index: int) -> Sequence[int]:
-    """That of one of the results of the node's forward pass."""
-    return node._input_metadata[index].shape  # type: ignore[no-any-return]
-
-
-def saved_weight(convolution: Any) -> Tensor | None:
-    """That of PyTorch's node, without unpacking it, which would repeat a checkpoint. None if it is packed."""
-    saved = convolution._raw_saved_weight.data
-    return saved if isinstance(saved, Tensor) else None
-
-
-def share_memory(one: Tensor, other: Tensor) -> bool:
-    has_memory = _C._has_storage(one) and _C._has_storage(other)
-    return one is other or (has_memory and _C._is_alias_of(one, other))  # type: ignore[attr-defined]
-
-
-def roots_of_backward_pass() -> list[Any]:
-    """The nodes at which the running ones have started."""
-    nodes = (getattr(each, "grad_fn", each) for each in _given_to_backward("t_outputs"))
-    return [each for each in nodes if hasattr(each, "next_functions")]
+def lies_in(part: Tensor, whole: Tensor) -> bool:
+    """Whether it starts within the other's memory. Unrelated parameters may share one flat buffer."""
+    part, whole = torch.func.debug_unwrap(part), torch.func.debug_unwrap(whole)
+    if part is whole or not (memory := memory_of(part)) or memory != memory_of(whole):
+        return part is whole
+    last = sum((size - 1) * stride for size, stride in zip(whole.shape, whole.stride(), strict=True))
+    return bool(0 <= part.storage_offset() - whole.storage_offset() <= last)
 
 
 def backward_pass() -> int:
@@ -150,7 +142,7 @@ def backward_pass() -> int:
 
 def is_given_gradient(grad: Tensor) -> bool:
     """Whether its memory is that of a gradient which the caller gave to the running backward pass."""
-    return _memory_of(grad) in _given_memory(backward_pass())
+    return memory_of(grad) in _given_memory(backward_pass())
 
 
 def has_no_history(tensor: Tensor) -> bool:
@@ -276,22 +268,10 @@ def _check_node_of(context: Any) -> None:
     check(context.get_local("tensor").as_proxy().node, constant)
 
 
-def observe_traced_nodes(observer: Callable[[torch.fx.Node], None]) -> None:
-    """Shows it each node that the compiler makes from now on, if the compiler has been imported."""
-    graphs: Any = sys.modules.get("torch._dynamo.output_graph")
-    if graphs is not None:
-        _observe_nodes(graphs.SubgraphTracer, observer)
-
-
-@cache
-def _observe_nodes(tracer: Any, observer: Callable[[torch.fx.Node], None]) -> None:
-    create = tracer.create_node
-
-    def create_node(*arguments: Any, **keywords: Any) -> Any:
-        observer(node := create(*arguments, **keywords))
-        return node
-
-    tracer.create_node = create_node
+def node_being_traced() -> torch.fx.Node | None:
+    """The one that the compiler is running on fake tensors, if any."""
+    utilities: Any = sys.modules.get("torch._dynamo.utils")
+    return None if utilities is None else utilities.get_current_node()
 
 
 def traced_callers() -> list[object]:
@@ -308,6 +288,12 @@ def when_traced(call: Callable[[], None]) -> None:
     """While compiling, has it called once the whole graph has been traced."""
     output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
     output.add_graph_finalizer(lambda _: call())
+
+
+def hold_while_compiling(value: object) -> None:
+    """Keeps it alive until the frame that is being traced has been compiled and has its guards."""
+    if (context := torch._guards.CompileContext.try_get()) is not None:
+        vars(context).setdefault("convgrad_held", []).append(value)
 
 
 def real_input(node: torch.fx.Node) -> object:
@@ -410,6 +396,7 @@ def finish_earlier_reads(operator: Any) -> None:
 # ---- Modes ----
 
 DispatchMode = TorchDispatchMode  # the documented way to see every operator
+without_overrides = _C.DisableTorchFunction  # which would see each read of a tensor's attributes
 
 
 def function_modes() -> list[Any]:
@@ -480,17 +467,6 @@ def output_padding(module: _ConvTransposeNd, *arguments: Any) -> list[int]:
 
 def check_rank(module: _BatchNorm | _InstanceNorm, input: Tensor) -> None:
     module._check_input_dim(input)  # type: ignore[no-untyped-call]
-
-
-def set_own_hooks(module: nn.Module, hooks: tuple[Any, Any] | None) -> None:
-    """Sets or removes a forward pre-hook, and a forward hook that also runs after an error. With a handle's
-    key they would differ between modules for the compiler, and could be overwritten after unpickling."""
-    tables: Any = (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called)
-    for index, table in enumerate(tables):
-        if hooks is None:
-            table.pop(-1, None)
-        else:
-            table[-1] = (*hooks, True)[index]
 
 
 def has_node_hooks(module: nn.Module) -> bool:

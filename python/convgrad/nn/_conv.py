@@ -24,12 +24,11 @@ from convgrad._torch.rules import LayerRule, Rule
 from convgrad.nn import _settings
 from convgrad.nn._bypass import check_convolved
 from convgrad.nn._convolution import convolution
-from convgrad.nn._fetches import watching_getattr
 from convgrad.nn._layer import Converted
 from convgrad.nn._queue import SHARDED, WeightGradientQueue
 from convgrad.nn._route import run_patched
 from convgrad.nn._settings import STEERING, bound_rule, checked_backward, has_rules
-from convgrad.nn._unrouted import watch_parents
+from convgrad.nn._unrouted import watch
 from convgrad.nn.functional import Backward
 
 _METHODS = ("forward", CONV_FORWARD)
@@ -67,14 +66,11 @@ class Convolution(Converted, ConvBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in STEERING:
             checked_backward(**{name: value})
-            had_rules = has_rules(self)
             _settings.update(self, True, {name: value})  # type: ignore[misc]
         else:
             super().__setattr__(name, value)
         if name in STEERING or name in _METHODS:
             note_settings(self)
-        if name in STEERING and has_rules(self) != had_rules:
-            watch_parents(self)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__({"rule": None} | state)  # type: ignore[no-untyped-call]
@@ -121,9 +117,7 @@ def _check_wrapper(module: Convolution, *_: Any) -> None:
 
 
 def note_settings(module: Convolution) -> None:
-    _settings.note_steered(module)
-    if has_rules(module):  # only then, as it costs each layer host time, and a compiler guards
-        Convolution.__getattr__ = watching_getattr  # type: ignore[method-assign,assignment]
+    watch(module)
     # A wrapper that was put on the instance may still call PyTorch's method, which knows of no rule.
     if not module._is_watched and has_rules(module) and not vars(module).keys().isdisjoint(_METHODS):
         module._is_watched = True

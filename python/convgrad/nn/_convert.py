@@ -29,7 +29,7 @@ from convgrad.nn._scan import (
     is_foreign,
     reads_weights,
 )
-from convgrad.nn._unrouted import watch_model
+from convgrad.nn._unrouted import watch
 from convgrad.nn.functional import Backward
 
 _REPLACEMENTS: dict[type, type[nn.Module]] = _conv.CONVOLUTIONS | BATCH_NORMS | GROUP_NORMS
@@ -244,8 +244,7 @@ def convert(
         if isinstance(module, _conv.Convolution):
             _conv.note_settings(module)
         else:
-            _settings.note_steered(module)
-    watch_model(model)
+            watch(module)
     return model
 
 
@@ -266,5 +265,4 @@ def revert(model: ModuleT) -> ModuleT:
             vars(module).pop("_has_taken_residual", None)
             vars(module).pop("_keeps_layout", None)
             switch_class(module, kind)
-    watch_model(model)
     return model

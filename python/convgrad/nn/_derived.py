@@ -32,15 +32,14 @@ from convgrad.nn._scan import (
 )
 from convgrad.nn._settings import (
     RULES,
-    STEERED,
+    any_steered,
     checked_backward,
     has_rules,
     has_settings,
-    note_steered,
     settings_of,
     update,
 )
-from convgrad.nn._unrouted import watch_parents
+from convgrad.nn._unrouted import watch
 
 _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
 
@@ -68,14 +67,13 @@ class Derived(Converted):
                 check_unsteered_norm(name, value)
             checked_backward(**{name: value})
             update(self, False, {name: value})  # type: ignore[misc]
-            note_steered(self)
-            watch_parents(self)
+            watch(self)
         else:
             super().__setattr__(name, value)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        note_steered(self)
+        watch(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A derived class has no name that pickle could look up."""
@@ -100,9 +98,11 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
     def routed(self: Derived, *arguments: Any, **keywords: Any) -> Any:
         is_patched = getattr(kind, name) is not method  # since the class was derived
         if not is_patched:
-            if is_simple and not (is_compiling() or STEERED or has_settings(self) or self._keeps_layout):
+            if is_simple and not (
+                is_compiling() or any_steered() or has_settings(self) or self._keeps_layout
+            ):
                 return unrouted(self, *arguments, **keywords)
-            is_steered = has_rules(self) or (is_compiling() and len(STEERED) > 0)
+            is_steered = has_rules(self) or (is_compiling() and any_steered())
             if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
                 return method(self, *arguments, **keywords)
         with Route(settings_of(self), self, self._keeps_layout):

@@ -14,7 +14,7 @@ from convgrad._torch import private
 from convgrad._torch.graph import behind, sources_of
 from convgrad._torch.private import ConvBase
 from convgrad._torch.rules import BoundRule
-from convgrad.nn._settings import SETTINGS, STEERED, STEERING, settings_of
+from convgrad.nn._settings import SETTINGS, STEERING, any_steered, settings_of, steered_layers
 from convgrad.nn.functional import Backward
 
 # These take only a type, device or shape from their later arguments, and the others from their first.
@@ -56,8 +56,8 @@ def weights_of(layer: nn.Module) -> Iterator[Tensor]:
         yield vars(layer)["weight"]
 
 
-def _steered() -> list[nn.Module]:
-    return [layer for layer in [each() for each in list(STEERED.values())] if layer is not None]
+def _has_frozen_weight(layer: nn.Module) -> bool:
+    return any(each.ndim > 2 and not each.requires_grad for each in layer.parameters())
 
 
 def _value_arguments(name: str, arguments: list[Any]) -> list[Any]:
@@ -86,7 +86,7 @@ def traced_inputs(weight: Node) -> list[Tensor]:
 
 def _refuse_weights_behind(weight: Node, differ: tuple[bool, ...]) -> None:
     sources = {id(each) for input in traced_inputs(weight) for each in sources_of(input)}
-    for layer in itertools.compress(_steered(), differ):
+    for layer in itertools.compress(steered_layers(), differ):
         if any(id(each) in sources for each in weights_of(layer)):
             raise RuntimeError(
                 f"a convolution's weight is computed from that of {layer}, but torch.compile cannot take "
@@ -110,7 +110,9 @@ class Owners:
             each for each in inner[1:] if hasattr(each, SETTINGS) and not isinstance(each, private.NORM_BASES)
         ]
         if is_compiling() and not isinstance(module, private.NORM_BASES):
-            layers += _steered()
+            layers += steered_layers()
+        elif module is None:
+            layers += [each for each in steered_layers() if _has_frozen_weight(each)]
         others = [each for each in layers + callers if self._is_other(each)]
         if not all(are_alike(settings, settings_of(each)) for each in others):
             self.followed = [(weight, settings_of(each)) for each in others for weight in weights_of(each)]
@@ -133,7 +135,7 @@ class Owners:
             ]
 
     def _of_owners(self, is_theirs: Callable[[Tensor], bool]) -> list[Backward]:
-        layers = [each for each in _steered() if self._is_other(each)]
+        layers = [each for each in steered_layers() if self._is_other(each)]
         return [settings_of(each) for each in layers if any(is_theirs(one) for one in weights_of(each))]
 
     def _from_graph(self, weight: Tensor) -> list[Backward]:
@@ -148,12 +150,12 @@ class Owners:
 
     def _check_unowned(self, weight: Tensor) -> None:
         """It may have been computed from a layer's where no route could follow that."""
-        differ = tuple([not are_alike(self.settings, settings_of(each)) for each in _steered()])
+        differ = tuple([not are_alike(self.settings, settings_of(each)) for each in steered_layers()])
         private.check_node_of(weight, _refuse_weights_behind, differ)
 
     def settings_for(self, weight: Any) -> Backward:
         found = self._following(weight)
-        if not found and STEERED and isinstance(weight, Tensor):
+        if not found and any_steered() and isinstance(weight, Tensor):
             if not is_compiling():
                 found = self._from_graph(weight)
             elif not (found := self._by_identity(weight)):

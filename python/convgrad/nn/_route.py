@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Unpack
 
 import torch
@@ -153,12 +154,14 @@ def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tenso
 SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
 
 
-def _in_reentrant_checkpoint() -> bool:
+def is_checkpoint_frame(frame: FrameType) -> bool:
     """Many libraries have an autograd function of their own for that, and all of them name it so."""
+    return "checkpoint" in frame.f_code.co_qualname.lower() and frame.f_code.co_varnames[:1] == ("ctx",)
+
+
+def in_reentrant_checkpoint() -> bool:
     frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_varnames[:1] == ("ctx",) and "checkpoint" in frame.f_code.co_qualname.lower()
-    ):
+    while frame and not is_checkpoint_frame(frame):
         frame = frame.f_back
     return frame is not None
 
@@ -184,7 +187,7 @@ class Route(OwnMode):
             return None
         in_function = private.in_autograd_function() and not self.in_function
         if private.checkpoint_in_force() not in (None, self.checkpoint) or (
-            in_function and (has_rule or _in_reentrant_checkpoint())
+            in_function and (has_rule or in_reentrant_checkpoint())
         ):
             return "it is called within a checkpoint or an autograd function; enter route() inside that"
         return None

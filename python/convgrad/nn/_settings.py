@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, cast
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from convgrad._torch.packing import bits_of
-from convgrad._torch.private import MODULES, ConvBase
+from convgrad._torch.private import MODULES, ConvBase, constant, hold_while_compiling
 from convgrad._torch.rules import BoundRule, LayerRule, Rule, rules_of
 from convgrad.nn._convolution import NOT_WITH_QUEUE
 from convgrad.nn._queue import WeightGradientQueue, check_queue
@@ -23,7 +24,8 @@ STEERING = (*RULES, "queue")
 SETTINGS, NAME, SAVE = "_convgrad_settings", "_convgrad_name", "_convgrad_save"
 _CALLERS_RULE = "convgrad_rule"
 
-# The living layers that have had a rule or a queue, by id. torch.compile cannot read a WeakSet.
+# The living layers that have had a rule or a queue, by id. torch.compile cannot read a WeakSet. Code
+# that it may trace reads them through `steered_layers` and `any_steered`.
 STEERED: dict[int, weakref.ref[nn.Module]] = {}
 
 
@@ -120,6 +122,24 @@ def update(module: nn.Module, is_convolution: bool, settings: Backward) -> None:
 def note_steered(module: nn.Module) -> None:
     if (key := id(module)) not in STEERED and _has_any(module, STEERING):
         STEERED[key] = weakref.ref(module, partial(STEERED.pop, key))
+
+
+@constant
+def _hold_steered() -> None:
+    """The compiler reads each layer again to build its guards, so none may be collected before that."""
+    hold_while_compiling(steered_layers())
+
+
+def steered_layers() -> list[nn.Module]:
+    if is_dynamo_compiling():
+        _hold_steered()
+    return [layer for layer in [each() for each in list(STEERED.values())] if layer is not None]
+
+
+def any_steered() -> bool:
+    if is_dynamo_compiling():
+        _hold_steered()
+    return len(STEERED) > 0
 
 
 def forget(module: nn.Module, is_convolution: bool) -> None:
