@@ -497,6 +497,16 @@ def test_a_gated_input_is_computed_again(device):
     assert saved.count(x.shape) == 2  # the input, and the weights of the loss
 
 
+def test_a_gate_from_a_buffer_that_changes_is_kept(caplog):
+    def gated(self, x):
+        y = self.conv(x * (self.norm.weight + self.norm.running_mean).view(1, 4, 1, 1))
+        self.norm.running_mean.mul_(0.5)
+        return y
+
+    check(Block(gated), image())
+    assert "computed again" not in caplog.text
+
+
 class _Planned(Traced):
     def _note(self, module, inputs):
         compiled = super()._note(module, inputs)

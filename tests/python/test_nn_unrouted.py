@@ -319,3 +319,29 @@ def test_a_model_with_a_rule_compiles_whole_within_a_checkpoint():
         lambda x: checkpoint(model, x, options, use_reentrant=False), backend="aot_eager", fullgraph=True
     )
     assert_close(*[torch.autograd.grad(each.sum(), x) for each in (run(x), model(x, options))])
+
+
+@pytest.mark.parametrize("step", [lambda model, x: model.teacher(x), convolving(lambda model: model.blur)])
+def test_autocasts_copy_of_another_frozen_filter_is_accepted(step):
+    model = ruled().requires_grad_(False)
+    model.teacher = nn.utils.weight_norm(nn.Conv1d(4, 4, 3)).requires_grad_(False)
+    with torch.autocast("cpu"):
+        train(model, step)
+        with refused():
+            train(model, BY_ALIAS)
+
+
+def test_an_ensemble_under_vmap():
+    model, options = ruled(), SimpleNamespace(step=convolving(REACHES["fetched"]))
+    stacked, _ = torch.func.stack_module_state([Model(), Model()])
+    inputs = (torch.randn(2, 4, 9, requires_grad=True), options)
+    with refused():
+        torch.vmap(lambda each: torch.func.functional_call(model, each, inputs))(stacked).sum().backward()
+
+
+def test_a_frozen_filter_with_one_more_axis():
+    with refused():
+        train(
+            ruled().requires_grad_(False),
+            lambda model, x: F.conv2d(x[:, :, None], 2 * model.alias[:, :, None])[:, :, 0],
+        )

@@ -120,6 +120,15 @@ def test_an_empty_batch_and_a_frozen_weight():
         assert [each.ndim for each in sampler(ours, [x], x.new_ones(0, 3, 3, 4))] == [1]
 
 
+def test_an_empty_batch_through_a_subclass_of_a_norm():
+    class Own(nn.GroupNorm):
+        def forward(self, input):
+            return nn.functional.group_norm(input, self.num_groups, self.weight, self.bias).relu()
+
+    model = convert(nn.Sequential(nn.Conv1d(2, 4, 1), Own(2, 4)))
+    assert [len(each) for each in samples_of(model, torch.randn(0, 2, 3))] == [0] * 4
+
+
 def test_rules_are_refused():
     _, ours, x = layer_twins("2d", weight_rule=torch.sign)
     with pytest.raises(ValueError, match="weight_rule is set"):

@@ -199,6 +199,14 @@ def test_relus_and_pools_give_pytorchs_derivatives(module, size, device):
     assert_close(*found)
 
 
+@pytest.mark.parametrize("pool", [nn.MaxPool3d(2), nn.MaxPool3d(2, 2, 1, dilation=(2, 1, 1))], ids=str)
+def test_a_window_of_minus_infinity_keeps_its_gradient_within_itself(pool):
+    x = torch.full((1, 3, 5, 2, 2), -torch.inf, requires_grad=True)
+    last = x.contiguous(memory_format=torch.channels_last_3d)
+    found = torch.autograd.grad(convert(copy.deepcopy(pool), save="int4")(last).sum(), x)
+    assert_close(found, torch.autograd.grad(pool(x).sum(), x))
+
+
 def test_coverage_tells_the_bytes_and_a_tensor_is_packed_once():
     model, x = convert(Network().double(), save="int4"), images()
     report = coverage(model, x)

@@ -63,13 +63,16 @@ def _each_axis(value: int | Sequence[int], spatial: int) -> list[int]:
     return values * spatial if len(values) == 1 else values  # type: ignore[return-value]
 
 
-def _starts(output: Tensor, image: Sequence[int], stride: list[int], padding: list[int]) -> Tensor:
-    """The index of each window's first element, which may lie in the padding."""
+def _starts(
+    output: Tensor, image: Sequence[int], stride: list[int], padding: list[int], dilation: Sequence[int] = ()
+) -> Tensor:
+    """The index of each window's first element. It may lie in the padding, unless the dilation is given."""
     starts: Any = 0
     for axis, size in enumerate(image):
         own = (
             torch.arange(output.shape[axis - len(image)], device=output.device) * stride[axis] - padding[axis]
         )
+        own = own.where(own >= 0, own % dilation[axis]) if dilation else own
         starts = starts * size + own.view(-1, *[1] * (len(image) - 1 - axis))
     return starts  # type: ignore[no-any-return]
 
@@ -119,6 +122,8 @@ class _MaxPool(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, settings: tuple[Any, ...], for_inductor: bool) -> Tensor:
         kernel, stride, padding, dilation, _ = settings
         output, indices = _POOLS[len(kernel)][0](input, *settings)
+        if len(kernel) == 3 and input.is_cpu:  # in channels-last, a window of -inf may point outside itself
+            indices = indices.maximum(_starts(output, input.shape[-3:], *settings[1:4]))
         image, most = input.shape[-len(kernel) :], 0
         for axis, size in enumerate(image):
             most = most * size + (kernel[axis] - 1) * dilation[axis]

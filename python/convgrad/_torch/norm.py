@@ -13,7 +13,7 @@ from convgrad._torch import norm_formulas as formulas
 from convgrad._torch import norm_saving, packing
 from convgrad._torch.modes import is_batched
 from convgrad._torch.norm_formulas import Kind, output_dtype, sum_dtype
-from convgrad._torch.operation import Axes, Operation, Tensors, merge
+from convgrad._torch.operation import Axes, Operation, Tensors, mapped_first, merge
 from convgrad._torch.outline import Outline, Outlines, is_channels_last, outline_of, recipe_of
 
 MOST_AXES = 5  # that C takes
@@ -285,7 +285,8 @@ class Statistics(Operation):
 
     def batched(self, count: int, axes: Axes, *tensors: Any) -> tuple[Any, Any]:
         results = self.dispatch(merge(tensors[0], axes[0], count, 1))
-        return tuple(each.unflatten(0, (count, -1)) for each in results), (0, 0)
+        channels = mapped_first(tensors[0], axes[0], count).shape[2]
+        return tuple(each.unflatten(0, (count, channels)) for each in results), (0, 0)
 
 
 class Apply(Operation):

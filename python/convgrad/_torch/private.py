@@ -275,11 +275,16 @@ def node_being_traced() -> torch.fx.Node | None:
 
 
 def traced_callers() -> list[object]:
-    """The `self` of each method that the compiler is within."""
+    """The `self` of each method that the compiler is within, by whatever name."""
+
+    def receivers(frame: Any) -> Sequence[str]:
+        is_method = frame.f_code.co_qualname.rpartition("<locals>.")[2].count(".")
+        return [name for name in frame.f_code.co_varnames[:1] if is_method or name == "self"]
+
     root: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    callers, frame = [root.f_locals.get("self")], root.output.current_tx
+    callers, frame = [root.f_locals.get(name) for name in receivers(root)], root.output.current_tx
     while frame is not root and frame is not None:
-        callers.append(getattr(frame.symbolic_locals.get("self"), "value", None))
+        callers += [getattr(frame.symbolic_locals.get(name), "value", None) for name in receivers(frame)]
         frame = frame.parent
     return callers
 

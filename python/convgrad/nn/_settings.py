@@ -144,5 +144,6 @@ def any_steered() -> bool:
 
 def forget(module: nn.Module, is_convolution: bool) -> None:
     update(module, is_convolution, {"rule": None, "save": None})
+    STEERED.pop(id(module), None)
     for name in (NAME, *(STEERING if is_convolution else [SETTINGS])):
         vars(module).pop(name, None)

@@ -19,10 +19,11 @@ from convgrad._torch import private
 from convgrad._torch.graph import nodes_behind, sources_of
 from convgrad.nn._owners import traced_inputs, weights_of
 from convgrad.nn._route import CONVOLVING, in_reentrant_checkpoint, is_checkpoint_frame
-from convgrad.nn._settings import STEERED, has_rules, note_steered, steered_layers
+from convgrad.nn._settings import STEERED, has_rules, note_steered
 
 # What these call is not the model's code: a fallback to PyTorch, a rule, or a parametrization.
 _OWN_CODE = ("convgrad._torch.", "convgrad.nn._convolution", "convgrad.nn._owners")
+_PYTORCHS_LAYERS = vars(nn.modules.conv)
 
 
 def _refuse(layer: nn.Module, *_: Any) -> None:
@@ -72,8 +73,8 @@ def _callers() -> list[nn.Module]:
 
 def _has_sizes(weight: Tensor, others: Iterable[Tensor]) -> bool:
     """Where no graph tells what a weight was computed from, its sizes stand in for that."""
-    sizes = sorted(weight.shape)
-    return any(sorted(each.shape) == sizes for each in others)
+    sizes = [sorted(size for size in each.shape if size != 1) for each in (weight, *others)]
+    return sizes[0] in sizes[1:]
 
 
 def _is_among(weight: Tensor, values: Iterable[object]) -> bool:
@@ -86,9 +87,26 @@ def _held_by(modules: list[nn.Module]) -> Iterator[object]:
             yield from table.values()
 
 
+def _is_rounded_other(
+    weight: Tensor, layers: list[tuple[nn.Module, list[Tensor]]], modules: list[nn.Module]
+) -> bool:
+    """Whether it is autocast's copy of another tensor of the model, which only its values can tell."""
+
+    def includes_it(values: Iterable[object]) -> bool:
+        alike = [each for each in values if isinstance(each, Tensor) and each.shape == weight.shape]
+        return any(torch.equal(each.to(weight), weight) for each in alike)
+
+    own = [each for _, weights in layers for each in weights]
+    return weight.dtype.itemsize == 2 and not includes_it(own) and includes_it(_held_by(modules))
+
+
 def _owner(weight: Tensor, modules: list[nn.Module]) -> nn.Module | None:
     """The layer with a rule, among these modules, that it comes from."""
-    layers = [(each, list(weights_of(each))) for each in modules if id(each) in STEERED and has_rules(each)]
+    layers = [
+        (each, list(map(torch.func.debug_unwrap, weights_of(each))))
+        for each in modules
+        if id(each) in STEERED and has_rules(each)
+    ]
     if not layers:
         return None
     sources = sources_of(weight)
@@ -103,22 +121,8 @@ def _owner(weight: Tensor, modules: list[nn.Module]) -> nn.Module | None:
     for layer, own in layers:
         if not any(each.requires_grad for each in own) and _has_sizes(weight, own):
             is_another = _has_sizes(weight, sources[1:]) or _is_among(weight, _held_by(modules))
-            return None if is_another else layer
+            return None if is_another or _is_rounded_other(weight, layers, modules) else layer
     return None
-
-
-def _is_unrelated_parameter(weight: Tensor) -> bool:
-    """A quick answer for most calls, which come from the layers of a model that was not converted."""
-    if type(weight) is not nn.Parameter or not (memory := private.memory_of(weight)):
-        return False
-    for layer in steered_layers():
-        own = vars(layer)
-        for name, each in (
-            layer.named_parameters() if own[private.MODULES] else own[private.PARAMETERS].items()
-        ):
-            if name != "bias" and private.memory_of(each) == memory:
-                return False
-    return True
 
 
 # ---- PyTorch's convolution ----
@@ -141,7 +145,7 @@ def _check(weight: Tensor, output: Tensor) -> None:
         if node is not None and any(node.target is each for each in CONVOLVING):
             modules = _modules_of([*private.traced_callers(), *_callers()])
             private.when_traced(partial(_check_traced, node, modules))
-    elif not _is_unrelated_parameter(weight):
+    else:
         owner = _owner(weight, _modules_of(_callers()))
         if owner is not None:
             output.grad_fn.register_prehook(partial(_refuse, owner))
@@ -149,7 +153,9 @@ def _check(weight: Tensor, output: Tensor) -> None:
 
 def _convolve(original: Any, keys: Any, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     output: Tensor = original.call_boxed(keys, input, weight, *rest)
-    if STEERED:
+    caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+    # A layer that was not converted has weights of its own, even if they are tied to another's.
+    if STEERED and not (caller and caller.f_globals is _PYTORCHS_LAYERS):
         with private.without_overrides():
             _check(weight, output)
     return output

@@ -4,7 +4,7 @@
  * of a block row, and a tile's blocks take turns with the teams.
  *
  * The registers hold only one share, so memory would stand idle while that is packed. So a thread copies its
- * next share into shared memory meanwhile.
+ * next share into shared memory meanwhile, or where that has no room, into the L2 cache.
  *
  * Constants: the STORAGE, SAVES_RESULT and SAVES_MASK; and how many of x and the residual are STAGED so. */
 #pragma once
@@ -25,14 +25,20 @@ DEVICE octet_values *stage_of(int image, int row) {
 }
 
 DEVICE void stage_share(const cg_norm_args &args, const column_share &next) {
+    static_assert(CG_X == 0 && CG_RESIDUAL == 1, "the images are staged in this order");
+    const auto octet_of = [&](int j) {
+        return (const octet_values *)args.images[j / OWN_ROWS] + next.first + j % OWN_ROWS * next.step;
+    };
     const uint32_t first =
         after_barrier(shared_address(stage_of(0, 0))); /* once the last one has been read */
 #pragma unroll
     for (int j = 0; j < STAGED * OWN_ROWS; j++)
-        copy_async<sizeof(octet_values)>(
-            first + j * CG_NORM_THREADS * sizeof(octet_values),
-            (const octet_values *)args.images[j / OWN_ROWS] + next.first + j % OWN_ROWS * next.step, true);
+        copy_async<sizeof(octet_values)>(first + j * CG_NORM_THREADS * sizeof(octet_values), octet_of(j),
+                                         true);
     copies_commit();
+#pragma unroll
+    for (int j = STAGED * OWN_ROWS; j < (1 + RESIDUAL) * OWN_ROWS; j++)
+        prefetch(octet_of(j));
 }
 
 template <int Image>
