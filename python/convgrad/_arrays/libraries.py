@@ -105,13 +105,16 @@ def library_of(value: object) -> Library | None:
 
 def is_traced(value: object) -> bool:
     """Whether it is a PyTorch tensor that only stands for one, as under torch.compile or torch.func."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    if not hasattr(value, "__torch_function__"):
+        return False
+    import torch  # a compiler would read all of sys.modules, which may change meanwhile
+
+    if not isinstance(value, torch.Tensor):
         return False
     if torch.compiler.is_compiling() or library_of(value) is None or value.is_meta:
         return True
     try:
-        torch.utils.dlpack.to_dlpack(value)
+        torch.utils.dlpack.to_dlpack(value)  # type: ignore[attr-defined]
     except (BufferError, RuntimeError):  # it has no memory of its own
         return bool(value.is_floating_point())
     return False
