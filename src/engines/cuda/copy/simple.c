@@ -32,7 +32,7 @@ static cg_status launch(const cg_queue *queue, const char *file, const char *ent
 }
 
 static int64_t packet_of(const cg_copy *copy, int64_t bytes) {
-    return bytes / cg_dtype_bytes(copy->target.dtype);
+    return cg_max(bytes / cg_dtype_bytes(copy->target.dtype), 1);
 }
 
 bool cg_cuda_round_serves(const cg_copy *copy, const cg_copy_args *args) {
