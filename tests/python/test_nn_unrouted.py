@@ -345,3 +345,23 @@ def test_a_frozen_filter_with_one_more_axis():
             ruled().requires_grad_(False),
             lambda model, x: F.conv2d(x[:, :, None], 2 * model.alias[:, :, None])[:, :, 0],
         )
+
+
+AFTER_A_COMPILATION = """
+import torch, convgrad.nn
+class Model(torch.nn.Sequential):
+    def decode(self, x, function):
+        return function(x, self[0].weight)
+model, x = Model(torch.nn.Conv1d(4, 4, 3)), torch.randn(2, 4, 9)
+torch.compile(model.decode, backend="eager")(x, torch.conv1d)
+torch.compiler.reset()
+convgrad.nn.convert(model)[0].weight_rule = torch.sign
+try:
+    torch.compile(model.decode, backend="eager")(x, torch.conv1d)
+except RuntimeError as error:
+    print("would lose its rule" in str(error))
+"""
+
+
+def test_the_first_rule_comes_after_a_compilation(python):
+    assert python(AFTER_A_COMPILATION) == "True\n"

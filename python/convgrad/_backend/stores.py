@@ -18,7 +18,6 @@ from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
-_CASTS = (_aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def _is_call(value: Any, *targets: Any) -> bool:
@@ -227,7 +226,7 @@ def _deliver_wide(node: Node) -> None:
     """Has the parameters' gradients stored in float32, if they are only cast to that."""
     results = [(index, each) for index, each in _results(node) if index > 0]
     casts = [user for _, each in results for user in each.users]
-    if not casts or not all(_is_call(each, *_CASTS) and _is_wide_twin(each) for each in casts):
+    if not casts or not all(_is_call(each, *private.CASTS) and _is_wide_twin(each) for each in casts):
         return
     node.args, node.kwargs = (
         tuple((private.arguments_of(node) | {"parameter_dtype": torch.float32}).values()),

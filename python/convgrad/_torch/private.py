@@ -240,6 +240,9 @@ def graph_pass_base() -> Any:
 # The entries of a node's `meta` that describe its own arguments.
 OPERAND_NOTES = ("eager_input_vals", "tensor_meta")
 
+# A change of type, before and after Inductor's decompositions.
+CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
 
 def operator_of(node: torch.fx.Node) -> Any:
     """One that writes to its arguments stands in a wrapper, which takes them all by keyword."""
@@ -266,6 +269,11 @@ def check_node_of(tensor: Tensor, check: Any, constant: Any) -> object:
 def _check_node_of(context: Any) -> None:
     check, constant = (context.get_local(name).as_python_constant() for name in ("check", "constant"))
     check(context.get_local("tensor").as_proxy().node, constant)
+
+
+def forget_dispatch(name: str) -> None:
+    """After a kernel has been registered for it. The compiler's dispatcher remembers its choices."""
+    getattr(torch.ops.aten, name.removeprefix("aten::")).default._dispatch_cache.clear()
 
 
 def node_being_traced() -> torch.fx.Node | None:

@@ -177,6 +177,7 @@ def _watch_convolutions() -> None:
             for key in ("AutogradCPU", "AutogradCUDA"):
                 kernel = partial(_convolve, torch.library.get_kernel(name, key))
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+            private.forget_dispatch(name)
 
 
 def watch(layer: nn.Module) -> None:
