@@ -111,6 +111,28 @@ def test_ghost_clipping_of_a_convolution_that_is_used_twice(tie):
     assert_close(train_privately(convert(model), "ghost"), expected)
 
 
+class TiedNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4, dtype=torch.float64))
+
+    def forward(self, x):
+        return nn.functional.group_norm(x, 2, self.weight, self.weight)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost", "one_pass"])
+def test_a_norm_whose_bias_is_its_weight(mode):
+    layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(64, 3)
+    theirs = nn.Sequential(*layers).double()
+    theirs[1].bias = theirs[1].weight
+    ours, general = convert(copy.deepcopy(theirs)), copy.deepcopy(theirs)
+    general[1] = TiedNorm()
+    train_privately(general, "hooks")
+    train_privately(ours, mode, register())
+    assert_close(list(ours.parameters()), list(general.parameters()))
+    assert not torch.equal(ours[1].weight, theirs[1].weight)
+
+
 def test_an_empty_batch_and_a_frozen_weight():
     samplers = register()
     _, ours, x = layer_twins("empty-batch")

@@ -108,9 +108,11 @@ def group_sampler(layer: Any, activations: Sequence[Tensor], backprops: Tensor) 
         mask=[False, *(each is not None and each.requires_grad for each in parameters)],
         residual=residual.to(backprops.dtype) if layer._fused and residual is not None else None,
     )
-    return _handed_over(
-        {each: sample for each, sample in zip(parameters, samples, strict=False) if sample is not None}
-    )
+    found: dict[Tensor, Tensor] = {}
+    for each, sample in zip(parameters, samples, strict=False):
+        if sample is not None:  # the bias may be tied to the weight
+            found[each] = found[each] + sample if each in found else sample
+    return _handed_over(found)
 
 
 def _fix(fixer: Callable[..., Module], layer: Any, **keywords: Any) -> Module:
