@@ -5,11 +5,13 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -17,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convgrad.nn
 from convgrad.nn import convert, revert, route
-from support.modules import twice
+from support.modules import needs_torchscript, twice
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -237,9 +239,134 @@ def test_a_compiled_method(step):
 
 def test_a_frozen_weight_with_a_trained_update():
     model, other = ruled().requires_grad_(False), torch.ones(4, 4, 3, requires_grad=True)
+    for update in torch.ones(4, 3, requires_grad=True), other:
+        with refused():
+            train(model, convolving(lambda model, update=update: model.alias + update))
+    train(model, convolving(lambda _: other.flip(2) * other))
+
+
+def test_a_frozen_weight_with_other_sizes():
     with refused():
-        train(model, convolving(lambda model: model.alias + torch.ones(4, 3, requires_grad=True)))
-    train(model, convolving(lambda _: 2 * other))
+        train(ruled().requires_grad_(False), convolving(lambda model: F.pad(model.alias, (1, 1))))
+
+
+def _without_grad(weight):
+    with torch.no_grad():
+        return 2 * weight
+
+
+DETACHED = {  # and whether it is still the weight
+    "detach": (lambda weight: weight.detach(), True),
+    "data": (lambda weight: weight.data, True),
+    "cast": (lambda weight: weight.detach().double(), True),
+    "straight through": (lambda weight: weight + (weight.round() - weight).detach(), True),
+    "scaled": (lambda weight: 2 * weight.detach(), False),
+    "scaled data": (lambda weight: 2 * weight.data, False),
+    "no_grad": (_without_grad, False),
+}
+
+
+class Reader(Model):
+    def forward(self, x, options):
+        weight = options.filter_of(self.first.weight)
+        return F.conv1d(x.to(weight.dtype), weight)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("kind", DETACHED)
+def test_what_is_computed_from_a_detached_weight_is_another_filter(kind, frozen):
+    filter_of, is_weight = DETACHED[kind]
+    model, options = ruled(Reader()).requires_grad_(not frozen), SimpleNamespace(filter_of=filter_of)
+    x = torch.randn(2, 4, 9, requires_grad=True)
+    (found,) = torch.autograd.grad(model(x, options).sum(), x)
+    (plain,) = torch.autograd.grad(revert(model)(x, options).sum(), x)
+    assert_close(found, (2 if is_weight else 1) * plain)
+
+    def step(model, x):
+        return Reader.forward(model, x, options).float()
+
+    with refused() if is_weight or frozen else nullcontext():
+        train(ruled().requires_grad_(not frozen), step)
+
+
+def _on_a_thread(model, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(F.conv1d, x, model.alias).result()
+
+
+UNUSUAL_CALLS = {
+    "thread": _on_a_thread,
+    "checkpoint": lambda model, x: checkpoint(F.conv1d, x, 2 * model.alias, use_reentrant=True),
+    "backend": lambda model, x: torch.ops.aten.thnn_conv2d(x[:, :, None], model.alias[:, :, None], (1, 3)),
+    "time first": lambda model, x: torch.conv_tbc(
+        x.permute(2, 0, 1).contiguous(), model.alias.permute(2, 1, 0).contiguous(), torch.ones(4)
+    ),
+}
+
+
+@pytest.mark.parametrize("call", UNUSUAL_CALLS)
+def test_every_way_to_convolve(call):
+    with refused():
+        train(ruled().decode, UNUSUAL_CALLS[call])
+
+
+@torch.compiler.allow_in_graph
+def _opaque(x, weight):
+    return F.conv1d(x, 2 * weight)
+
+
+def test_a_function_that_the_compiler_does_not_look_into():
+    with refused():
+        train(torch.compile(ruled().decode, backend="aot_eager"), lambda model, x: _opaque(x, model.alias))
+    train(torch.compile(ruled().decode, backend="aot_eager"), lambda model, x: _opaque(x, model.blur))
+
+
+class Decoder(nn.Module):
+    """It never calls its layer, and is not converted."""
+
+    def __init__(self, **rules):
+        super().__init__()
+        self.layer = convgrad.nn.Conv1d(4, 4, 3, **rules)
+
+    def forward(self, x):
+        return F.conv1d(x, self.layer.weight.flip(2))
+
+
+RECORDERS = {
+    "export": lambda model, x: torch.export.export(model, (x,)),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True),
+    "trace": lambda model, x: torch.jit.trace(model, (x,)),
+    "make_fx": lambda model, x: make_fx(model)(x),
+}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "recorder", [pytest.param(each, marks=[needs_torchscript] * (each == "trace")) for each in RECORDERS]
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_graph_that_never_calls_the_layer(recorder, frozen):
+    with refused():
+        RECORDERS[recorder](Decoder(input_rule=twice).requires_grad_(not frozen), torch.randn(2, 4, 9))
+
+
+def test_a_rule_that_comes_after_a_compilation():
+    ruled()
+    model, x = Decoder(), torch.randn(2, 4, 9)
+    compiled = torch.compile(model, backend="aot_eager")
+    compiled(x).sum().backward()
+    model.layer.weight_rule = twice
+    with refused():
+        compiled(x).sum().backward()
+
+
+def test_another_models_rule_causes_no_compilation():
+    other, x = ruled(), torch.randn(2, 4, 9)
+    compiled = torch.compile(Decoder(), backend="aot_eager")
+    expected = compiled(x)
+    other.first.weight_rule = twice
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled(x), expected)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -270,13 +397,15 @@ def test_code_outside_the_model_may_convolve(compiled):
 def test_the_model_may_convolve_with_other_filters(frozen):
     model = ruled().requires_grad_(not frozen)
     train(model, lambda model, x: F.conv1d(x, model.blur))
-    train(model, lambda model, x: F.conv1d(x, torch.ones(4, 4, 2)))
     train(model, lambda model, x: F.conv1d(x, x.repeat(2, 1, 1)))
+    with route() if frozen else nullcontext():
+        train(model, lambda model, x: F.conv1d(x, torch.ones(4, 4, 2)))
 
 
-def test_a_filter_that_the_layer_made_may_cross_a_break():
-    step = across_a_break(lambda model: model.first(torch.ones(4, 4, 2)))
-    train(torch.compile(ruled(), backend="aot_eager"), step)
+def test_a_resized_filter_that_crosses_a_break():
+    with refused():
+        step = across_a_break(lambda model: F.pad(model.alias, (1, 1)))
+        train(torch.compile(ruled(), backend="aot_eager"), step)
 
 
 def test_a_model_has_no_hooks():
@@ -354,7 +483,6 @@ class Model(torch.nn.Sequential):
         return function(x, self[0].weight)
 model, x = Model(torch.nn.Conv1d(4, 4, 3)), torch.randn(2, 4, 9)
 torch.compile(model.decode, backend="eager")(x, torch.conv1d)
-torch.compiler.reset()
 convgrad.nn.convert(model)[0].weight_rule = torch.sign
 try:
     torch.compile(model.decode, backend="eager")(x, torch.conv1d)

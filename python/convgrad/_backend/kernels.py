@@ -43,13 +43,13 @@ def _arguments(node: Node, operator: Any) -> list[Any]:
     return [given[name] for name in private.parameter_names(operator)]
 
 
-def calls_of(graph: Graph) -> dict[tuple[type[Operation], tuple[Any, ...]], None]:
+def calls_of(graph: Graph) -> list[tuple[type[Operation], tuple[Any, ...]]]:
     """Each kind of call once, in order."""
-    calls: dict[Any, None] = {}
+    calls = []
     for node in graph.nodes:
         if node.op == "call_function" and (operator := private.operator_of(node)) in _PLANNED:
-            calls[_PLANNED[operator], _described(_arguments(node, operator))] = None
-    return calls
+            calls.append((_PLANNED[operator], _described(_arguments(node, operator))))
+    return list(dict.fromkeys(calls))
 
 
 def precompile_all(graph: Graph) -> None:

@@ -64,13 +64,13 @@ def history_of(tensor: Tensor) -> tuple[list[Tensor], list[Node]]:
     return leaves, [node for node in nodes if node.next_functions]
 
 
-def _is_convolution(node: Node) -> bool:
+def is_convolution(node: Node) -> bool:
     return "Convolution" in node.name() or hasattr(getattr(node, "operation", None), "geometry")
 
 
 def nodes_behind(node: Node | None) -> list[Any]:
     """Those with no convolution between."""
-    return behind([node] if node else [], lambda each: () if _is_convolution(each) else operands_of(each))
+    return behind([node] if node else [], lambda each: () if is_convolution(each) else operands_of(each))
 
 
 def sources_of(tensor: Tensor) -> list[Tensor]:

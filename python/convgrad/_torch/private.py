@@ -2,10 +2,11 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, update_wrapper
 from operator import attrgetter
+from types import FrameType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 dispatch_modes = _C._len_torch_dispatch_stack
 in_function_mode = _C._is_torch_function_mode_enabled
 in_functorch = _C._are_functorch_transforms_active
+in_jit_trace = _C._is_tracing
 below_transforms = _C._DisableFuncTorch
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor  # as with is_grads_batched
 
@@ -68,7 +70,7 @@ _FUNCTIONS = {
     "autocast_dtype": torch.get_autocast_dtype,
     "dispatch_modes": dispatch_modes,
     "transforms": in_functorch,
-    "tracing": _C._is_tracing,
+    "tracing": in_jit_trace,
     "dual_level": partial(getattr, forward_ad, "_current_level"),
     "empty_on_cpu": _guards._empty_strided_cpu,
 }
@@ -101,35 +103,60 @@ gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backwar
 accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
 
 
-def memory_of(value: Any) -> int | None:
+def _memory_of(value: Any) -> int | None:
     """What tells its storage from others, if it is a plain tensor or parameter."""
     is_plain = type(value) in (Tensor, nn.Parameter) and _C._has_storage(value)
     return _C._storage_address(value) if is_plain else None  # type: ignore[attr-defined]
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return _memory_of(tensor) is not None
+
+
+def frames_of_threads() -> Iterable[FrameType]:
+    return sys._current_frames().values()
+
+
 def _given_to_backward() -> list[Any]:
     """Only the frame of the caller's call tells, which on a GPU is another thread's."""
     code = torch.autograd.graph._engine_run_backward.__code__
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    frames = (frame for top in frames_of_threads() for frame, _ in traceback.walk_stack(top))
     return flatten([frame.f_locals.get("args") for frame in frames if frame.f_code is code])
 
 
 @lru_cache(maxsize=8)
 def _given_memory(backward_pass: int) -> set[int | None]:
-    return set(map(memory_of, _given_to_backward())) - {None}
+    return set(map(_memory_of, _given_to_backward())) - {None}
 
 
 # Where Opacus adds up the uses of a parameter in one backward pass.
 CURRENT_GRAD_SAMPLE = "_current_grad_sample"
 
-# Those that every convolution with a graph passes through. A traced TorchScript function calls the second.
-CONVOLUTION_OPERATORS = ("aten::convolution", "aten::_convolution")
+# Every convolution with a graph passes through one of these. A traced TorchScript function calls the second,
+# and the rest are the backends, which a program may call itself.
+CONVOLUTION_OPERATORS = (
+    "aten::convolution",
+    "aten::_convolution",
+    "aten::cudnn_convolution",
+    "aten::cudnn_convolution_transpose",
+    "aten::mkldnn_convolution",
+    "aten::_nnpack_spatial_convolution",
+    "aten::_conv_depthwise2d",
+    "aten::conv_depthwise3d",
+    "aten::_slow_conv2d_forward",
+    "aten::slow_conv3d_forward",
+    "aten::slow_conv_dilated2d",
+    "aten::slow_conv_dilated3d",
+    "aten::slow_conv_transpose2d",
+    "aten::slow_conv_transpose3d",
+    "aten::conv_tbc",
+)
 
 
 def lies_in(part: Tensor, whole: Tensor) -> bool:
     """Whether it starts within the other's memory. Unrelated parameters may share one flat buffer."""
     part, whole = torch.func.debug_unwrap(part), torch.func.debug_unwrap(whole)
-    if part is whole or not (memory := memory_of(part)) or memory != memory_of(whole):
+    if part is whole or not (memory := _memory_of(part)) or memory != _memory_of(whole):
         return part is whole
     last = sum((size - 1) * stride for size, stride in zip(whole.shape, whole.stride(), strict=True))
     return bool(0 <= part.storage_offset() - whole.storage_offset() <= last)
@@ -142,7 +169,7 @@ def backward_pass() -> int:
 
 def is_given_gradient(grad: Tensor) -> bool:
     """Whether its memory is that of a gradient which the caller gave to the running backward pass."""
-    return memory_of(grad) in _given_memory(backward_pass())
+    return _memory_of(grad) in _given_memory(backward_pass())
 
 
 def has_no_history(tensor: Tensor) -> bool:
@@ -276,6 +303,12 @@ def forget_dispatch(name: str) -> None:
     getattr(torch.ops.aten, name.removeprefix("aten::")).default._dispatch_cache.clear()
 
 
+def forget_compiled_code() -> None:
+    """torch.compiler.reset would also drop the CUDA graphs and import the compiler."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
 def node_being_traced() -> torch.fx.Node | None:
     """The one that the compiler is running on fake tensors, if any."""
     utilities: Any = sys.modules.get("torch._dynamo.utils")
@@ -311,10 +344,11 @@ def hold_while_compiling(value: object) -> None:
 
 def real_input(node: torch.fx.Node) -> object:
     """What an input of that graph stands for. None for other nodes. A checkpoint's graph has inputs of its
-    own, with the examples of the outermost graph's."""
+    own, with the examples of the outermost graph's. A strict export keeps parameters as attributes."""
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
     if node.op != "placeholder":
-        return None
-    outermost = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.root_tracer.graph
+        return output.nn_modules.get(str(node.target)) if node.op == "get_attr" else None
+    outermost = output.root_tracer.graph
     inputs = (each.meta for each in outermost.find_nodes(op="placeholder") if "grapharg" in each.meta)
     own = node.meta.get("example_value")
     return next((each["grapharg"].example for each in inputs if each.get("example_value") is own), None)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Node
@@ -20,6 +21,9 @@ from convgrad.nn.functional import Backward
 # These take only a type, device or shape from their later arguments, and the others from their first.
 _FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 _FROM_NONE = ("new_", "_like")
+# A detached weight is still the weight, also in another type. What is computed from it is not.
+_DETACHING = ("detach", "data")
+_CASTS = (*_FROM_FIRST, "float", "half", "bfloat16", "double", "contiguous")
 _TRACED_LAYERS = ("autograd_function_apply", "flat_apply")  # how a graph holds a layer with rules
 
 
@@ -38,8 +42,17 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+Followed = tuple[Tensor | weakref.ref[Tensor], Backward, bool]  # the last tells whether it is detached
+
+
 def _held(tensor: Tensor | weakref.ref[Tensor]) -> Tensor | None:
     return tensor if isinstance(tensor, Tensor) else tensor()
+
+
+def _name_of(func: Any) -> str:
+    """Of a function, or of the attribute that it reads."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name == "__get__" else name
 
 
 def weights_of(layer: nn.Module) -> Iterator[Tensor]:
@@ -103,7 +116,7 @@ class Owners:
 
     def __init__(self, module: nn.Module | None, settings: Backward) -> None:
         self.module, self.settings = module, settings
-        self.followed: list[tuple[Tensor | weakref.ref[Tensor], Backward]] = []
+        self.followed: list[Followed] = []
         inner: list[nn.Module] = [] if module is None else list(module.modules())
         layers: list[nn.Module] = [each for each in inner if isinstance(each, ConvBase)]
         callers = [
@@ -115,23 +128,25 @@ class Owners:
             layers += [each for each in steered_layers() if _has_frozen_weight(each)]
         others = [each for each in layers + callers if self._is_other(each)]
         if not all(are_alike(settings, settings_of(each)) for each in others):
-            self.followed = [(weight, settings_of(each)) for each in others for weight in weights_of(each)]
+            self.followed = [(one, settings_of(each), False) for each in others for one in weights_of(each)]
 
     def _is_other(self, layer: nn.Module) -> bool:
         """What an adapter adds of its own to a layer's weight goes by the layer's rules."""
         return layer is not self.module or isinstance(layer, ConvBase)
 
-    def _following(self, values: Any) -> list[Backward]:
-        return [
-            own for tensor in _tensors_in(values) for weight, own in self.followed if _held(weight) is tensor
-        ]
+    def _following(self, values: Any) -> list[Followed]:
+        return [each for tensor in _tensors_in(values) for each in self.followed if _held(each[0]) is tensor]
 
     def follow(self, func: Any, arguments: list[Any], result: Any) -> None:
-        for own in self._following(_value_arguments(getattr(func, "__name__", ""), arguments)):
+        name = _name_of(func)
+        for _, own, was_detached in self._following(_value_arguments(name, arguments)):
+            detaches = was_detached or name in _DETACHING or not torch.is_grad_enabled()
+            if detaches and name not in (*_DETACHING, *_CASTS):
+                continue
             self.followed = [each for each in self.followed if _held(each[0]) is not None] + [
-                (each if is_compiling() else weakref.ref(each), own)
+                (each if is_compiling() else weakref.ref(each), own, detaches)
                 for each in _tensors_in(result)
-                if not any(own is one for one in self._following(each))
+                if not any(own is one[1] for one in self._following(each))
             ]
 
     def _of_owners(self, is_theirs: Callable[[Tensor], bool]) -> list[Backward]:
@@ -142,6 +157,8 @@ class Owners:
         sources = {id(each) for each in sources_of(weight)}
         if self.module is not None and not self.followed:
             sources -= {id(each) for each in self.module.parameters()}
+        if id(weight) in sources and not weight.requires_grad:
+            return self._of_owners(lambda each: private.lies_in(weight, each))
         return self._of_owners(lambda each: id(each) in sources) if sources else []
 
     def _by_identity(self, weight: Tensor) -> list[Backward]:
@@ -154,7 +171,7 @@ class Owners:
         private.check_node_of(weight, _refuse_weights_behind, differ)
 
     def settings_for(self, weight: Any) -> Backward:
-        found = self._following(weight)
+        found = [own for _, own, _ in self._following(weight)]
         if not found and any_steered() and isinstance(weight, Tensor):
             if not is_compiling():
                 found = self._from_graph(weight)
