@@ -360,6 +360,60 @@ def test_a_rule_that_comes_after_a_compilation():
         compiled(x).sum().backward()
 
 
+def test_a_graph_that_was_compiled_for_another_block():
+    ruled()
+    x, blocks = torch.randn(2, 4, 9), [Decoder(), Decoder(), Decoder(weight_rule=twice)]
+    for each in blocks:
+        each.compile(backend="aot_eager")
+    blocks[0](x).sum().backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        blocks[1](x).sum().backward()
+    with refused():
+        blocks[2](x).sum().backward()
+
+
+def test_a_function_that_was_compiled_outside_the_model():
+    model, function = ruled(), torch.compile(lambda x, weight: F.conv1d(x, weight), backend="aot_eager")
+    function(torch.randn(2, 4, 9, requires_grad=True), model.alias).sum().backward()
+    with refused():
+        train(model.decode, lambda model, x: function(x, model.alias))
+
+
+def test_a_method_with_another_name_for_self():
+    class Terse(Decoder):
+        def decode(s, x):
+            return F.conv1d(x, s.layer.weight)
+
+    with pytest.raises(RuntimeError, match=r"test_nn_unrouted\.py:\d+"):
+        Terse(weight_rule=twice).decode(torch.randn(2, 4, 9)).sum().backward()
+
+
+class Standardised(nn.Conv1d):
+    def forward(self, x):
+        return F.conv1d(x, 2 * self.weight)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [nn.Conv1d, Standardised])
+def test_a_layer_that_was_not_converted_has_its_own_weight(kind, compiled):
+    model = ruled().requires_grad_(False)
+    model.tied = kind(4, 4, 3, bias=False)
+    model.tied.weight = model.first.weight
+    train(torch.compile(model, backend="aot_eager") if compiled else model, lambda model, x: model.tied(x))
+
+
+def test_a_frozen_layer_has_no_weight_rule_to_lose():
+    model = convert(Model(), weight_rule=twice).requires_grad_(False)
+    train(model, convolving(lambda model: model.blur.repeat(2, 1, 1)[:4]))
+
+
+def test_autocasts_copy_of_an_equal_filter_is_accepted():
+    model = ruled()
+    model.blur = model.first.weight.detach().clone()
+    with torch.autocast("cpu"):
+        train(model, convolving(lambda model: model.blur))
+
+
 def test_another_models_rule_causes_no_compilation():
     other, x = ruled(), torch.randn(2, 4, 9)
     compiled = torch.compile(Decoder(), backend="aot_eager")

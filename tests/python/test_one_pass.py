@@ -80,6 +80,11 @@ def tied():
     return nn.Sequential(first, nn.Tanh(), second)
 
 
+def with_weight_as_bias(norm):
+    norm.bias = norm.weight
+    return norm
+
+
 def on_pixels(*modules):
     return Apply(lambda x, layers: layers(x.movedim(1, -1)).movedim(-1, 1), nn.Sequential(*modules))
 
@@ -116,6 +121,7 @@ BLOCKS = {
     "parametrized": lambda: parametrizations.weight_norm(conv()),
     "twice": lambda: Apply(lambda x, layer: layer(layer(x).tanh()), conv()),
     "tied": tied,
+    "tied in a norm": lambda: on_pixels(with_weight_as_bias(nn.LayerNorm(WIDTH))),
     "frozen": lambda: nn.Sequential(frozen(conv(), "weight"), frozen(nn.GroupNorm(1, WIDTH), "bias")),
     "unused": lambda: Apply(lambda x, layer: x, conv()),
     "checkpoint": lambda: Apply(lambda x, block: checkpoint(block, x, use_reentrant=False), Standardised()),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, update_wrapper
 from operator import attrgetter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -315,19 +315,35 @@ def node_being_traced() -> torch.fx.Node | None:
     return None if utilities is None else utilities.get_current_node()
 
 
+def receiver_of(code: CodeType) -> str | None:
+    """A method's name for `self`."""
+    is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
+    name = code.co_varnames[0] if code.co_argcount else None
+    return name if is_method or name == "self" else None
+
+
 def traced_callers() -> list[object]:
-    """The `self` of each method that the compiler is within, by whatever name."""
-
-    def receivers(frame: Any) -> Sequence[str]:
-        is_method = frame.f_code.co_qualname.rpartition("<locals>.")[2].count(".")
-        return [name for name in frame.f_code.co_varnames[:1] if is_method or name == "self"]
-
+    """The `self` of each method that the compiler is within, the innermost last."""
     root: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    callers, frame = [root.f_locals.get(name) for name in receivers(root)], root.output.current_tx
+    callers, frame = [], root.output.current_tx
     while frame is not root and frame is not None:
-        callers += [getattr(frame.symbolic_locals.get(name), "value", None) for name in receivers(frame)]
+        callers.append(getattr(frame.symbolic_locals.get(receiver_of(frame.f_code)), "value", None))
         frame = frame.parent
-    return callers
+    return [root.f_locals.get(receiver_of(root.f_code)), *reversed(callers)]
+
+
+def guard_input(tensor: Tensor, holds: Callable[[Tensor], bool]) -> None:
+    """While compiling, has the graph serve only those calls for whose tensor in that one's place it holds.
+    The tensor's own guards would be skipped while its module is unchanged."""
+
+    def add(builder: Any, guard: Any) -> None:
+        code = [f"{holds.__name__}({builder.arg_ref(guard)})"]
+        names = torch._dynamo.guards._get_closure_vars() | {holds.__name__: holds}
+        builder.add_python_lambda_leaf_guard_to_root(code, code, names)
+
+    for each in torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.graphargs:
+        if each.example is tensor and each.source is not None:
+            torch._dynamo.guards.install_guard(each.source.make_guard(add))
 
 
 def when_traced(call: Callable[[], None]) -> None:

@@ -6,7 +6,6 @@ PyTorch's own convolution reports each of its calls here, both real and traced.
 
 import inspect
 import threading
-import weakref
 from collections.abc import Iterable
 from functools import partial
 from types import FrameType
@@ -16,69 +15,29 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_exporting
 from torch.fx import Node
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from convgrad._torch import private
 from convgrad._torch.graph import is_convolution, nodes_behind, sources_of
+from convgrad.nn._callers import modules_within, running_modules
+from convgrad.nn._layer import Converted
 from convgrad.nn._owners import traced_inputs, weights_of
-from convgrad.nn._route import CONVOLVING, Route, in_reentrant_checkpoint, is_checkpoint_frame
-from convgrad.nn._settings import STEERED, has_rules, note_steered
+from convgrad.nn._route import CONVOLVING, Route, in_reentrant_checkpoint
+from convgrad.nn._settings import RULES, STEERED, has_rules, note_steered, settings_of, steered_layers
 
-# What these call is not the model's code: a fallback to PyTorch, a rule, or a parametrization.
-_OWN_CODE = ("convgrad._torch.", "convgrad.nn._convolution", "convgrad.nn._owners")
 _PYTORCHS_LAYERS = vars(nn.modules.conv)
 
+Layers = list[tuple[nn.Module, list[Tensor]]]  # each with its weights
 
-def _refuse(layer: nn.Module, *_: Any) -> None:
+
+def _refuse(layer: nn.Module, place: str, *_: Any) -> None:
     raise RuntimeError(
-        f"{layer} would lose its rule, as code that convert could not find convolves with its weight, or "
-        "with a filter that may come from it; run that code within convgrad.nn.route(), or give the rule "
-        "to the other layers alone, with where="
+        f"{layer} would lose its rule, as code that convert could not find{place} convolves with its "
+        "weight, or with a filter that may come from it; run that code within convgrad.nn.route(), or give "
+        "the rule to the other layers alone, with where="
     )
 
 
-# ---- Who convolves ----
-
-
-def _modules_of(models: Iterable[object]) -> list[nn.Module]:
-    """Several times faster than `modules()`. A model may be within its constructor."""
-    modules = list({id(each): each for each in models if isinstance(each, nn.Module)}.values())
-    seen = {id(None), *map(id, modules)}
-    for module in modules:
-        for child in vars(module).get(private.MODULES, {}).values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
-
-
-def _callers_from(frame: FrameType | None) -> list[nn.Module] | None:
-    """The modules whose methods are running there, or None if there is neither one nor code of convgrad's.
-    A reentrant checkpoint makes its graph only in the backward pass, so it is left a note of those that ran
-    its forward pass."""
-    frames = []
-    while frame and not frame.f_globals.get("__name__", "").startswith(_OWN_CODE):
-        frames.append(frame)
-        frame = frame.f_back
-    callers: list[Any] = []
-    for each in reversed(frames):
-        if each.f_code.co_varnames[:1] == ("self",):
-            if isinstance(caller := each.f_locals.get("self"), nn.Module):
-                callers.append(weakref.ref(caller))
-        elif is_checkpoint_frame(each) and hasattr(ctx := each.f_locals.get("ctx"), "__dict__"):
-            callers = list(vars(ctx).setdefault("_convgrad_callers", callers))
-    return [module for each in callers if (module := each()) is not None] if callers or frame else None
-
-
-def _callers() -> list[nn.Module]:
-    """A plain function on a worker's thread may have been handed there by any module that is running."""
-    callers = _callers_from(inspect.currentframe())
-    if callers is None and threading.current_thread() is not threading.main_thread():
-        return [each for frame in private.frames_of_threads() for each in _callers_from(frame) or ()]
-    return callers or []
-
-
-# ---- With whose weight ----
+# ---- Whose weight it is ----
 
 
 def _is_among(weight: Tensor, values: Iterable[object]) -> bool:
@@ -108,85 +67,122 @@ def _is_accounted_for(weight: Tensor, modules: list[nn.Module]) -> bool:
     return isinstance(weight, nn.Parameter) or _is_among(weight, held) or _is_cast_of(weight, held)
 
 
-def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = True) -> nn.Module | None:
-    """The layer with a rule, among these modules, that it comes from. A frozen weight leaves no graph, so
-    any filter may come from that, unless it is accounted for."""
-    layers = [
-        (each, list(map(torch.func.debug_unwrap, weights_of(each))))
-        for each in modules
-        if id(each) in STEERED and has_rules(each)
-    ]
-    if not layers:
-        return None
+def _with_weights(layers: Iterable[nn.Module]) -> Layers:
+    return [(each, list(map(torch.func.debug_unwrap, weights_of(each)))) for each in layers]
+
+
+def _with_rules(modules: list[nn.Module]) -> Layers:
+    return _with_weights(each for each in modules if id(each) in STEERED and has_rules(each))
+
+
+def _known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
+    """By its graph or its memory."""
     sources = set(map(id, sources_of(weight)))
     for layer, own in layers:
         if not sources.isdisjoint(map(id, own)) or (weight.is_leaf and _is_among(weight, own)):
             return layer
-    if weight.is_leaf and not _is_among(weight, _held_by(modules)):
-        for layer, own in layers:
-            if _is_cast_of(weight, own):
-                return layer
-    frozen = [layer for layer, own in layers if own and not any(each.requires_grad for each in own)]
+    return None
+
+
+def _owner_of_cast(weight: Tensor, layers: Layers, modules: list[nn.Module]) -> nn.Module | None:
+    """Unless another tensor has the same values, as those of a model's fresh copy do."""
+    for layer, own in layers:
+        if weight.is_leaf and _is_cast_of(weight, own):
+            others = [each for each in _held_by(modules) if not any(each is one for one in own)]
+            return None if _is_among(weight, others) or _is_cast_of(weight, others) else layer
+    return None
+
+
+def _has_rule_for(layer: nn.Module, weight: Tensor) -> bool:
+    """Whether one could run for that filter."""
+    settings = settings_of(layer)
+    return weight.requires_grad or any(
+        settings.get(name) is not None for name in RULES if name != "weight_rule"
+    )
+
+
+def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = True) -> nn.Module | None:
+    """The layer with a rule, among these modules, that it comes from. A frozen weight leaves no graph, so
+    any filter may come from that, unless it is accounted for."""
+    if not (layers := _with_rules(modules)):
+        return None
+    for owner in _known_owner(weight, layers), _owner_of_cast(weight, layers, modules):
+        if owner is not None:
+            return owner
+    frozen = [
+        layer
+        for layer, own in layers
+        if own and not any(each.requires_grad for each in own) and _has_rule_for(layer, weight)
+    ]
     return frozen[0] if suspects_frozen and frozen and not _is_accounted_for(weight, modules) else None
 
 
 # ---- PyTorch's convolution ----
 
-# The tensors from which compiled graphs compute the filters of PyTorch's convolutions.
-_COMPILED_FILTERS = WeakTensorKeyDictionary()
+
+def _has_no_rule(weight: Tensor) -> bool:
+    return _known_owner(weight, _with_rules(steered_layers())) is None
+
+
+def _has_no_running_owner(weight: Tensor) -> bool:
+    return _known_owner(weight, _with_rules(modules_within(running_modules()))) is None
 
 
 def _check_traced(node: Node, modules: list[nn.Module]) -> None:
-    """Any argument may be the filter of a function that the compiler does not look into."""
+    """Any argument may be the filter of a function that the compiler does not look into. The graph may later
+    serve a layer that has a rule, and unless it calls that layer, it has no guard against this."""
     filters: Any = node.all_input_nodes
     if any(node.target is each for each in CONVOLVING):
         filters = [node.args[1] if len(node.args) > 1 else node.kwargs["weight"]]
+    kinds = private.ConvBase | Converted if len(modules) > 1 else Converted  # and not a layer's own call
+    layers = _with_weights(each for each in modules if isinstance(each, kinds))
     for input in (each for weight in filters for each in traced_inputs(weight)):
         if (owner := _owner(input, modules)) is not None:
-            _refuse(owner)
-        if modules:
-            _COMPILED_FILTERS.update((each, None) for each in sources_of(input))
+            _refuse(owner, "")
+        if _known_owner(input, layers) is not None and _has_no_rule(input):
+            private.guard_input(input, _has_no_rule)
+        elif not modules and input.requires_grad:
+            private.guard_input(input, _has_no_running_owner)
 
 
-def _check_now(weight: Tensor, suspects_frozen: bool = True) -> None:
-    if (owner := _owner(weight, _modules_of(_callers()), suspects_frozen)) is not None:
-        _refuse(owner)
+def _check_now(weight: Tensor, place: str, suspects_frozen: bool = True) -> None:
+    if (owner := _owner(weight, modules_within(running_modules()), suspects_frozen)) is not None:
+        _refuse(owner, place)
 
 
-def _check(weight: Tensor, output: Tensor) -> None:
+def _check(weight: Tensor, output: Tensor, place: str) -> None:
     """A call is refused once a gradient reaches it, or at once if its derivative is found elsewhere."""
     if private.in_fake_mode():
         if (node := private.node_being_traced()) is None:
-            _check_now(weight, is_exporting())  # a compiler's second trace has other tensors
+            _check_now(weight, "", is_exporting())  # a compiler's second trace has other tensors
         elif output.grad_fn is not None or is_exporting():
-            modules = _modules_of([*private.traced_callers(), *_callers()])
+            modules = modules_within([*running_modules(), *private.traced_callers()])
             private.when_traced(partial(_check_traced, node, modules))
     elif not STEERED:
         return
     elif private.in_jit_trace() or private.in_make_fx():
-        _check_now(weight)
+        _check_now(weight, place)
     elif output.grad_fn is not None:
-        if (owner := _owner(weight, _modules_of(_callers()))) is not None:
-            output.grad_fn.register_prehook(partial(_refuse, owner))
+        if (owner := _owner(weight, modules_within(running_modules()))) is not None:
+            output.grad_fn.register_prehook(partial(_refuse, owner, place))
     elif private.in_autograd_function() and in_reentrant_checkpoint():
         if weight.grad_fn is None:
-            _callers()
+            running_modules()
         else:  # the repetition gets it without its graph
-            _check_now(weight)
+            _check_now(weight, place)
 
 
 def _convolve(original: Any, keys: Any, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     output: Tensor = original.call_boxed(keys, input, weight, *rest)
     caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-    # A layer that was not converted has weights of its own, even if they are tied to another's. A route
-    # has looked for the owner of what it passes on.
     if not (caller and (caller.f_globals is _PYTORCHS_LAYERS or _is_passed_on(caller))):
         with private.without_overrides():
-            _check(weight, output)
+            _check(weight, output, f" ({caller.f_code.co_filename}:{caller.f_lineno})" if caller else "")
     return output
 
 
 def _is_passed_on(caller: FrameType) -> bool:
+    """By a route, which has looked for the weight's owner."""
     return caller.f_code is Route.__torch_function__.__code__ and caller.f_locals["func"] in CONVOLVING
 
 
@@ -212,12 +208,7 @@ def _watch_convolutions() -> bool:
 
 
 def watch(layer: nn.Module) -> None:
-    """After its rules or its queue may have changed. A compiled graph that uses its weight without calling it
-    has no guard on those."""
+    """After its rules or its queue may have changed. What was compiled before the first rule is unchecked."""
     note_steered(layer)
-    if not has_rules(layer):
-        return
-    is_first = _watch_convolutions()
-    if not is_compiling() and (is_first or any(each in _COMPILED_FILTERS for each in weights_of(layer))):
-        _COMPILED_FILTERS.clear()
+    if has_rules(layer) and _watch_convolutions() and not is_compiling():
         private.forget_compiled_code()

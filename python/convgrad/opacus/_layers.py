@@ -161,10 +161,14 @@ class Other(Layer):
         return torch.func.functional_call(self.unhooked, parameters, *given, tie_weights=False)
 
     def _sampler(self) -> Any:
-        """Opacus's give an embedding's padding a gradient, and expect a layer norm to have a bias."""
+        """Opacus's give an embedding's padding a gradient, and expect a layer norm to have a bias that is not
+        its weight."""
         module = self.module
+        bias = getattr(module, "bias", 0)
         suits = (
-            not isinstance(module, nn.Embedding | nn.EmbeddingBag) and getattr(module, "bias", 0) is not None
+            not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and bias is not None
+            and bias is not getattr(module, "weight", None)
         )
         return GradSampleModule.GRAD_SAMPLERS.get(type(module)) if suits and not self.replaced else None
 
