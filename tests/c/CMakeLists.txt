@@ -62,6 +62,9 @@ foreach(isa portable avx2 avx512) # a CPU without one runs the next narrower
 endforeach()
 add_random_test(gpu device=cuda count=80 seed=3)
 add_random_test(cuda engine=cuda count=80 seed=4)
+add_random_test(cuda_gemm engine=cuda kernel=gemm layer=aligned count=30 seed=7)
+add_random_test(cuda_gemm_mma engine=cuda kernel=gemm layer=aligned count=30 seed=8)
+set_property(TEST random.cuda_gemm_mma APPEND PROPERTY ENVIRONMENT CONVGRAD_GPU=mma)
 add_random_test(cudnn engine=cudnn count=80 seed=5)
 foreach(pass weight norms) # slices that add up, with NaN beside what is not chosen
     add_random_test(cudnn_${pass}_slices engine=cudnn pass=${pass} type=f32 n=3 c=8 k=12 size=40x40 taps=3 count=6

@@ -15,7 +15,8 @@ enum {
     ONLY_SUMS = 16,
     FIRST = 32,
     FAR = 64,
-    BROKEN = 128
+    BROKEN = 128,
+    IN_PAIRS = 256
 };
 
 typedef struct chain_case {
@@ -249,6 +250,7 @@ static bool run_case(chain_case t, rng *r) {
            t.dtype, (int)t.samples, (int)t.channels, (int)t.others, (int)t.size, t.flags,
            cg_plan_kernel(plans[0]));
     const bool took_sums = strstr(cg_plan_kernel(plans[0]), "the norm's sums");
+    CHECK(!(t.flags & IN_PAIRS) || strstr(cg_plan_kernel(plans[0]), "in pairs"));
     CHECK(device_wait());
     for (int i = 0; i < ARRAYS; i++)
         CHECK(array_fetch(&c.of[i]));
@@ -275,6 +277,12 @@ static const chain_case known[] = {
     {true, CG_FLOAT16, 6, 32, 16, 9, 3, 1, 0, CG_SILU},
 };
 
+/* For a real card. */
+static const chain_case paired[] = {
+    {false, CG_FLOAT32, 30, 728, 728, 14, 1, 1, FIRST | IN_PAIRS, CG_RELU},
+    {true, CG_FLOAT32, 30, 728, 728, 14, 1, 1, SKIP | FIRST | IN_PAIRS, CG_RELU},
+};
+
 static const chain_case depthwise[] = {
     {false, CG_BFLOAT16, 9, 50, 50, 11, 3, 50, 0, CG_RELU},
     {true, CG_FLOAT16, 9, 34, 34, 13, 3, 34, WITH_WEIGHT, CG_RELU, .halved = 1},
@@ -288,12 +296,15 @@ static chain_case as_depthwise(chain_case t, rng *r) {
     return t;
 }
 
+static bool on_real_card(void) {
+    return device_in_use().kind == CG_DEVICE_CUDA && !getenv("CONVGRAD_CUDA_DRIVER");
+}
+
 /* All are within the reach of the family "gemm". */
 static chain_case draw(rng *r) {
     static const char *const variants[] = {NULL, NULL, "1", "2", "3", "5"};
     chain_case t = {percent(r, 60), (cg_dtype)ONE_OF(r, CG_BFLOAT16, CG_BFLOAT16, CG_FLOAT16, CG_FLOAT32)};
-    const bool first = percent(r, 25),
-               large = device_in_use().kind == CG_DEVICE_CUDA && !getenv("CONVGRAD_CUDA_DRIVER");
+    const bool first = percent(r, 25), large = on_real_card();
     t.groups = ONE_OF(r, 1, 1, 1, 2);
     t.channels = 8 * t.groups * (int64_t)random_log_uniform(r, 1, 48);
     t.others = 8 * t.groups * (int64_t)random_log_uniform(r, 1, large ? 40 : 6);
@@ -345,6 +356,7 @@ static void test_refusals(rng *r) {
     destroy(&c);
 }
 
+/* Its form for other cards takes no sums. */
 static bool has_gemm_family(void) {
     cg_conv conv = CG_CONV_INIT;
     conv.input = cg_dense_tensor(NULL, CG_BFLOAT16, 3, (int64_t[]){8, 8, 8});
@@ -352,7 +364,7 @@ static bool has_gemm_family(void) {
     conv.input.device = conv.weight.device = device_in_use();
     conv.result = conv.input;
     cg_plan *plan = NULL;
-    const bool has = cg_plan_create(&conv, NULL, &plan) == CG_OK;
+    const bool has = cg_plan_create(&conv, NULL, &plan) == CG_OK && !strstr(cg_plan_kernel(plan), "mma.sync");
     cg_plan_destroy(plan);
     return has;
 }
@@ -368,6 +380,8 @@ int main(int argc, char **argv) {
     CHECK_OK(cg_override("kernel", has_gemm ? "gemm" : NULL));
     for (size_t i = 0; i < COUNT_OF(known); i++)
         CHECK(run_case(known[i], &r) == has_gemm);
+    for (size_t i = 0; has_gemm && on_real_card() && i < COUNT_OF(paired); i++)
+        CHECK(run_case(paired[i], &r));
     for (int i = 0; i < count; i++)
         run_case(draw(&r), &r);
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;

@@ -38,6 +38,8 @@ static const struct {
     {"gemm", "pass=forward type=f32 tf32=1 n=32 c=256 k=512 size=14x14 taps=1 bias=1"},
     {"gemm", "pass=input type=bf16 n=32 c=256 k=256 size=14x14 taps=3 pad=1 layout=last"},
     {"gemm", "pass=weight type=bf16 n=32 c=256 k=512 size=14x14 taps=1 layout=last"},
+    {"gemm", "pass=input type=bf16 n=32 c=256 k=512 size=28x28 taps=1 stride=2 layout=last dy.scale=channel"},
+    {"gemm", "pass=weight type=bf16 n=32 c=728 k=728 size=14x14 taps=1 layout=last"},
 
     {"depthwise-sliding",
      "pass=forward type=bf16 n=64 c=246 k=246 groups=246 size=28x28 taps=3 pad=1 layout=last"},
@@ -242,7 +244,7 @@ static void compile_packing(void) {
 }
 
 int main(void) {
-    enum { HOPPER = 90 };
+    enum { AMPERE = 80, HOPPER = 90 };
     const char *named = getenv("CONVGRAD_EMULATED_ARCH");
     const size_t arch = named ? strtoul(named, NULL, 10) : HOPPER;
     device_use_cuda();
@@ -267,8 +269,9 @@ int main(void) {
     compile_packing();
     compile_nonlinear();
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
-        const bool optional = spread[i].family ? strcmp(spread[i].family, "gemm") == 0 : i % 2 != arch % 2;
-        if (optional && arch != HOPPER) /* the other cards take turns, for time's sake */
+        const bool unserved = arch < AMPERE && spread[i].family && strcmp(spread[i].family, "gemm") == 0;
+        const bool optional = !spread[i].family && i % 2 != arch % 2;
+        if (unserved || (optional && arch != HOPPER)) /* the other cards take turns, for time's sake */
             continue;
         test_case t = default_case;
         case_read(&t, spread[i].call);

@@ -12,13 +12,13 @@ typedef struct factors {
     double operations, bytes;
 } factors;
 
-CG_FITTED(START_SECONDS, 6.7e-6);
+CG_FITTED(START_SECONDS, 7.07e-06);
 CG_FITTED(WEIGHT_START_SECONDS, 15e-6);
-CG_FITTED(WEIGHT_PRODUCT_START_SECONDS, 11e-6);
+CG_FITTED(WEIGHT_PRODUCT_START_SECONDS, 9.48e-06);
 CG_FITTED(COPY_SECONDS, 6.5e-6);
 /* Of the lesser of the two times. Its plain matrix products overlap them best. */
 CG_FITTED(UNHIDDEN_SHARE, 0.57);
-CG_FITTED(PRODUCT_UNHIDDEN_SHARE, 0.18);
+CG_FITTED(PRODUCT_UNHIDDEN_SHARE, 0.161);
 
 CG_FITTED(TENSOR_OPERATIONS, 1.1);
 CG_FITTED(PLAIN_OPERATIONS, 1.6);
@@ -43,16 +43,18 @@ static const double COPYING_RELUCTANCE = 1.12;
 /* On Hopper, TF32 comes nearer to its rate than 16 bits do, but wgmma cannot transpose its operands. */
 CG_FITTED(TF32_SHARE, 0.83);
 CG_FITTED(TF32_WEIGHT_PENALTY, 1.85);
-CG_FITTED(TF32_BY_SAMPLE_PENALTY, 2.35);
+CG_FITTED(TF32_BY_SAMPLE_PENALTY, 2.28);
 
 CG_FITTED(NARROW_PENALTY, 1.25); /* a lone or ragged tile of channels starves the tensor cores */
 CG_FITTED(DILATED_PENALTY, 1.6);
 CG_FITTED(DILATED_WEIGHT_PENALTY, 2.0);
 CG_FITTED(STRIDED_DATA_PENALTY, 1.28);
-CG_FITTED(NARROW_PRODUCT_PENALTY, 1.37);
+CG_FITTED(NARROW_PRODUCT_PENALTY, 1.3);
 CG_FITTED(GROUPED_PRODUCT_PENALTY, 4); /* its first suggestion for such a layer is poor */
-CG_FITTED(WEIGHT_PRODUCT_BYTES, 1.12); /* of a pointwise weight gradient in channels-last */
-CG_FITTED(WIDE_PRODUCT_SHARE, 0.85);   /* of a 16-bit weight gradient whose tiles fill the card */
+CG_FITTED(PRODUCT_WRITE_WEIGHT, 1.06); /* of the bytes of an image that a matrix product writes */
+CG_FITTED(WEIGHT_PRODUCT_BYTES, 1.08); /* of a pointwise weight gradient in channels-last */
+CG_FITTED(RAGGED_WEIGHT_BYTES, 1.24);  /* the same, where channels do not fill its tiles */
+CG_FITTED(WIDE_PRODUCT_SHARE, 0.943);  /* of a 16-bit weight gradient whose tiles fill the card */
 CG_FITTED(LONG_FILTER_PENALTY, 2.4);
 static const double NO_WORKSPACE_PENALTY = 8.0;
 
@@ -62,6 +64,7 @@ enum {
     WIDE_TILE = 64,   /* channels that a tile computes, used or not */
     NARROW_TILE = 32, /* the same for groups, for thin inputs and without tensor cores */
     THIN_CHANNELS = 4,
+    MANY_CHANNELS = 512,
     WIDE_PRODUCT_WEIGHTS = 1 << 19,
     TUNED_DEPTHWISE_TAPS = 7,
     STREAMED_DEPTHWISE_TAPS = 3,
@@ -176,7 +179,10 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     const bool narrow_outputs = problem->op == CG_OP_DATA && outputs <= NARROW_TILE;
     result.operations *= tile_waste(inputs, narrow_inputs ? NARROW_TILE : tile) *
                          tile_waste(outputs, narrow_outputs ? NARROW_TILE : tile);
-    if (narrowest_side(problem->op, inputs, outputs) <= WIDE_TILE || (inputs | outputs) % WIDE_TILE != 0)
+    const bool ragged = (inputs | outputs) % WIDE_TILE != 0,
+               hides_edges = problem->op != CG_OP_WEIGHT && is_matrix_product(problem, layer) &&
+                             cg_min(inputs, outputs) >= MANY_CHANNELS;
+    if (narrowest_side(problem->op, inputs, outputs) <= WIDE_TILE || (ragged && !hides_edges))
         result.operations *= NARROW_PENALTY;
     if (is_dilated(layer))
         result.operations *= problem->op == CG_OP_WEIGHT ? DILATED_WEIGHT_PENALTY : DILATED_PENALTY;
@@ -188,10 +194,13 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     if (layer->dtype == CG_FLOAT32 && gpu->arch == HOPPER_ARCH)
         result.operations *= problem->op == CG_OP_WEIGHT ? TF32_WEIGHT_PENALTY
                                                          : (by_sample ? TF32_BY_SAMPLE_PENALTY : TF32_SHARE);
-    if (by_sample && cg_min(inputs, outputs) <= NARROW_TILE)
+    if (by_sample && narrowest_side(problem->op, inputs, outputs) <= NARROW_TILE)
         result.bytes *= NARROW_PRODUCT_PENALTY;
     if (problem->op == CG_OP_WEIGHT && !by_sample && is_matrix_product(problem, layer))
-        result.bytes *= WEIGHT_PRODUCT_BYTES;
+        result.bytes *= ragged ? RAGGED_WEIGHT_BYTES : WEIGHT_PRODUCT_BYTES;
+    if (problem->op != CG_OP_WEIGHT && is_matrix_product(problem, layer))
+        result.bytes *= 1 + (PRODUCT_WRITE_WEIGHT - 1) * (double)cg_view_bytes(cg_problem_result(problem)) /
+                                cg_problem_bytes(problem);
     if (problem->groups > 1 && cg_view_pixels(&problem->w) == 1)
         result.bytes *= GROUPED_PRODUCT_PENALTY;
     return result;

@@ -242,10 +242,22 @@ static double run_overhead(const cg_box *box, const cg_view *view) {
     return whole ? 0 : RUN_BYTES * (double)cg_view_count(view) / (double)run;
 }
 
+/* The share more that a pointwise layer's operand costs whose pixels end within the cache's sectors. */
+CG_FITTED(CUT_SECTOR_SHARE, 0.55);
+
+static double cut_overhead(const cg_box *box, const cg_view *view, const cg_problem *problem) {
+    enum { SECTOR_BYTES = 32 };
+    const bool cut =
+        box->along_channels && view->strides[CG_W] * cg_dtype_bytes(view->dtype) % SECTOR_BYTES != 0;
+    return cut && cg_view_pixels(&problem->w) == 1 ? CUT_SECTOR_SHARE * (double)cg_view_bytes(view) : 0;
+}
+
 static double operand_traffic(const cg_weight_tiling *t, const cg_problem *problem) {
     const cg_operand loaded_y = cg_weight_tiling_y(t, problem, NULL);
     const double runs = run_overhead(&t->x.box, &problem->x.view) + run_overhead(&t->y, &loaded_y.view);
-    return (cg_problem_bytes(problem) + runs) * (t->gathers ? GATHERED_BYTES : ALL_BYTES);
+    const double cuts =
+        cut_overhead(&t->x.box, &problem->x.view, problem) + cut_overhead(&t->y, &loaded_y.view, problem);
+    return (cg_problem_bytes(problem) + runs + cuts) * (t->gathers ? GATHERED_BYTES : ALL_BYTES);
 }
 
 /* What the launch of the sum costs the card or the host, whichever a small call waits for. */

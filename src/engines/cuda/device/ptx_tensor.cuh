@@ -7,29 +7,34 @@
 
 DEVICE void prefetch_map(const cg_tensor_map &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-#define LOAD_BOX(rank, mode)                                                                                 \
-    "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes [%0], "
+#define LOAD_BOX_TO(multicast, blocks, mode, operands, ...)                                                  \
+    asm volatile("cp.async.bulk.tensor." mode ".mbarrier::complete_tx::bytes" multicast                      \
+                 " [%0], " operands blocks ";" ::"r"(to),                                                    \
+                 "l"(&map), "r"(barrier), "h"((uint16_t)3), __VA_ARGS__                                      \
+                 : "memory")
+#define LOAD_BOX(rank, mode, ...)                                                                            \
+    if constexpr (ForPair)                                                                                   \
+        LOAD_BOX_TO(".multicast::cluster", ", %3", rank ".shared::cluster.global" mode, __VA_ARGS__);        \
+    else                                                                                                     \
+        LOAD_BOX_TO("", "", rank ".shared::cluster.global" mode, __VA_ARGS__)
 
+/* ForPair, it lands in both blocks of a cluster, at the same address and on the same barrier. */
+template <bool ForPair = false>
 DEVICE void load_box(uint32_t to, const cg_tensor_map &map, const int (&at)[4], uint32_t barrier) {
-    asm volatile(LOAD_BOX("4d", "") "[%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map), "r"(barrier),
-                 "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
-                 : "memory");
+    LOAD_BOX("4d", "", "[%1, {%4, %5, %6, %7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
 }
 
 /* The pixels from `at` on, each moved by `shifts`. */
-template <int Spatial>
+template <int Spatial, bool ForPair>
 DEVICE void load_im2col(uint32_t to, const cg_tensor_map &map, const int (&at)[Spatial + 2],
                         const uint16_t (&shifts)[Spatial], uint32_t barrier) {
-    if constexpr (Spatial == 2)
-        asm volatile(LOAD_BOX("4d", ".im2col") "[%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to), "l"(&map),
-                     "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(shifts[0]),
-                     "h"(shifts[1])
-                     : "memory");
-    else
-        asm volatile(LOAD_BOX("5d", ".im2col") "[%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to),
-                     "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-                     "h"(shifts[0]), "h"(shifts[1]), "h"(shifts[2])
-                     : "memory");
+    if constexpr (Spatial == 2) {
+        LOAD_BOX("4d", ".im2col", "[%1, {%4, %5, %6, %7}], [%2], {%8, %9}", "r"(at[0]), "r"(at[1]),
+                 "r"(at[2]), "r"(at[3]), "h"(shifts[0]), "h"(shifts[1]));
+    } else {
+        LOAD_BOX("5d", ".im2col", "[%1, {%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}", "r"(at[0]), "r"(at[1]),
+                 "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(shifts[0]), "h"(shifts[1]), "h"(shifts[2]));
+    }
 }
 
 /* Arrives, and keeps the phase from completing until loads of so many bytes have landed. They may have

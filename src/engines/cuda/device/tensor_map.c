@@ -66,3 +66,12 @@ cg_status cg_tensor_map_encode(const cg_mapped_tensor *tensor, int line_bytes, i
                                      interleave, swizzle, promotion, fill);
     return cg_driver_check(result, "describing a tensor to the copy engine");
 }
+
+cg_plain_map cg_plain_map_of(const cg_mapped_tensor *tensor) {
+    cg_plain_map map = {tensor->data};
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        map.strides[axis] = tensor->strides[axis] * cg_dtype_bytes(tensor->dtype);
+        map.shape[axis] = (int32_t)tensor->shape[axis];
+    }
+    return map;
+}

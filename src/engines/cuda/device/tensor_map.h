@@ -26,4 +26,6 @@ int64_t cg_tensor_map_reach(const cg_mapped_tensor *tensor);
 cg_status cg_tensor_map_encode(const cg_mapped_tensor *tensor, int line_bytes, int lines, bool rounds,
                                cg_tensor_map *map);
 
+cg_plain_map cg_plain_map_of(const cg_mapped_tensor *tensor);
+
 #endif

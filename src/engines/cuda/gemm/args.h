@@ -2,6 +2,7 @@
 #ifndef CG_CUDA_GEMM_ARGS_H
 #define CG_CUDA_GEMM_ARGS_H
 
+#include "engines/cuda/device/edit_args.h"
 #include "engines/cuda/device/epilogue_args.h"
 #include "engines/cuda/device/exact_args.h"
 #include "engines/cuda/device/late_args.h"
@@ -40,9 +41,10 @@ typedef struct gemm_args {
     cg_divisor column_tiles, groups, row_tiles;
     int32_t tiles, splits, stages, split_stages;
 
+    cg_edit_args edit; /* of A */
     cg_epilogue_args epilogue;
 
-    /* With sums for a norm, a block meets one of the `kinds` of columns in all its items. */
+    /* With sums for a norm, or in a pair, a block meets one of the `kinds` of columns in all its items. */
     cg_late_args late;
     cg_divisor kinds;
 

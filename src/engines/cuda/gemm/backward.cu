@@ -41,8 +41,11 @@ DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) 
     ring next;
     tile_sums<SUBTILES> sums;
     sums.add_stages<y_by_channel, right>(
-        next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
-        [](uint32_t stage, int) { return stage + y_by_channel::BYTES; }, [] {});
+        next, self.end_stage - self.first_stage,
+        [&](uint32_t stage, int) {
+            return stage_places{stage + first_row * GEMM_LINE_BYTES, stage + y_by_channel::BYTES};
+        },
+        [] {});
     sums.leave(args, blockIdx.x, first_row);
 }
 
@@ -63,7 +66,7 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
         sums.pin_all();
 #pragma unroll 1
         for (int box = 0; box * LINE < args.rows.length; box++)
-            sums.add<y_by_pixel, right>(y + box * y_by_pixel::BYTES, filters_at(box));
+            sums.add<y_by_pixel, right>({y + box * y_by_pixel::BYTES, filters_at(box)});
         products_wait<0>();
         sums.pin_all();
         if (!RELU_OUTPUT_IS_X)
@@ -86,7 +89,7 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     gemm_backward(const __grid_constant__ gemm_args args) {
     stores::start();
-    const bool produces = ring_start(1, CONSUMER_THREADS / WARP);
+    const bool produces = ring_start(1, CONSUMER_THREADS / WARP * WARP_ARRIVALS);
     join_stream();
     const item self = item::of(args, blockIdx.x, TILE_ROWS, WIDTH);
     if (produces) {

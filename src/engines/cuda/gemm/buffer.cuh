@@ -19,7 +19,19 @@ DEVICE uint32_t place_in_buffer(int row, int column) {
 
 /* A thread's eight sums of the 16 columns from `column` on. */
 template <bool Paired> DEVICE void put_in_buffer(char *buffer, int column, const float (&sums)[8]) {
-    if constexpr (OUT_ELEMENT == 2) {
+    if constexpr (OUT_ELEMENT == 2 && !USE_WGMMA) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            const int row = row_of_sum<false>(i), first = column + column_of_sum(i);
+            const uint32_t word = pack<OUT_TYPE>(sums[i], sums[i + 1]);
+            if (D_TRANSPOSED) {
+                *(uint16_t *)(buffer + place_in_buffer(row, first)) = (uint16_t)word;
+                *(uint16_t *)(buffer + place_in_buffer(row, first + 1)) = (uint16_t)(word >> 16);
+            } else {
+                *(uint32_t *)(buffer + place_in_buffer(row, first)) = word;
+            }
+        }
+    } else if constexpr (OUT_ELEMENT == 2) {
         static_assert(!Paired);
         const int lane = threadIdx.x % WARP, line = lane % 8;
         const int row = threadIdx.x / WARP % 4 * 16 + lane / 8 % 2 * 8, first = column + lane / 16 * 8;

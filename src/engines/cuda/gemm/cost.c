@@ -8,34 +8,60 @@
 #include "nvidia/fitted.h"
 #include "tensor/backend.h"
 
-/* In a cycle, a multiprocessor does so many operations on 16 bits, and moves a line of shared memory. */
-static const double CYCLE_FLOPS = 4096;
+/* In a cycle, a multiprocessor moves a line of shared memory. */
+CG_FITTED(START_SECONDS, 7.95e-06);
+CG_FITTED(LEAST_STAGE_CYCLES, 177);
+CG_FITTED(ITEM_CYCLES, 488);
+CG_FITTED(STORED_LINE_CYCLES, 3.33);
+CG_FITTED(RAGGED_STORE_CYCLES, 0.5);
+CG_FITTED(MOVED_LINE_CYCLES, 0.794);
+CG_FITTED(LOADED_LINE_CYCLES, 1.73);
+CG_FITTED(RAGGED_LINE_CYCLES, 1.16);    /* more, where lines begin off the cache's */
+CG_FITTED(GATHERED_LINE_CYCLES, 0.362); /* more, for im2col */
+CG_FITTED(MULTIPLY_WEIGHT, 0.795);
+CG_FITTED(THROUGH_REGISTERS_WEIGHT, 1.28); /* for an A that is edited, or float32 and transposed */
+CG_FITTED(EDITED_SUBTILE_CYCLES, 80);
+CG_FITTED(TURN_WEIGHT, 1.1);
+CG_FITTED(SHORT_RING_WEIGHT, 1.11);
+CG_FITTED(PAIRED_WEIGHT, 1.07); /* each block waits for the other */
+CG_FITTED(PAIRED_LINE_SHARE, 0.597);
+CG_FITTED(PAIR_SECONDS, 1.04e-06);
+CG_FITTED(SPREAD_LINE_CYCLES, 4); /* for each line of x */
 
-CG_FITTED(START_SECONDS, 7.84e-06);
-CG_FITTED(LEAST_STAGE_CYCLES, 193);
-CG_FITTED(ITEM_CYCLES, 477);
-CG_FITTED(STORED_LINE_CYCLES, 3.18);
-CG_FITTED(MOVED_LINE_CYCLES, 0.766);
-CG_FITTED(LOADED_LINE_CYCLES, 1.86);
-CG_FITTED(RAGGED_LINE_CYCLES, 1.01);    /* more, where lines begin off the cache's */
-CG_FITTED(GATHERED_LINE_CYCLES, 0.386); /* more, for im2col */
-CG_FITTED(MULTIPLY_WEIGHT, 0.888);
-CG_FITTED(THROUGH_REGISTERS_WEIGHT, 1.28); /* wgmma cannot transpose float32 */
-CG_FITTED(TURN_WEIGHT, 1.15);
-CG_FITTED(READ_WEIGHT, 1.06);
-CG_FITTED(WRITE_WEIGHT, 1.11);
-CG_FITTED(CACHE_OVER_MEMORY, 4.31);
+/* With mma.sync. Each warp reads all of B, and a stage cannot be filled sooner than memory answers. */
+CG_FITTED(WARP_MULTIPLY_WEIGHT, 1.02);
+CG_FITTED(WARP_LINE_CYCLES, 0.743);
+CG_FITTED(COPIED_LINE_CYCLES, 2.82);
+CG_FITTED(THREAD_STORE_WEIGHT, 1.07);
+CG_FITTED(LATENCY_CYCLES, 1.51e+03);
+
+CG_FITTED(READ_WEIGHT, 1.09);
+CG_FITTED(WRITE_WEIGHT, 1.03);
+CG_FITTED(CACHE_OVER_MEMORY, 4.6);
 
 /* What a consumer's late steps take for each line of D: to sum it, and for each image that they read. */
 CG_FITTED(SUMMED_LINE_CYCLES, 3);
 CG_FITTED(LATE_IMAGE_CYCLES, 3);
 
-CG_FITTED(SUM_SECONDS, 4.9e-06);
-CG_FITTED(PARTIAL_WEIGHT, 1.77);
+CG_FITTED(SUM_SECONDS, 5.04e-06);
+CG_FITTED(PARTIAL_WEIGHT, 1.93);
 CG_FITTED(SCATTERED_WEIGHT_BYTES, 45.5); /* where neighbouring sums lie apart in the result */
+
+enum { SHORT_RING = 3 }; /* stages */
 
 /* The power of the norm that stands for the longest of the times. */
 static const double OVERLAP = 4;
+
+static double longest_of(double one, double other, double third) {
+    return pow(pow(one, OVERLAP) + pow(other, OVERLAP) + pow(third, OVERLAP), 1 / OVERLAP);
+}
+
+/* For a stage of so many columns of one subtile. */
+static double multiply_cycles(const cg_gemm_product *product, int64_t columns) {
+    const cg_gpu *gpu = cg_gemm_gpu(product);
+    const double flops = (double)(columns * GEMM_SUBTILE_ROWS * GEMM_LINE_BYTES);
+    return flops * gpu->cycles_per_second * gpu->multiprocessors / gpu->own_tensor_peak;
+}
 
 static bool has_ragged_lines(const cg_gemm_product *product, const cg_gemm_matrix *matrix) {
     const cg_problem *problem = product->problem;
@@ -49,31 +75,62 @@ static double late_line_cycles(const cg_problem *problem) {
     return (late->sums ? SUMMED_LINE_CYCLES : 0) + LATE_IMAGE_CYCLES * cg_late_reads(late);
 }
 
+static double warp_stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
+    enum { WARPS = 4 };
+    const int64_t rows = cg_gemm_tile_rows(t);
+    const double lines = (double)t->stage_bytes / GEMM_LINE_BYTES;
+    const double multiplying =
+        WARP_MULTIPLY_WEIGHT * multiply_cycles(product, rows / GEMM_SUBTILE_ROWS * t->width);
+    const double moving = WARP_LINE_CYCLES * ((double)(rows + t->consumers * WARPS * t->width) + lines);
+    return fmax(longest_of(multiplying, moving, COPIED_LINE_CYCLES * lines),
+                LATENCY_CYCLES / (double)(t->stages - 1));
+}
+
 static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
+    if (!cg_gemm_gpu(product)->has_wgmma)
+        return warp_stage_cycles(product, t);
     const int64_t subtiles =
         cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS * (cg_problem_fuses_x(product->problem) ? 2 : 1);
     const double lines = (double)t->stage_bytes / GEMM_LINE_BYTES;
-    const bool through_registers = product->a.transposed && product->a.tensor.dtype == CG_FLOAT32;
-    const bool ragged = has_ragged_lines(product, &product->a) ||
-                        (product->problem->op == CG_OP_WEIGHT && has_ragged_lines(product, &product->b));
+    const bool through_registers =
+        (product->a.transposed && product->a.tensor.dtype == CG_FLOAT32) || cg_gemm_is_edited(product);
+    const bool ragged_a = has_ragged_lines(product, &product->a),
+               ragged_b = has_ragged_lines(product, &product->b);
     const double multiplying = MULTIPLY_WEIGHT * (through_registers ? THROUGH_REGISTERS_WEIGHT : 1) *
-                               (double)(subtiles * 2 * t->width);
+                               multiply_cycles(product, subtiles * t->width);
     const double moving = MOVED_LINE_CYCLES * ((double)(subtiles * (GEMM_SUBTILE_ROWS + t->width)) + lines);
     const int64_t gathered =
         product->a.tensor.im2col ? cg_gemm_tile_rows(t) : product->b.tensor.im2col * t->width;
-    const double loading =
-        (LOADED_LINE_CYCLES + ragged * RAGGED_LINE_CYCLES) * lines + GATHERED_LINE_CYCLES * (double)gathered;
+    const double a_lines = (double)cg_gemm_tile_rows(t),
+                 b_lines = (lines - a_lines) * (t->paired ? PAIRED_LINE_SHARE : 1);
+    const double loading = LOADED_LINE_CYCLES * (a_lines + b_lines) +
+                           RAGGED_LINE_CYCLES * (ragged_a * a_lines + ragged_b * b_lines) +
+                           GATHERED_LINE_CYCLES * (double)gathered;
     const double late =
         cg_problem_fuses_x(product->problem) ? 2 * late_line_cycles(product->problem) * (double)t->width : 0;
-    return fmax(fmax(multiplying, moving), fmax(loading, LEAST_STAGE_CYCLES + late));
+    return (t->paired ? PAIRED_WEIGHT : 1) * (t->stages <= SHORT_RING ? SHORT_RING_WEIGHT : 1) *
+           fmax(fmax(multiplying, moving), fmax(loading, LEAST_STAGE_CYCLES + late));
+}
+
+static double stored_line_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
+    const cg_problem *problem = product->problem;
+    if (t->partials)
+        return STORED_LINE_CYCLES;
+    if (product->spread)
+        return SPREAD_LINE_CYCLES * (double)cg_view_pixels(&problem->x.view) /
+               (double)cg_view_pixels(&problem->y.view);
+    return STORED_LINE_CYCLES * (cg_gemm_engine_stores(product) ? 1 : THREAD_STORE_WEIGHT) +
+           has_ragged_lines(product, &product->d) * RAGGED_STORE_CYCLES + late_line_cycles(problem);
 }
 
 static double block_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const int64_t element = t->partials ? (int64_t)sizeof(float) : cg_dtype_bytes(product->d.tensor.dtype);
-    const double storing =
-        ITEM_CYCLES + (STORED_LINE_CYCLES + (t->partials ? 0 : late_line_cycles(product->problem))) *
-                          (double)(cg_gemm_tile_rows(t) * t->width * element) / GEMM_LINE_BYTES;
-    const double products = (double)t->split_stages * stage_cycles(product, t);
+    const double storing = ITEM_CYCLES + stored_line_cycles(product, t) *
+                                             (double)(cg_gemm_tile_rows(t) * t->width * element) /
+                                             GEMM_LINE_BYTES;
+    const double editing =
+        cg_gemm_is_edited(product) * EDITED_SUBTILE_CYCLES * (double)cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS;
+    const double products = (double)t->split_stages * (stage_cycles(product, t) + editing);
     const double items = (double)cg_ceil_div(t->tiles * t->splits, t->blocks);
     if (t->turns == 1)
         return items * (products + storing);
@@ -91,7 +148,7 @@ static double cache_bytes(const cg_gemm_product *product, const cg_gemm_tiling *
     const bool fused = cg_problem_fuses_x(product->problem);
     const double b_reads = t->resident_stages && !fused
                                ? (double)(t->blocks * t->row_tiles) / (double)t->tiles
-                               : (double)(t->row_tiles + fused);
+                               : (double)(t->row_tiles + fused) / (1 + t->paired);
     return bytes_of(product, product->rows, product->terms, dtype) * (double)t->column_tiles +
            bytes_of(product, product->columns, product->terms, dtype) * b_reads +
            bytes_of(product, product->rows, product->columns, product->d.tensor.dtype);
@@ -113,13 +170,11 @@ static double memory_bytes(const cg_problem *problem) {
 
 double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const cg_problem *problem = product->problem;
-    const cg_gpu *gpu = cg_gpu_get(problem->device.index);
-    const double block = block_cycles(product, t) * CYCLE_FLOPS * gpu->multiprocessors /
-                         (gpu->tensor_share * gpu->own_tensor_peak);
+    const cg_gpu *gpu = cg_gemm_gpu(product);
+    const double block = block_cycles(product, t) / (gpu->tensor_share * gpu->cycles_per_second);
     const double cache = cache_bytes(product, t) / (CACHE_OVER_MEMORY * gpu->bytes_per_second),
                  memory = memory_bytes(problem) / gpu->bytes_per_second;
-    double seconds =
-        START_SECONDS + pow(pow(block, OVERLAP) + pow(cache, OVERLAP) + pow(memory, OVERLAP), 1 / OVERLAP);
+    double seconds = START_SECONDS + t->paired * PAIR_SECONDS + longest_of(block, cache, memory);
     const bool scattered = problem->w.strides[t->swapped ? CG_N : CG_C] != 1;
     if (t->partials)
         seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)t->workspace +

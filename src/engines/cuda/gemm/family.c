@@ -1,8 +1,9 @@
-/* The family "gemm": pointwise and wide dense layers as matrix products on sm_90. */
+/* The family "gemm": pointwise and wide dense layers as matrix products. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "engines/cuda/device/edit.h"
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
 #include "engines/cuda/families.h"
@@ -31,7 +32,9 @@ static bool estimate(const cg_problem *problem, size_t limit, cg_estimate *out) 
     cg_gemm_tiling tiling;
     if (!cg_gemm_tiling_search(problem, limit, 0, &tiling))
         return false;
-    *out = (cg_estimate){tiling.seconds, tiling.workspace};
+    *out =
+        (cg_estimate){tiling.seconds, tiling.workspace, .wants_copy_of_x = !cg_operand_is_plain(&problem->x),
+                      .wants_copy_of_y = !cg_operand_is_plain(&problem->y)};
     return tiling.workspace <= limit;
 }
 
@@ -39,15 +42,17 @@ static int64_t spatial_axes(const cg_gemm_matrix *matrix) {
     return matrix->tensor.im2col ? matrix->tensor.rank - 2 : 0;
 }
 
-static void define_ring(cg_defines *defines, const cg_gemm_tiling *t, int64_t consumers, bool fused) {
-    cg_define(defines, "USE_WGMMA", 1);
+static void define_ring(cg_defines *defines, const cg_gpu *gpu, const cg_gemm_tiling *t, int64_t consumers,
+                        bool fused) {
+    cg_define(defines, "USE_WGMMA", gpu->has_wgmma);
+    cg_define(defines, "IN_PAIRS", t->paired);
     cg_define(defines, "CONSUMERS", consumers);
     cg_define(defines, "PRODUCERS", 1);
     cg_define(defines, "STAGES", t->stages);
     cg_define(defines, "STAGE_BYTES", t->stage_bytes);
     cg_define(defines, "RESIDENT_BYTES", t->resident_bytes);
-    cg_define(defines, "PRODUCER_REGISTERS",
-              fused ? registers[consumers].fused_producer : registers[consumers].producer);
+    const int producer = fused ? registers[consumers].fused_producer : registers[consumers].producer;
+    cg_define(defines, "PRODUCER_REGISTERS", gpu->has_wgmma ? producer : 0);
     cg_define(defines, "CONSUMER_REGISTERS",
               fused ? (consumers > 2 && t->subtiles * t->width <= FEW_SUMS_WIDTH
                            ? FEW_SUMS_REGISTERS
@@ -63,10 +68,11 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_defines defines = {0};
     if (t->partials)
         CG_TRY(cg_kernel_get(gpu, "engines/cuda/gemm/sum.cu", "gemm_sum", &defines, &self->sum));
-    define_ring(&defines, t, cg_gemm_all_consumers(t, problem), fused);
+    define_ring(&defines, gpu, t, cg_gemm_all_consumers(t, problem), fused);
     cg_define(&defines, "TYPE", product->a.tensor.dtype);
     cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
     cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
+    cg_define(&defines, "SPREAD", product->spread);
     cg_define(&defines, "WIDTH", t->width);
     cg_define(&defines, "SUBTILES", t->subtiles);
     cg_define(&defines, "TURNS", t->turns);
@@ -80,6 +86,9 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "OUT_TYPE", product->d.tensor.dtype);
     cg_define(&defines, "OUT_COLUMNS", t->out_columns);
     cg_define(&defines, "OUT_BUFFERS", t->out_buffers);
+    cg_define(&defines, "EDIT", cg_edit_code(cg_gemm_left(product), false));
+    cg_define(&defines, "EDIT_CHANNELS", t->edit_channels);
+    cg_define(&defines, "EDITS_AT", t->edits_at);
     cg_define(&defines, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
     cg_late_define(&defines, &problem->epilogue.late);
     cg_define(&defines, "RELU_OUTPUT_IS_X", problem->relu_output_is_x);
@@ -109,18 +118,25 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     CG_TRY(cg_prepared_keep(prepared, &self, sizeof self));
     prepared->workspace = t->workspace;
     prepared->parts = cg_gemm_parts(t, problem);
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s%s",
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "%dx%d s%d, %d tiles x %d splits%s%s%s%s%s%s",
                    (int)cg_gemm_tile_rows(t), (int)t->width, (int)t->stages, (int)t->tiles, (int)t->splits,
-                   t->turns > 1 ? " in turns" : "", t->resident_stages ? " resident" : "",
-                   t->swapped ? " swapped" : "",
-                   spatial_axes(&product.a) + spatial_axes(&product.b) ? " im2col" : "");
+                   t->turns > 1 ? " in turns" : "", t->paired ? " in pairs" : "",
+                   t->resident_stages ? " resident" : "", t->swapped ? " swapped" : "",
+                   spatial_axes(&product.a) + spatial_axes(&product.b) ? " im2col" : "",
+                   cg_gemm_gpu(&product)->has_wgmma ? "" : " mma.sync");
     return CG_OK;
 }
 
 static cg_status map_operand(const cg_gemm_product *product, const cg_gemm_matrix *matrix, int64_t tile,
-                             cg_tensor_map *map) {
-    return cg_tensor_map_encode(&matrix->tensor, GEMM_LINE_BYTES,
-                                (int)(matrix->transposed ? cg_gemm_line(product) : tile), true, map);
+                             bool shared, cg_tensor_map *map) {
+    if (!cg_gemm_gpu(product)->has_wgmma) {
+        map->plain = cg_plain_map_of(&matrix->tensor);
+        return CG_OK;
+    }
+    const int64_t lines = matrix->transposed ? cg_gemm_line(product) : tile;
+    const bool rounds = matrix != &product->a || !cg_gemm_is_edited(product);
+    return cg_tensor_map_encode(&matrix->tensor, GEMM_LINE_BYTES, (int)(shared ? lines / 2 : lines), rounds,
+                                map);
 }
 
 /* Or an image with its strides. */
@@ -128,16 +144,21 @@ static cg_status map_result(const cg_gemm_product *product, const cg_gemm_tiling
                             cg_tensor_map *map) {
     cg_mapped_tensor d = product->d.tensor;
     d.data = data;
+    if (!cg_gemm_engine_stores(product)) {
+        map->plain = cg_plain_map_of(&d);
+        return CG_OK;
+    }
     return product->d.transposed ? cg_tensor_map_encode(&d, GEMM_LINE_BYTES, (int)t->out_columns, false, map)
                                  : cg_tensor_map_encode(&d, (int)(t->out_columns * cg_dtype_bytes(d.dtype)),
                                                         GEMM_SUBTILE_ROWS, false, map);
 }
 
 static cg_status map_tensors(const cg_gemm_product *product, const cg_gemm_tiling *t, gemm_args *args) {
-    CG_TRY(map_operand(product, &product->a, cg_gemm_tile_rows(t), &args->a));
-    CG_TRY(map_operand(product, &product->b, t->width, &args->b));
+    CG_TRY(map_operand(product, &product->a, cg_gemm_tile_rows(t), false, &args->a));
+    CG_TRY(map_operand(product, &product->b, t->width, t->paired, &args->b));
     if (cg_problem_fuses_x(product->problem))
-        CG_TRY(map_operand(product, &(cg_gemm_matrix){product->filters, true}, t->width, &args->filters));
+        CG_TRY(
+            map_operand(product, &(cg_gemm_matrix){product->filters, true}, t->width, false, &args->filters));
     else if (t->partials)
         return CG_OK;
     CG_TRY(map_result(product, t, product->d.tensor.data, &args->d));
@@ -191,6 +212,7 @@ const cg_family cg_cuda_gemm_family = {.name = "gemm",
                                        .prepare = prepare,
                                        .run = run,
                                        .release = free,
+                                       .edits = CG_EDIT_PER_PLANE,
                                        .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_RESIDUAL |
                                                    CG_EPILOGUE_RELU_GRADIENT | CG_EPILOGUE_STATISTICS |
                                                    CG_EPILOGUE_GRADIENT_SUMS,

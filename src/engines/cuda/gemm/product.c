@@ -1,10 +1,11 @@
 #include "engines/cuda/gemm/product.h"
 
+#include "engines/cuda/device/edit.h"
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/exact.h"
 #include "engines/cuda/device/index.h"
 
-enum { MATRIX_RANK = 4, MOST_POSITIONS = 1 << 30 };
+enum { MATRIX_RANK = 4, MOST_POSITIONS = 1 << 30, FIRST_ASYNC_ARCH = 80 };
 
 /* The stride of the pixels, with the samples or without, as one axis; 0 if they have none. */
 static int64_t merged_stride(const cg_view *view, bool samples) {
@@ -20,14 +21,18 @@ static int64_t merged_stride(const cg_view *view, bool samples) {
     return stride;
 }
 
+/* Whether each pixel of y meets the first of a cell of x, and those cells make up x. */
+static bool has_cells(const cg_problem *problem) {
+    bool has = cg_view_pixels(&problem->w) == 1;
+    for (int s = 0; s < CG_MAX_SPATIAL; s++)
+        has = has && problem->pad[s] == 0 &&
+              cg_ceil_div(problem->x.view.shape[CG_D + s], problem->stride[s]) ==
+                  problem->y.view.shape[CG_D + s];
+    return has;
+}
+
 static bool is_pointwise(const cg_problem *problem) {
-    bool pointwise = cg_view_pixels(&problem->w) == 1;
-    for (int s = 0; s < CG_MAX_SPATIAL; s++) {
-        const int64_t length = problem->x.view.shape[CG_D + s];
-        pointwise = pointwise && problem->pad[s] == 0 && length == problem->y.view.shape[CG_D + s] &&
-                    (problem->stride[s] == 1 || length == 1);
-    }
-    return pointwise;
+    return has_cells(problem) && cg_view_pixels(&problem->x.view) == cg_view_pixels(&problem->y.view);
 }
 
 static cg_mapped_tensor image_of(const cg_view *view, int64_t groups, bool first) {
@@ -60,6 +65,11 @@ static gemm_window window_of(const cg_problem *problem, int spatial) {
 
 static const cg_view *ungathered(const cg_problem *problem) {
     return problem->op == CG_OP_DATA ? &problem->x.view : &problem->y.view;
+}
+
+/* The image whose pixels are an axis of the product. */
+static const cg_view *grid_of(const cg_gemm_product *product) {
+    return product->spread ? &product->problem->y.view : ungathered(product->problem);
 }
 
 /* Leaves it without a rank if the copy engine cannot gather it. */
@@ -132,10 +142,17 @@ static bool has_suitable_late_steps(const cg_problem *problem) {
             (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT));
 }
 
+/* Only the copy engine brings what late steps and a fused gradient read. */
+static bool suits_card(const cg_problem *problem) {
+    const cg_gpu *gpu = cg_gpu_get(problem->device.index);
+    return gpu->has_wgmma ||
+           (gpu->arch >= FIRST_ASYNC_ARCH && !cg_problem_late_steps(problem) && !cg_problem_fuses_x(problem));
+}
+
 static bool is_of_the_kind(const cg_problem *problem) {
     const int64_t packet = CG_MAX_ALIGNMENT / cg_dtype_bytes(cg_problem_dtype(problem));
-    return cg_gpu_get(problem->device.index)->has_wgmma && problem->op <= CG_OP_WEIGHT &&
-           !problem->per_sample && !cg_problem_is_compact(problem) && !cg_problem_fuses_bias(problem) &&
+    return suits_card(problem) && problem->op <= CG_OP_WEIGHT && !problem->per_sample &&
+           !cg_problem_is_compact(problem) && !cg_problem_fuses_bias(problem) &&
            has_suitable_types(problem) && has_suitable_late_steps(problem) &&
            (problem->op == CG_OP_WEIGHT || !problem->accumulate) && problem->w.shape[CG_C] % packet == 0 &&
            problem->w.shape[CG_N] / problem->groups % packet == 0;
@@ -157,10 +174,33 @@ static bool is_short(cg_gemm_extent extent) {
     return extent.batches * (extent.length + GEMM_LINE_BYTES) < MOST_POSITIONS;
 }
 
-bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product) {
-    if (!is_of_the_kind(problem))
-        return false;
+static bool spread_product_of(const cg_problem *problem, void *workspace, cg_gemm_product *product) {
+    const cg_view *x = &problem->x.view, *y = &problem->y.view;
+    const int64_t groups = problem->groups;
+    *product = (cg_gemm_product){problem,
+                                 {1, y->shape[CG_N] * cg_view_pixels(y)},
+                                 {1, x->shape[CG_C] / groups},
+                                 {1, y->shape[CG_C] / groups},
+                                 {image_of(y, groups, false)},
+                                 .d = {{x->data, x->dtype, x->alignment, CG_AXES}},
+                                 .spread = true};
+    static const int axes[] = {CG_C, CG_W, CG_H, CG_D, CG_N};
+    bool serves = problem->epilogue.bias.dtype == CG_ABSENT && !cg_problem_late_steps(problem);
+    for (int i = 0; i < CG_AXES; i++) {
+        product->d.tensor.shape[i] = x->shape[axes[i]];
+        product->d.tensor.strides[i] = x->strides[axes[i]];
+        serves = serves && x->shape[axes[i]] < MOST_POSITIONS;
+    }
+    find_weights(product, workspace);
+    return serves && is_short(product->rows) && is_short(product->terms) &&
+           cg_tensor_map_serves(&product->a.tensor) && cg_tensor_map_serves(&product->b.tensor) &&
+           cg_tensor_map_serves(&product->d.tensor);
+}
+
+static bool find_product(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product) {
     const bool data = problem->op == CG_OP_DATA, pointwise = is_pointwise(problem);
+    if (data && !pointwise && has_cells(problem))
+        return spread_product_of(problem, workspace, product);
     const cg_view *source = data ? &problem->y.view : &problem->x.view, *other = ungathered(problem);
     const bool first = pointwise && source->strides[CG_C] != 1;
     const int64_t groups = problem->groups, samples = other->shape[CG_N];
@@ -193,6 +233,25 @@ bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace
            (!cg_problem_fuses_x(problem) || add_fused_gradient(product));
 }
 
+/* An edit would change the zeros that stand for padding, and those on which gradient sums count. */
+static bool has_suitable_edits(const cg_gemm_product *product) {
+    const cg_problem *problem = product->problem;
+    const cg_operand *left = cg_gemm_left(product);
+    if (problem->op == CG_OP_WEIGHT && !cg_operand_is_plain(product->swapped ? &problem->y : &problem->x))
+        return false;
+    for (int i = 0; i < CG_LINEAR_COEFFICIENTS; i++)
+        if (left->coefficients[i].kind == CG_COEFFICIENT_ARRAY && left->view.shape[CG_N] > 1 &&
+            left->coefficients[i].array.strides[CG_N] != 0)
+            return false;
+    return cg_operand_is_plain(left) || (!product->a.tensor.im2col && !cg_problem_fuses_x(problem) &&
+                                         problem->epilogue.late.sums != CG_EPILOGUE_GRADIENT_SUMS);
+}
+
+bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product) {
+    return is_of_the_kind(problem) && find_product(problem, swapped, workspace, product) &&
+           has_suitable_edits(product);
+}
+
 bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem) {
     enum {
         NOMINAL_LENGTH = 2048,
@@ -201,7 +260,7 @@ bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem) {
         MOST_SHORT = 1024,
         MOST_EXACT = 64
     };
-    const cg_view *real = ungathered(product->problem);
+    const cg_view *real = grid_of(product);
     const int64_t pixels = cg_view_pixels(real), width = real->shape[CG_W];
     const bool sequence = pixels > 1 && cg_problem_is_sequence(product->problem),
                large = cg_max(real->shape[CG_H], width) > MOST_EXACT;
@@ -244,9 +303,12 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
     for (int s = 0; s < CG_MAX_SPATIAL; s++) {
         gemm_window *window = &args->windows[CG_MAX_SPATIAL - 1 - s];
         *window = window_of(problem, s);
-        window->pixels = cg_divisor_of(ungathered(problem)->shape[CG_D + s]);
+        if (product->spread)
+            window->step = (int32_t)cg_min(problem->stride[s], problem->x.view.shape[CG_D + s]);
+        window->pixels = cg_divisor_of(grid_of(product)->shape[CG_D + s]);
         window->taps = args->taps[s] = cg_divisor_of(problem->w.shape[CG_D + s]);
     }
+    args->edit = cg_edit_args_of(cg_gemm_left(product));
     args->epilogue = cg_epilogue_args_of(&problem->epilogue);
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;

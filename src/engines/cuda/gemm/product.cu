@@ -1,24 +1,26 @@
-/* D = A B on sm_90, for any of the three passes (product.h). A block stays for many items. One thread has the
- * copy engine fill the ring, and each consumer multiplies SUBTILES subtiles of the item's tile. With two
- * TURNS, two consumers take the items in turn instead, so that one multiplies while the other stores.
+/* D = A B, for any of the three passes (product.h). A block stays for many items. Its producer fills the
+ * ring, and each consumer multiplies SUBTILES subtiles of the item's tile. With two TURNS, two consumers take
+ * the items in turn instead, so that one multiplies while the other stores.
  *
- * With RESIDENT_STAGES, all of a block's items have one B, which comes with the first and then stays. With
- * PARTIALS, the sums are left for sum.cu. Other constants: TYPE; WEIGHT and DATA, which name the pass;
- * A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); EPILOGUE; and those of buffer.cuh,
- * late.cuh and ring.cuh. */
+ * With RESIDENT_STAGES, all of a block's items have one B, which comes with the first and then stays. If
+ * IN_PAIRS, two blocks are a cluster that loads each B once. With PARTIALS, the sums are left for sum.cu. If
+ * SPREAD, the rows are y's pixels and D is x's gradient. Other constants: TYPE; WEIGHT and DATA, which name
+ * the pass; A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); EPILOGUE; and those of
+ * buffer.cuh, edit.cuh, late.cuh and ring.cuh. */
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
 constexpr int TILE_ROWS = CONSUMERS / TURNS * SUBTILES * GEMM_SUBTILE_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
-typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL> right;
+typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL, IN_PAIRS> right;
 
-/* Resident memory holds B, then what the consumers store with, what each one's sums start from, and the
- * turns' barriers. */
+/* Resident memory holds B, then what the consumers store with, what each one's sums start from, the table
+ * of edits from EDITS_AT on, and the turns' barriers. */
 typedef storers<RESIDENT_STAGES * right::BYTES, CONSUMERS> stores;
 constexpr int STARTS_AT = stores::END;
 constexpr int THREAD_STARTS = (WIDTH + WARPGROUP - 1) / WARPGROUP;
 
+static_assert(IN_PAIRS == 0 || RESIDENT_STAGES == 0);
 static_assert(TURNS == 1 || (CONSUMERS == TURNS && !PARTIALS));
 static_assert(STAGE_BYTES == left::BYTES + (RESIDENT_STAGES ? 0 : right::BYTES));
 static_assert(PARTIALS || RESIDENT_BYTES >= STARTS_AT + (EPILOGUE ? CONSUMERS * WIDTH * sizeof(float) : 0));
@@ -30,7 +32,7 @@ DEVICE uint32_t right_of(uint32_t stage, int number) {
 DEVICE void produce(const gemm_args &args) {
     ring next;
 #pragma unroll 1
-    for (int number = blockIdx.x; number < args.tiles * args.splits; number += gridDim.x) {
+    for (int number = block_number(args); number < args.tiles * args.splits; number += gridDim.x) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         const bool loads_right = !RESIDENT_STAGES || number == (int)blockIdx.x;
 #pragma unroll 1
@@ -41,16 +43,31 @@ DEVICE void produce(const gemm_args &args) {
             if (loads_right)
                 right::load(args, args.b, right_of(to, stage), next.full(), self.group, args.columns,
                             self.column, term);
-            phase_arrive_after_loads(next.full(), left::BYTES + (loads_right ? right::BYTES : 0));
+            if constexpr (USE_WGMMA) {
+                phase_arrive_after_loads(next.full(), left::BYTES + (loads_right ? right::BYTES : 0));
+            } else {
+                phase_await_copies(next.full());
+                phase_arrive(next.full());
+            }
         }
     }
+    if constexpr (!USE_WGMMA) { /* no copy may outlive its thread */
+        copies_commit();
+        copies_wait<0>();
+    }
+#pragma unroll 1
+    for (int stage = 0; IN_PAIRS && stage < STAGES; stage++, next.advance())
+        next.claim(); /* the block must outlive its partner's arrivals */
 }
 
 DEVICE float exact_sum(const gemm_args &args, float sum, int group, int row, int column) {
     element_index index;
     if constexpr (!WEIGHT) {
-        const bool inside = locate_pixel(DATA ? args.exact.x : args.exact.y, args.rows, args.columns, group,
-                                         row, column, index);
+        const bool inside = locate_pixel(DATA && !SPREAD ? args.exact.x : args.exact.y, args.rows,
+                                         args.columns, group, row, column, index);
+#pragma unroll
+        for (int s = 0; SPREAD && s < CG_EXACT_SPATIAL; s++)
+            index.at[CG_EXACT_AXES - 1 - s] *= args.windows[s].step;
         return inside && !is_finite(sum) ? (float)exact_image<DATA>(args.exact, index) : sum;
     }
     uint32_t lanes =
@@ -108,12 +125,14 @@ struct turn {
 };
 
 DEVICE int first_row_of(int consumer) { return consumer / TURNS * SUBTILES * GEMM_SUBTILE_ROWS; }
-DEVICE int first_item_of(int consumer) { return blockIdx.x + consumer % TURNS * gridDim.x; }
+DEVICE int first_item_of(const gemm_args &args, int consumer) {
+    return block_number(args) + consumer % TURNS * gridDim.x;
+}
 
 DEVICE void produce_images(const gemm_args &args, int consumer) {
     image_ring images = stores::images(consumer);
 #pragma unroll 1
-    for (int number = first_item_of(consumer); number < args.tiles; number += TURNS * gridDim.x)
+    for (int number = first_item_of(args, consumer); number < args.tiles; number += TURNS * gridDim.x)
 #pragma unroll 1
         for (int subtile = 0; subtile < SUBTILES; subtile++)
             images.fill(args, args.rows, item::of(args, number, TILE_ROWS, WIDTH),
@@ -122,56 +141,72 @@ DEVICE void produce_images(const gemm_args &args, int consumer) {
 
 DEVICE void consume(const gemm_args &args) {
     const int consumer = consumer_number(), first_row = first_row_of(consumer);
-    storer out = stores::begin(args, item::of(args, blockIdx.x, TILE_ROWS, WIDTH), consumer);
+    storer out = stores::begin(args, item::of(args, block_number(args), TILE_ROWS, WIDTH), consumer);
     float *table = (float *)(resident_memory() + STARTS_AT) + consumer * WIDTH;
+    if (EDIT != 0)
+        fill_edits(args, (edit_entry *)(resident_memory() + EDITS_AT));
+    const uint32_t edits = EDIT != 0 ? after_barrier(shared_address(resident_memory()) + EDITS_AT) : 0;
     turn own = {consumer, consumer == 0};
     ring next;
     next.skip(consumer % TURNS * args.stages);
 #pragma unroll 1
-    for (int number = first_item_of(consumer); number < args.tiles * args.splits;
+    for (int number = first_item_of(args, consumer); number < args.tiles * args.splits;
          number += TURNS * gridDim.x) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
+        const auto places_of = [&](uint32_t stage, int count) {
+            const int entry = self.group * EDIT_CHANNELS + (WEIGHT ? self.row + first_row : count * LINE);
+            return stage_places{stage + first_row * GEMM_LINE_BYTES, right_of(stage, count),
+                                edits + entry * (int)sizeof(edit_entry)};
+        };
         tile_sums<SUBTILES> sums;
         own.take();
-        sums.add_stages<left, right>(next, self.end_stage - self.first_stage, first_row * GEMM_LINE_BYTES,
-                                     right_of, [&] { own.pass(); });
+        sums.add_stages<left, right>(next, self.end_stage - self.first_stage, places_of, [&] { own.pass(); });
         next.skip((TURNS - 1) * args.stages);
         if constexpr (PARTIALS) {
             sums.leave(args, number, first_row);
             continue;
         }
-        sums.make_exact<IN_REGISTERS<left>>([&](float sum, int row, int column) {
+        sums.make_exact<THREADS_TRANSPOSE<left>>([&](float sum, int row, int column) {
             return exact_sum(args, sum, self.group, self.row + first_row + row, self.column + column);
         });
         if (EPILOGUE)
             share_starts(starts, table, out.barrier);
 #pragma unroll
         for (int subtile = 0; subtile < SUBTILES; subtile++)
-            out.store<IN_REGISTERS<left>>(
+            out.store<THREADS_TRANSPOSE<left>>(
                 args, args.rows, sums.at[subtile], self, first_row + subtile * GEMM_SUBTILE_ROWS,
                 [&](float sum, int column) { return EPILOGUE ? sum + table[column] : sum; });
     }
-    out.end(args, item::of(args, after_barrier(blockIdx.x), TILE_ROWS, WIDTH), consumer, CONSUMERS);
+    out.end(args, item::of(args, after_barrier(block_number(args)), TILE_ROWS, WIDTH), consumer, CONSUMERS);
 }
 
-extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
+#if IN_PAIRS
+#define CLUSTERS CLUSTERS_OF_TWO
+#else
+#define CLUSTERS
+#endif
+
+extern "C" __global__ void CLUSTERS __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     gemm_product(const __grid_constant__ gemm_args args) {
-    if (threadIdx.x == CONSUMER_THREADS) {
+    if (USE_WGMMA && threadIdx.x == CONSUMER_THREADS) {
         prefetch_map(args.a);
         prefetch_map(args.b);
-        if (!PARTIALS)
+        if (!PARTIALS && ENGINE_STORES)
             prefetch_map(args.d);
     }
     if (TURNS > 1 && threadIdx.x < TURNS)
         phase_init(turn::barrier_of(threadIdx.x), WARPGROUP / WARP);
     stores::start();
-    const bool produces = ring_start(1, CONSUMER_THREADS / TURNS / WARP);
+    const bool produces =
+        ring_start(USE_WGMMA ? 1 : PRODUCER_THREADS, CONSUMER_THREADS / TURNS / WARP * WARP_ARRIVALS);
+    if (IN_PAIRS)
+        share_phases();
     join_stream();
     if (produces) {
         become_producer();
-        if (threadIdx.x == CONSUMER_THREADS)
+        if (!USE_WGMMA || threadIdx.x == CONSUMER_THREADS)
             produce(args);
         else if (const int own = ring_to_fill(CONSUMERS); own >= 0)
             produce_images(args, own);

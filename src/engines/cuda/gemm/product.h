@@ -6,6 +6,7 @@
  * weight, `swapped`  taps x channels     channels of y        pixels
  *
  * Channels-last pixels are one run through all samples, which im2col gathers unless the layer is pointwise.
+ * The input's gradient of a strided pointwise layer has y's pixels as rows, which are `spread` over x.
  * Channels-first ones come in a batch for each sample, and the layer must be pointwise. */
 #ifndef CG_CUDA_GEMM_PRODUCT_H
 #define CG_CUDA_GEMM_PRODUCT_H
@@ -13,6 +14,7 @@
 #include "conv/problem.h"
 #include "engines/cuda/device/tensor_map.h"
 #include "engines/cuda/gemm/args.h"
+#include "nvidia/gpu.h"
 
 typedef struct cg_gemm_extent {
     int64_t batches, length;
@@ -30,7 +32,7 @@ typedef struct cg_gemm_product {
     cg_gemm_extent rows, columns, terms;
     cg_gemm_matrix a, b, d;
     cg_mapped_tensor filters; /* with a fused gradient of x, which is then `d` */
-    bool swapped;
+    bool swapped, spread;
     bool needs_partials; /* a weight gradient that the copy engine cannot store */
     cg_view repacked;    /* where B is a copy of the weights, in `workspace`; else absent */
 } cg_gemm_product;
@@ -42,6 +44,25 @@ bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace
  * Batches and large images are rounded, and two lengths stand for all sequences. It then points to `problem`.
  * False if that changes nothing. */
 bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem);
+
+static inline const cg_gpu *cg_gemm_gpu(const cg_gemm_product *product) {
+    return cg_gpu_get(product->problem->device.index);
+}
+
+/* The operand that A is. It alone may be edited. */
+static inline const cg_operand *cg_gemm_left(const cg_gemm_product *product) {
+    const cg_problem *problem = product->problem;
+    return problem->op == CG_OP_FORWARD || product->swapped ? &problem->x : &problem->y;
+}
+
+static inline bool cg_gemm_is_edited(const cg_gemm_product *product) {
+    return !cg_operand_is_plain(cg_gemm_left(product));
+}
+
+/* Whether the copy engine stores D. */
+static inline bool cg_gemm_engine_stores(const cg_gemm_product *product) {
+    return cg_gemm_gpu(product)->has_wgmma && !product->spread;
+}
 
 /* The elements of a line of A or B. */
 static inline int64_t cg_gemm_line(const cg_gemm_product *product) {

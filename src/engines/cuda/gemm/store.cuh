@@ -1,8 +1,41 @@
 /* How a consumer writes a subtile of D: into one of its OUT_BUFFERS buffers at a time, from which the copy
- * engine stores it while the next is prepared. */
+ * engine stores it while the next is prepared. The threads store it themselves where there is no such engine,
+ * and if SPREAD. */
 #pragma once
 
 #include "engines/cuda/gemm/late.cuh"
+
+constexpr bool ENGINE_STORES = USE_WGMMA && !SPREAD;
+typedef thread_copy<OUT_BOX_BYTES / OUT_LINE_BYTES, OUT_LINE_BYTES, OUT_ELEMENT> out_box;
+
+/* A strided pointwise layer reads one pixel of each cell of x. Those get the rows, and the others zeros. */
+DEVICE void spread(const gemm_args &args, const char *buffer, int row, int column, int group) {
+    const cg_plain_map &map = args.d.plain;
+    const bool inside = column + out_box::byte() / OUT_ELEMENT < args.columns.length;
+#pragma unroll
+    for (int pass = 0; pass < out_box::PASSES; pass++) {
+        int at[CG_EXACT_AXES], cell[CG_EXACT_SPATIAL];
+        locate_window<CG_EXACT_SPATIAL>(args, row + out_box::line(pass), at);
+        if (!inside || at[4] >= map.shape[4])
+            continue;
+        char *corner = out_box::piece_of(map, group * args.columns.length + column) + at[4] * map.strides[4];
+#pragma unroll
+        for (int s = 0; s < CG_EXACT_SPATIAL; s++) {
+            corner += at[1 + s] * map.strides[1 + s];
+            cell[s] = lesser(args.windows[s].step, map.shape[1 + s] - at[1 + s]);
+        }
+        uint4 piece = *(const uint4 *)(buffer + out_box::place(pass));
+#pragma unroll 1
+        for (int d = 0; d < cell[2]; d++)
+#pragma unroll 1
+            for (int h = 0; h < cell[1]; h++) {
+                char *to = corner + d * map.strides[3] + h * map.strides[2];
+#pragma unroll 1
+                for (int w = 0; w < cell[0]; w++, to += map.strides[1], piece = {})
+                    *(uint4 *)to = piece;
+            }
+    }
+}
 
 struct storer {
     char *buffers;
@@ -12,6 +45,19 @@ struct storer {
     int turn = 0;
 
     DEVICE bool leads() { return threadIdx.x % WARPGROUP == 0; }
+
+    METHOD void store_by_threads(const gemm_args &args, const gemm_axis &rows, const char *buffer, int row,
+                                 int column, int group) const {
+        barrier_sync(barrier, WARPGROUP);
+        if (SPREAD)
+            spread(args, buffer, row, column, group);
+        else
+            for_each_box(args, rows, row, column, group, [&](const int (&at)[4], int offset) {
+                out_box::store(args.d.plain, at, buffer + offset);
+            });
+        if (OUT_BUFFERS == 1)
+            barrier_sync(barrier, WARPGROUP);
+    }
 
     /* `finish(sum, column)` gives the value that is rounded. `x` is as for late_steps::apply. */
     template <bool Paired, class Finish>
@@ -31,14 +77,19 @@ struct storer {
                     values[i] = finish(sums[column / 2 + i], column + column_of_sum(i));
                 put_in_buffer<Paired>(buffer, column - first, values);
             }
+            if (!ENGINE_STORES) {
+                store_by_threads(args, rows, buffer, corner.row + first_row, corner.column + first,
+                                 corner.group);
+                continue;
+            }
             if (BEFORE_STORE) {
                 const char *slot = images.acquire();
                 barrier_sync(barrier, WARPGROUP);
                 late.apply(args, buffer, first, inside, slot, x);
             }
             expose_to_stores();
-            if (leads())
-                stores_wait<OUT_BUFFERS - 2>(); /* so the next buffer is free after the barrier */
+            if (leads()) /* so the next buffer is free after the barrier */
+                stores_wait<ENGINE_STORES ? OUT_BUFFERS - 2 : 0>();
             barrier_sync(barrier, WARPGROUP);
             images.release(leads());
             if (leads()) {
@@ -55,10 +106,11 @@ struct storer {
 
     /* Shared memory must outlive the stores. It is the block's storer number `own` of `count`. */
     METHOD void end(const gemm_args &args, const item &corner, int own, int count) {
-        if (leads())
+        if (ENGINE_STORES && leads())
             stores_wait<0>();
         if (NORM_SUMS)
-            late.leave(args, corner, (int)quotient(blockIdx.x, args.kinds) * count + own, buffers, barrier);
+            late.leave(args, corner, (int)quotient(block_number(args), args.kinds) * count + own, buffers,
+                       barrier);
     }
 };
 

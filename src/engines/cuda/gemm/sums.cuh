@@ -4,14 +4,25 @@
 
 #include "engines/cuda/device/ptx_wgmma.cuh"
 #include "engines/cuda/device/ring.cuh"
-#include "engines/cuda/gemm/operand.cuh"
+#include "engines/cuda/gemm/edit.cuh"
 
 constexpr int SUBTILE_SUMS = WIDTH / 2; /* of a thread */
 
-/* The tensor cores cannot transpose TF32, so such an A goes through registers. */
-template <class A> constexpr bool IN_REGISTERS = TYPE == FLOAT32 && A::TRANSPOSED;
+/* The tensor cores cannot transpose TF32, so the threads do that. An A that is edited passes through their
+ * registers too. */
+template <class A> constexpr bool THREADS_TRANSPOSE = TYPE == FLOAT32 && A::TRANSPOSED;
+template <class A> constexpr bool IN_REGISTERS = THREADS_TRANSPOSE<A> || EDIT != 0;
 
 DEVICE int consumer_number() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); }
+
+/* That of its first item. The blocks of a pair take tiles that lie one above the other, and so have one B. */
+DEVICE int block_number(const gemm_args &args) {
+    if (!IN_PAIRS)
+        return (int)blockIdx.x;
+    int32_t pair = (int32_t)blockIdx.x / 2;
+    const int kind = take_digit(pair, args.kinds);
+    return (2 * pair + (int)blockIdx.x % 2) * (int)args.kinds.value + kind;
+}
 
 /* The row in its subtile of a thread's sum. If Paired, a thread's two rows are neighbours, and so dealt out
  * that neither loading A nor storing a transposed D makes conflicts in the banks. */
@@ -25,10 +36,53 @@ template <bool Paired> DEVICE int row_of_sum(int i) {
 
 DEVICE int column_of_sum(int i) { return i / 4 * 8 + (int)threadIdx.x % 4 * 2 + i % 2; }
 
-/* One thread of each warp frees a stage, once its products have read it. */
+/* A warp frees a stage with so many arrivals, once its products have read it. In a pair of blocks, a stage is
+ * free when it is in both. */
+constexpr int WARP_ARRIVALS = !USE_WGMMA ? WARP : 1 + IN_PAIRS;
+
 DEVICE void release_stage(const ring &stage) {
-    if (threadIdx.x % WARP == 0)
+    if (threadIdx.x % WARP >= WARP_ARRIVALS)
+        return;
+    if constexpr (IN_PAIRS)
+        phase_arrive_in(threadIdx.x % WARP, stage.free());
+    else
         phase_arrive(stage.free());
+}
+
+/* The copy engine does this as it loads, unless the operand is edited. */
+DEVICE void round_factors(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int i = 0; TYPE == FLOAT32 && i < 4; i++)
+        words[i] = round_to_tf32(words[i]);
+}
+
+/* Where a consumer finds a stage's operands, and its edits (edit_words). */
+struct stage_places {
+    uint32_t a, b, edits;
+};
+
+/* Brings a step of a subtile of A into the warp's registers. */
+template <class A> DEVICE void fetch_rows(uint32_t (&words)[4], stage_places from, int subtile, int step) {
+    const uint32_t a = from.a + subtile * GEMM_SUBTILE_BYTES;
+    const int first_row = threadIdx.x / WARP % 4 * 16;
+    if constexpr (THREADS_TRANSPOSE<A>) {
+        const int row = row_of_sum<true>(0);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int term = (int)threadIdx.x % 4 + i / 2 * 4;
+            const uint32_t place =
+                row / LINE * A::BOX_BYTES + swizzled<GEMM_LINE_BYTES>(term, row % LINE * sizeof(float));
+            words[i] = shared_word<2>(a + place + step * (A::BOX_BYTES / STEPS), i % 2);
+        }
+    } else {
+        A::template fetch<true>(words, a, first_row, step);
+    }
+    if (EDIT != 0)
+        edit_words(words,
+                   from.edits + (WEIGHT ? subtile * GEMM_SUBTILE_ROWS + first_row : 0) * sizeof(edit_entry),
+                   step);
+    if (EDIT != 0 || !USE_WGMMA)
+        round_factors(words);
 }
 
 template <int Subtiles> struct tile_sums {
@@ -40,21 +94,13 @@ template <int Subtiles> struct tile_sums {
             pin(at[i / SUBTILE_SUMS][i % SUBTILE_SUMS]);
     }
 
-    /* Starts the products of Count steps of a stage as one batch. `a` is the address of its first subtile. */
-    template <class A, class B, int Count = STEPS> METHOD void add(uint32_t a, uint32_t b, int first = 0) {
+    /* Starts the products of Count steps of a stage as one batch. */
+    template <class A, class B, int Count = STEPS> METHOD void add(stage_places from, int first = 0) {
         uint32_t words[Count][Subtiles][4];
         if constexpr (IN_REGISTERS<A>) {
-            const int row = row_of_sum<true>(0);
 #pragma unroll
-            for (int i = 0; i < Count * Subtiles * 4; i++) {
-                const int step = i / 4 / Subtiles, subtile = i / 4 % Subtiles,
-                          term = (int)threadIdx.x % 4 + i / 2 % 2 * 4;
-                const uint32_t place =
-                    row / LINE * A::BOX_BYTES + swizzled<GEMM_LINE_BYTES>(term, row % LINE * sizeof(float));
-                words[step][subtile][i % 4] = shared_word<2>(a + place + subtile * GEMM_SUBTILE_BYTES +
-                                                                 (first + step) * (A::BOX_BYTES / STEPS),
-                                                             i % 2);
-            }
+            for (int i = 0; i < Count * Subtiles; i++)
+                fetch_rows<A>(words[i / Subtiles][i % Subtiles], from, i % Subtiles, first + i / Subtiles);
 #pragma unroll
             for (int i = 0; i < Count * Subtiles * 4; i++)
                 pin((float &)words[i / 4 / Subtiles][i / 4 % Subtiles][i % 4]);
@@ -64,19 +110,51 @@ template <int Subtiles> struct tile_sums {
         for (int i = 0; i < Count * Subtiles; i++) {
             const int step = first + i / Subtiles, subtile = i % Subtiles;
             if constexpr (IN_REGISTERS<A>)
-                group_multiply<false>(at[subtile], words[i / Subtiles][subtile], B::descriptor(b, step));
+                group_multiply<B::TRANSPOSED>(at[subtile], words[i / Subtiles][subtile],
+                                              B::descriptor(from.b, step));
             else
                 group_multiply<A::TRANSPOSED, B::TRANSPOSED>(
-                    at[subtile], A::descriptor(a + subtile * GEMM_SUBTILE_BYTES, step),
-                    B::descriptor(b, step));
+                    at[subtile], A::descriptor(from.a + subtile * GEMM_SUBTILE_BYTES, step),
+                    B::descriptor(from.b, step));
         }
         products_commit();
     }
 
-    /* Adds the ring's next `count` stages, and frees them. `b_of(address of the stage, its number)` finds B.
-     * It calls `started` once the last product has. */
-    template <class A, class B, class FindB, class Started>
-    METHOD void add_stages(ring &next, int count, uint32_t a_offset, FindB b_of, Started started) {
+    /* A whole stage's, with mma.sync. */
+    template <class A, class B> METHOD void add_by_warps(stage_places from) {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            uint32_t rows[Subtiles][4];
+#pragma unroll
+            for (int subtile = 0; subtile < Subtiles; subtile++)
+                fetch_rows<A>(rows[subtile], from, subtile, step);
+#pragma unroll
+            for (int column = 0; column < WIDTH; column += 16) {
+                uint32_t columns[4];
+                B::template fetch<false>(columns, from.b, column, step);
+                round_factors(columns);
+#pragma unroll
+                for (int i = 0; i < 2 * Subtiles; i++)
+                    warp_multiply(&at[i / 2][column / 2 + i % 2 * 4], rows[i / 2],
+                                  {columns[i % 2 * 2], columns[i % 2 * 2 + 1]});
+            }
+        }
+    }
+
+    /* Adds the ring's next `count` stages, and frees them. `places_of(address of the stage, its number)`
+     * gives its stage_places. It calls `started` once the last product has. */
+    template <class A, class B, class Places, class Started>
+    METHOD void add_stages(ring &next, int count, Places places_of, Started started) {
+        if constexpr (!USE_WGMMA) {
+#pragma unroll 1
+            for (int number = 0; number < count; number++, next.advance()) {
+                const uint32_t stage = after_barrier(shared_address(next.acquire()));
+                add_by_warps<A, B>(places_of(stage, number));
+                pin_all();
+                release_stage(next);
+            }
+            return;
+        }
         constexpr int BATCH =
             IN_REGISTERS<A> ? STEPS / 2 : STEPS; /* one half is loaded while the other runs */
         ring before;
@@ -86,8 +164,9 @@ template <int Subtiles> struct tile_sums {
             const uint32_t stage = after_barrier(shared_address(next.acquire()));
 #pragma unroll
             for (int first = 0; first < STEPS; first += BATCH) {
-                add<A, B, BATCH>(first ? after_barrier(stage + a_offset) : stage + a_offset,
-                                 b_of(stage, number), first);
+                stage_places from = places_of(stage, number);
+                from.a = first ? after_barrier(from.a) : from.a;
+                add<A, B, BATCH>(from, first);
                 products_wait<1>();
                 if (first == 0 && number > 0)
                     release_stage(before);

@@ -10,8 +10,10 @@ enum {
     MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
     MOST_LATE_COLUMNS = 128,   /* of each of three consumers, which have few registers for the late steps */
     FACTOR_BYTES = 16,         /* of a norm_factors */
+    EDIT_BYTES = 8,            /* of an edit_entry */
     LEAST_SLOTS = 2,
     MOST_SLOTS = 8,
+    LEAST_PAIRED_WIDTH = 128,
     WIDTH_STEP = 16,
     NARROW_OUT_COLUMNS = 32,
     MORE_COLUMN_TILES = 4, /* counts that are tried, from the least on */
@@ -56,10 +58,6 @@ static int64_t padded(const cg_gemm_product *product, cg_gemm_extent extent) {
                               : extent.length;
 }
 
-static const cg_gpu *gpu_of(const cg_gemm_product *product) {
-    return cg_gpu_get(product->problem->device.index);
-}
-
 /* Each storer's slots, so that the two kinds of ring hold as much of the work ahead. */
 static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling *t, int64_t storers,
                             int64_t slot_bytes, int64_t room) {
@@ -83,24 +81,36 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     const int64_t factors = epilogue->late.sums == CG_EPILOGUE_GRADIENT_SUMS
                                 ? cg_round_up(t->width, t->out_columns) * FACTOR_BYTES
                                 : 0;
-    const int64_t tables = storers * (starts + factors);
+    const bool weight = product->problem->op == CG_OP_WEIGHT;
+    t->edit_channels = !cg_gemm_is_edited(product) ? 0
+                                                   : (weight ? t->row_tiles * cg_gemm_tile_rows(t)
+                                                             : t->term_stages * cg_gemm_line(product));
+    const int64_t edits = t->edit_channels * product->problem->groups * EDIT_BYTES,
+                  tables = storers * (starts + factors) + edits,
+                  turn_barriers = t->turns > 1 ? STAGE_BARRIER_BYTES : 0;
     t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
     const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_SUBTILE_ROWS * t->out_columns *
                                cg_dtype_bytes(product->d.tensor.dtype);
-    for (t->out_buffers = slot_bytes ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
+    /* Threads are done with a buffer or a stage as soon as they have read it, and so need one less. */
+    const bool engine_stores = cg_gemm_engine_stores(product);
+    const int64_t least_buffers = LEAST_BUFFERS - !engine_stores,
+                  least_stages = LEAST_STAGES - !cg_gemm_gpu(product)->has_wgmma;
+    for (t->out_buffers = slot_bytes || !engine_stores ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
         t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_SUBTILE_BYTES +
-                            tables + (t->turns > 1 ? STAGE_BARRIER_BYTES : 0);
-        t->slots = slot_bytes && storers ? choose_slots(product, t, storers, slot_bytes,
-                                                        gpu_of(product)->shared_per_block - t->resident_bytes)
-                                         : 0;
+                            tables + turn_barriers;
+        t->slots = slot_bytes && storers
+                       ? choose_slots(product, t, storers, slot_bytes,
+                                      cg_gemm_gpu(product)->shared_per_block - t->resident_bytes)
+                       : 0;
         t->resident_bytes += storers * t->slots * (slot_bytes + STAGE_BARRIER_BYTES);
-        t->stages = cg_min((gpu_of(product)->shared_per_block - t->resident_bytes) /
+        t->edits_at = edits ? t->resident_bytes - turn_barriers - edits : 0;
+        t->stages = cg_min((cg_gemm_gpu(product)->shared_per_block - t->resident_bytes) /
                                (t->stage_bytes + STAGE_BARRIER_BYTES),
                            MOST_STAGES);
         const bool enough = t->stages > LEAST_STAGES &&
                             (t->stages * t->stage_bytes >= ENOUGH_RING_BYTES || t->term_stages < t->stages);
-        if (enough || t->out_buffers == LEAST_BUFFERS)
-            return t->stages >= LEAST_STAGES &&
+        if (enough || t->out_buffers == least_buffers)
+            return t->stages >= least_stages &&
                    t->stages * t->stage_bytes + storers * t->slots * slot_bytes >= LEAST_RING_BYTES;
     }
 }
@@ -122,27 +132,34 @@ static void try_tiling(search *self, const cg_gemm_product *product, cg_gemm_til
 
 static void count_tiles(const cg_gemm_product *product, cg_gemm_tiling *t) {
     t->row_tiles = cg_ceil_div(padded(product, product->rows), cg_gemm_tile_rows(t));
+    t->row_tiles += t->paired && t->row_tiles % 2;
     t->column_tiles = cg_ceil_div(padded(product, product->columns), t->width);
     t->tiles = t->row_tiles * t->column_tiles * product->problem->groups;
     t->split_stages = t->term_stages = cg_ceil_div(padded(product, product->terms), cg_gemm_line(product));
 }
 
-/* Of an image. A block that keeps B, or sums for a norm, must meet the same columns in all its tiles. */
+/* A block that keeps or shares B, or sums for a norm, must meet the same columns in all its tiles. */
+static int64_t most_blocks(const cg_gemm_product *product, const cg_gemm_tiling *t, bool keeps_columns) {
+    const int64_t together = t->paired ? 2 * cg_gemm_kinds(t) : (keeps_columns ? cg_gemm_kinds(t) : 1);
+    return cg_gemm_gpu(product)->multiprocessors / together * together;
+}
+
+/* Of an image. */
 static cg_gemm_tiling with_blocks(const cg_gemm_product *product, cg_gemm_tiling t, bool resident) {
-    const int64_t kinds = resident || product->problem->epilogue.late.sums ? cg_gemm_kinds(&t) : 1;
     t.splits = 1;
     t.resident_stages = resident ? t.term_stages : 0;
-    t.blocks = cg_min(t.tiles, gpu_of(product)->multiprocessors / kinds * kinds);
+    t.blocks = cg_min(t.tiles, most_blocks(product, &t, resident || product->problem->epilogue.late.sums));
     return t;
 }
 
 /* B stays in shared memory wherever it fits and is used again. */
 static void try_image(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
-    const int64_t multiprocessors = gpu_of(product)->multiprocessors;
+    const int64_t multiprocessors = cg_gemm_gpu(product)->multiprocessors;
     if (t.turns > 1 && t.tiles <= multiprocessors)
         return;
     cg_gemm_tiling resident = with_blocks(product, t, true);
-    const bool stays = t.tiles > multiprocessors && resident.blocks > 0 && lay_out(product, &resident);
+    const bool stays =
+        !t.paired && t.tiles > multiprocessors && resident.blocks > 0 && lay_out(product, &resident);
     if (stays)
         try_tiling(self, product, resident);
     if (!stays || resident.blocks < multiprocessors ||
@@ -152,7 +169,9 @@ static void try_image(search *self, const cg_gemm_product *product, cg_gemm_tili
 
 static void try_weight(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
     const bool fused = cg_problem_fuses_x(product->problem);
-    const int64_t multiprocessors = gpu_of(product)->multiprocessors;
+    const int64_t multiprocessors = most_blocks(product, &t, false);
+    if (multiprocessors == 0)
+        return;
     const int64_t least = cg_ceil_div(t.term_stages, MOST_SPLIT_STAGES),
                   most = cg_max(t.term_stages / LEAST_SPLIT_STAGES, 1);
     t.resident_stages = fused ? cg_ceil_div(product->rows.length, cg_gemm_line(product)) : 0;
@@ -197,22 +216,31 @@ static void try_widths(search *self, const cg_gemm_product *product, int64_t con
             continue;
         tried++;
         t.width = width;
-        count_tiles(product, &t);
-        t.out_columns = width % out_line == 0 || (t.column_tiles == 1 && width > NARROW_OUT_COLUMNS)
+        t.out_columns = width % out_line == 0 || (columns <= width && width > NARROW_OUT_COLUMNS)
                             ? out_line
                             : NARROW_OUT_COLUMNS;
-        (product->problem->op == CG_OP_WEIGHT ? try_weight : try_image)(self, product, t);
+        const bool pairs =
+            cg_gemm_gpu(product)->has_wgmma && rows > cg_gemm_tile_rows(&t) && width >= LEAST_PAIRED_WIDTH;
+        for (int paired = 0; paired <= pairs; paired++) {
+            t.paired = paired;
+            count_tiles(product, &t);
+            (product->problem->op == CG_OP_WEIGHT ? try_weight : try_image)(self, product, t);
+        }
     }
 }
 
 static void try_kernels(search *self, const cg_gemm_product *product) {
-    const bool weight = product->problem->op == CG_OP_WEIGHT;
+    const bool weight = product->problem->op == CG_OP_WEIGHT,
+               edited = cg_gemm_is_edited(product); /* takes registers */
     if (padded(product, product->rows) <= GEMM_SUBTILE_ROWS)
         try_widths(self, product, 1, 1, 1);
-    for (int64_t subtiles = 1; subtiles <= (weight && product->a.transposed ? 4 : 2); subtiles++) {
+    for (int64_t subtiles = 1; subtiles <= (weight && product->a.transposed && !edited ? 4 : 2); subtiles++) {
         try_widths(self, product, 2, subtiles, 1);
+        if (!cg_gemm_gpu(product)
+                 ->has_wgmma) /* registers cannot move, and one warpgroup leaves mma.sync idle */
+            continue;
         const bool fits_box = subtiles <= (product->a.transposed ? 2 : 1); /* of 256 lines */
-        if (fits_box && !cg_problem_fuses_x(product->problem))
+        if (fits_box && !edited && !cg_problem_fuses_x(product->problem))
             try_widths(self, product, 3, subtiles, 1);
         if (!weight)
             try_widths(self, product, 2, subtiles, 2);

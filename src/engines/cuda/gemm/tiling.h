@@ -6,6 +6,7 @@
 
 typedef struct cg_gemm_tiling {
     bool swapped, partials;
+    bool paired; /* two blocks are a cluster, and share B */
     int64_t consumers, subtiles,
         width;     /* a tile has `subtiles` for each of its consumers, and `width` columns */
     int64_t turns; /* 2 if each consumer has tiles of its own; else 1 */
@@ -13,6 +14,7 @@ typedef struct cg_gemm_tiling {
     int64_t term_stages, split_stages; /* that the terms fill: all, and a split's */
     int64_t stages, stage_bytes;       /* of the ring */
     int64_t resident_stages, resident_bytes;
+    int64_t edit_channels, edits_at; /* of the table in edit.cuh */
     int64_t out_columns, out_buffers;
     int64_t slots;                              /* of each ring of images; 0 without any */
     size_t repacked_at, partials_at, workspace; /* after the late steps' sums */

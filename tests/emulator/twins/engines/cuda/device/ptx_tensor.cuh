@@ -42,6 +42,7 @@ DEVICE void load_lines(uint32_t to, const emulator_tensor_map &map, uint32_t bar
     copy_bulk(to, box, map.lines * map.line_bytes, barrier, true);
 }
 
+template <bool ForPair = false>
 DEVICE void load_box(uint32_t to, const cg_tensor_map &map, const int (&at)[4], uint32_t barrier) {
     if (opened(map).im2col || opened(map).rank != 4)
         emulator_fail("a map of another kind");
@@ -52,7 +53,7 @@ DEVICE void load_box(uint32_t to, const cg_tensor_map &map, const int (&at)[4], 
     });
 }
 
-template <int Spatial>
+template <int Spatial, bool ForPair>
 DEVICE void load_im2col(uint32_t to, const cg_tensor_map &opaque, const int (&at)[Spatial + 2],
                         const uint16_t (&shifts)[Spatial], uint32_t barrier) {
     const emulator_tensor_map &map = opened(opaque);
