@@ -204,7 +204,12 @@ static void add_optional_copy(const cg_request *request, cg_route whole, const c
                     (last ? CG_STAGING_CHANNELS_LAST : CG_STAGING_WHOLE_ROWS);
     cg_route unlimited = whole; /* one forecast rules most layers out, and saves the search for slices */
     unlimited.limit = CG_MAX_ELEMENTS;
-    if (judge(request, &unlimited) != FITS || unlimited.seconds * LEAST_GAIN_OF_COPY >= estimate->seconds)
+    if (judge(request, &unlimited) != FITS) { /* a family may need both images to have the same rows */
+        unlimited.staging = whole.staging &= ~(unsigned)CG_STAGING_WHOLE_ROWS;
+        if (last || judge(request, &unlimited) != FITS)
+            return;
+    }
+    if (unlimited.seconds * LEAST_GAIN_OF_COPY >= estimate->seconds)
         return;
     whole.offers_whole_limit =
         whole.limit > CG_LAZY_COPY_BYTES; /* each tiling for a lower limit would be another compile */

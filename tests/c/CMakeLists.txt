@@ -65,6 +65,12 @@ add_random_test(cuda engine=cuda count=80 seed=4)
 add_random_test(cuda_gemm engine=cuda kernel=gemm layer=aligned count=30 seed=7)
 add_random_test(cuda_gemm_mma engine=cuda kernel=gemm layer=aligned count=30 seed=8)
 set_property(TEST random.cuda_gemm_mma APPEND PROPERTY ENVIRONMENT CONVGRAD_GPU=mma)
+# An H100 takes pairs of blocks for these, which the emulator cannot run side by side.
+set(gemm engine=cuda kernel=gemm size=14x14 n=16)
+add_random_test(cuda_pairs_taps ${gemm} pass=weight type=bf16 c=248 k=248 taps=3 pad=1 layout=last)
+add_random_test(cuda_pairs_forward ${gemm} pass=forward type=bf16 c=728 k=728 taps=1 layout=last)
+add_random_test(cuda_pairs_edited engine=cuda kernel=gemm pass=forward type=f32 tf32=1 n=32 c=512 k=256 size=28x28 taps=1
+                x.scale=channel x.shift=channel)
 add_random_test(cudnn engine=cudnn count=80 seed=5)
 foreach(pass weight norms) # slices that add up, with NaN beside what is not chosen
     add_random_test(cudnn_${pass}_slices engine=cudnn pass=${pass} type=f32 n=3 c=8 k=12 size=40x40 taps=3 count=6

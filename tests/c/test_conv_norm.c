@@ -16,7 +16,7 @@ enum {
     FIRST = 32,
     FAR = 64,
     BROKEN = 128,
-    IN_PAIRS = 256
+    EDITED = 256
 };
 
 typedef struct chain_case {
@@ -96,6 +96,10 @@ static cg_conv plain_conv(const chain *c) {
     conv.result = c->of[PLAIN].tensor;
     conv.groups = t->groups;
     conv.allow_tf32 = true;
+    static cg_edits edits;
+    edits = (cg_edits)CG_EDITS_INIT;
+    edits.scale = edits.shift = (cg_factor){.number = -1};
+    conv.input_edits = t->flags & EDITED ? &edits : NULL;
     for (int axis = 0; axis < 2; axis++) {
         conv.padding_before[axis] = conv.padding_after[axis] = t->taps / 2;
         conv.stride[axis] = 1 + t->halved;
@@ -229,6 +233,8 @@ static void destroy(chain *c) {
         array_destroy(&c->of[i]);
 }
 
+static int paired_runs;
+
 /* Returns whether the convolution's kernel took the sums. */
 static bool run_case(chain_case t, rng *r) {
     chain c = {t};
@@ -250,7 +256,7 @@ static bool run_case(chain_case t, rng *r) {
            t.dtype, (int)t.samples, (int)t.channels, (int)t.others, (int)t.size, t.flags,
            cg_plan_kernel(plans[0]));
     const bool took_sums = strstr(cg_plan_kernel(plans[0]), "the norm's sums");
-    CHECK(!(t.flags & IN_PAIRS) || strstr(cg_plan_kernel(plans[0]), "in pairs"));
+    paired_runs += strstr(cg_plan_kernel(plans[0]), "in pairs") != NULL;
     CHECK(device_wait());
     for (int i = 0; i < ARRAYS; i++)
         CHECK(array_fetch(&c.of[i]));
@@ -275,12 +281,13 @@ static const chain_case known[] = {
     {true, CG_BFLOAT16, 5, 160, 32, 11, 1, 1, SKIP | RELU | RELU_IS_INPUT | WITH_WEIGHT},
     {true, CG_BFLOAT16, 3, 72, 16, 12, 1, 1, SKIP | RELU | FIRST | BROKEN | ONLY_SUMS},
     {true, CG_FLOAT16, 6, 32, 16, 9, 3, 1, 0, CG_SILU},
+    {false, CG_BFLOAT16, 3, 40, 24, 9, 1, 1, SKIP | EDITED, CG_RELU},
 };
 
 /* For a real card. */
 static const chain_case paired[] = {
-    {false, CG_FLOAT32, 30, 728, 728, 14, 1, 1, FIRST | IN_PAIRS, CG_RELU},
-    {true, CG_FLOAT32, 30, 728, 728, 14, 1, 1, SKIP | FIRST | IN_PAIRS, CG_RELU},
+    {false, CG_FLOAT32, 30, 728, 728, 14, 1, 1, FIRST, CG_RELU},
+    {true, CG_FLOAT32, 30, 728, 728, 14, 1, 1, SKIP | FIRST, CG_RELU},
 };
 
 static const chain_case depthwise[] = {
@@ -356,6 +363,18 @@ static void test_refusals(rng *r) {
     destroy(&c);
 }
 
+/* Which variant has pairs of blocks depends on the card. */
+static void run_in_pairs(chain_case t, rng *r) {
+    static const char *const variants[] = {"0", "1", "2",  "3",  "4",  "5",  "6",  "7",
+                                           "8", "9", "10", "11", "12", "13", "14", "15"};
+    const int before = paired_runs;
+    for (size_t i = 0; paired_runs == before && i < COUNT_OF(variants); i++) {
+        t.variant = variants[i];
+        CHECK(run_case(t, r));
+    }
+    CHECK(paired_runs > before);
+}
+
 /* Its form for other cards takes no sums. */
 static bool has_gemm_family(void) {
     cg_conv conv = CG_CONV_INIT;
@@ -381,7 +400,7 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < COUNT_OF(known); i++)
         CHECK(run_case(known[i], &r) == has_gemm);
     for (size_t i = 0; has_gemm && on_real_card() && i < COUNT_OF(paired); i++)
-        CHECK(run_case(paired[i], &r));
+        run_in_pairs(paired[i], &r);
     for (int i = 0; i < count; i++)
         run_case(draw(&r), &r);
     const bool on_gpu = device_in_use().kind == CG_DEVICE_CUDA;

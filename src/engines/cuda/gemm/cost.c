@@ -8,7 +8,6 @@
 #include "nvidia/fitted.h"
 #include "tensor/backend.h"
 
-/* In a cycle, a multiprocessor moves a line of shared memory. */
 CG_FITTED(START_SECONDS, 7.95e-06);
 CG_FITTED(LEAST_STAGE_CYCLES, 177);
 CG_FITTED(ITEM_CYCLES, 488);

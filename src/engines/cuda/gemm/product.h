@@ -1,4 +1,5 @@
-/* A pass as a matrix product D = A B for each group, whose matrices the copy engine can move.
+/* A pass as a matrix product D = A B for each group, whose matrices the copy engine can move. Cards without
+ * one keep to the same limits.
  *
  * pass               rows                columns              terms
  * forward, data      pixels              channels of result   taps x channels
@@ -6,8 +7,8 @@
  * weight, `swapped`  taps x channels     channels of y        pixels
  *
  * Channels-last pixels are one run through all samples, which im2col gathers unless the layer is pointwise.
- * The input's gradient of a strided pointwise layer has y's pixels as rows, which are `spread` over x.
- * Channels-first ones come in a batch for each sample, and the layer must be pointwise. */
+ * Channels-first ones come in a batch for each sample, and the layer must be pointwise. The input's gradient
+ * of a strided pointwise layer has y's pixels as rows, which are `spread` over x. */
 #ifndef CG_CUDA_GEMM_PRODUCT_H
 #define CG_CUDA_GEMM_PRODUCT_H
 

@@ -236,8 +236,8 @@ static void try_kernels(search *self, const cg_gemm_product *product) {
         try_widths(self, product, 1, 1, 1);
     for (int64_t subtiles = 1; subtiles <= (weight && product->a.transposed && !edited ? 4 : 2); subtiles++) {
         try_widths(self, product, 2, subtiles, 1);
-        if (!cg_gemm_gpu(product)
-                 ->has_wgmma) /* registers cannot move, and one warpgroup leaves mma.sync idle */
+        /* Without wgmma, registers cannot move, and one warpgroup would leave the tensor cores idle. */
+        if (!cg_gemm_gpu(product)->has_wgmma)
             continue;
         const bool fits_box = subtiles <= (product->a.transposed ? 2 : 1); /* of 256 lines */
         if (fits_box && !edited && !cg_problem_fuses_x(product->problem))
