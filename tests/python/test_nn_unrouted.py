@@ -287,6 +287,11 @@ def test_what_is_computed_from_a_detached_weight_is_another_filter(kind, frozen)
 
     with refused() if is_weight or frozen else nullcontext():
         train(ruled().requires_grad_(not frozen), step)
+    unread = ruled().requires_grad_(not frozen)
+    unread.load_state_dict(model.state_dict())
+    with route():
+        output = unread.decode(x, SimpleNamespace(step=step))
+    assert_close(torch.autograd.grad(output.sum(), x)[0], found)
 
 
 def _on_a_thread(model, x):

@@ -137,9 +137,15 @@ class Owners:
     def _following(self, values: Any) -> list[Followed]:
         return [each for tensor in _tensors_in(values) for each in self.followed if _held(each[0]) is tensor]
 
+    def may_follow(self) -> bool:
+        return len(self.followed) > 0 or (self.module is None and not is_compiling() and any_steered())
+
     def follow(self, func: Any, arguments: list[Any], result: Any) -> None:
         name = _name_of(func)
-        for _, own, was_detached in self._following(_value_arguments(name, arguments)):
+        sources = self._following(_value_arguments(name, arguments))
+        if not sources and self.module is None and name in _DETACHING:  # where a trained weight's graph ends
+            sources = [(arguments[0], own, False) for own in self._by_identity(arguments[0])]
+        for _, own, was_detached in sources:
             detaches = was_detached or name in _DETACHING or not torch.is_grad_enabled()
             if detaches and name not in (*_DETACHING, *_CASTS):
                 continue
@@ -162,7 +168,7 @@ class Owners:
         return self._of_owners(lambda each: id(each) in sources) if sources else []
 
     def _by_identity(self, weight: Tensor) -> list[Backward]:
-        """For a route that was entered outside the compiled code, and so follows nothing."""
+        """For a route of no module, which does not follow trained weights."""
         return self._of_owners(lambda each: each is weight)
 
     def _check_unowned(self, weight: Tensor) -> None:

@@ -210,7 +210,7 @@ class Route(OwnMode):
             result = _NORMS[func](*args, **kwargs, save=self.save, keep_layout=self.keep_layout)
         else:
             result = KEEPING_FUNCTIONS[func](*args, **kwargs)
-        if self.owners.followed:
+        if self.owners.may_follow():
             self.owners.follow(func, [*args, *kwargs.values()], result)
         return result
 
