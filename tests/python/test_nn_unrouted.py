@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import convgrad.nn
-from convgrad.nn import convert, revert, route
+from convgrad.nn import _unrouted, convert, revert, route
 from support.modules import needs_torchscript, twice
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -375,6 +375,27 @@ def test_a_graph_that_was_compiled_for_another_block():
         blocks[1](x).sum().backward()
     with refused():
         blocks[2](x).sum().backward()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_frozen_filter_that_crosses_a_break_in_a_shared_graph(is_late, monkeypatch):
+    class Broken(Decoder):
+        def forward(self, x):
+            weight = 2 * self.layer.weight
+            torch._dynamo.graph_break()
+            return F.conv1d(x, weight)
+
+    ruled()
+    monkeypatch.setattr(
+        _unrouted, "steered_layers", lambda: [each.layer for each in blocks]
+    )  # not other tests'
+    x, blocks = torch.randn(2, 4, 9, requires_grad=True), [Broken().requires_grad_(False) for _ in range(2)]
+    first, second = (torch.compile(each, backend="aot_eager") for each in blocks)
+    if is_late:
+        first(x).sum().backward()
+    blocks[1].layer.input_rule = twice
+    with refused():
+        (first(x) + second(x)).sum().backward()
 
 
 def test_a_function_that_was_compiled_outside_the_model():

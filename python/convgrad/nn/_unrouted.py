@@ -93,6 +93,10 @@ def _owner_of_cast(weight: Tensor, layers: Layers, modules: list[nn.Module]) -> 
     return None
 
 
+def _are_frozen(weights: list[Tensor]) -> bool:
+    return len(weights) > 0 and not any(each.requires_grad for each in weights)
+
+
 def _has_rule_for(layer: nn.Module, weight: Tensor) -> bool:
     """Whether one could run for that filter."""
     settings = settings_of(layer)
@@ -109,11 +113,7 @@ def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = Tru
     for owner in _known_owner(weight, layers), _owner_of_cast(weight, layers, modules):
         if owner is not None:
             return owner
-    frozen = [
-        layer
-        for layer, own in layers
-        if own and not any(each.requires_grad for each in own) and _has_rule_for(layer, weight)
-    ]
+    frozen = [layer for layer, own in layers if _are_frozen(own) and _has_rule_for(layer, weight)]
     return frozen[0] if suspects_frozen and frozen and not _is_accounted_for(weight, modules) else None
 
 
@@ -122,6 +122,10 @@ def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = Tru
 
 def _has_no_rule(weight: Tensor) -> bool:
     return _known_owner(weight, _with_rules(steered_layers())) is None
+
+
+def _is_unsuspected(weight: Tensor) -> bool:
+    return _owner(weight, steered_layers()) is None
 
 
 def _has_no_running_owner(weight: Tensor) -> bool:
@@ -141,6 +145,11 @@ def _check_traced(node: Node, modules: list[nn.Module]) -> None:
             _refuse(owner, "")
         if _known_owner(input, layers) is not None and _has_no_rule(input):
             private.guard_input(input, _has_no_rule)
+        elif any(_are_frozen(own) for _, own in layers) and not _is_accounted_for(input, modules):
+            # No guard could tell it from the filter of another frozen layer.
+            if (owner := _owner(input, steered_layers())) is not None:
+                _refuse(owner, "")
+            private.guard_input(input, _is_unsuspected)
         elif not modules and input.requires_grad:
             private.guard_input(input, _has_no_running_owner)
 
