@@ -398,8 +398,29 @@ def test_a_frozen_filter_that_crosses_a_break_in_a_shared_graph(is_late, monkeyp
         (first(x) + second(x)).sum().backward()
 
 
-def test_a_function_that_was_compiled_outside_the_model():
-    model, function = ruled(), torch.compile(lambda x, weight: F.conv1d(x, weight), backend="aot_eager")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_parent_that_hands_a_computed_weight_to_a_child(frozen):
+    class Child(nn.Module):
+        def forward(self, x, weight):
+            return F.conv1d(x, weight)
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.child = nn.Conv1d(4, 4, 3), Child()
+
+        def forward(self, x):
+            return self.child(x, self.first.weight.flip(2))
+
+    model, x = ruled(Parent()).requires_grad_(not frozen), torch.randn(2, 4, 9, requires_grad=True)
+    (found,) = torch.autograd.grad(model(x).sum(), x)
+    assert_close(found, 2 * torch.autograd.grad(revert(model)(x).sum(), x)[0])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_function_that_was_compiled_outside_the_model(frozen):
+    model = ruled().requires_grad_(not frozen)
+    function = torch.compile(lambda x, weight: F.conv1d(x, weight), backend="aot_eager")
     function(torch.randn(2, 4, 9, requires_grad=True), model.alias).sum().backward()
     with refused():
         train(model.decode, lambda model, x: function(x, model.alias))

@@ -133,6 +133,15 @@ def test_a_norm_whose_bias_is_its_weight(mode):
     assert not torch.equal(ours[1].weight, theirs[1].weight)
 
 
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(4), lambda: nn.GroupNorm(2, 4)])
+def test_such_a_norm_with_opacuss_own_sampler_is_refused(make, mode):
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), make(), nn.Flatten(), nn.Linear(64, 3)).double()
+    model[1].bias = model[1].weight
+    with pytest.raises(ValueError, match="the bias of 1 is its weight"):
+        train_privately(model, mode, register())
+
+
 def test_an_empty_batch_and_a_frozen_weight():
     samplers = register()
     _, ours, x = layer_twins("empty-batch")

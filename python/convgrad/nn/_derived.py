@@ -20,6 +20,7 @@ from convgrad.nn._bypass import check_convolved
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
+from convgrad.nn._owners import has_frozen_rule
 from convgrad.nn._rebound import rebound
 from convgrad.nn._route import Route
 from convgrad.nn._scan import (
@@ -102,7 +103,9 @@ def _routed(kind: type, name: str, always: bool, is_simple: bool) -> Callable[..
                 is_compiling() or any_steered() or has_settings(self) or self._keeps_layout
             ):
                 return unrouted(self, *arguments, **keywords)
-            is_steered = has_rules(self) or (is_compiling() and any_steered())
+            is_steered = has_rules(self) or (
+                any_steered() and (is_compiling() or (not always and has_frozen_rule(self)))
+            )
             if not is_steered and (not always or (is_dynamo_compiling() and in_traced_subgraph())):
                 return method(self, *arguments, **keywords)
         with Route(settings_of(self), self, self._keeps_layout):

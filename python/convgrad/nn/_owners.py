@@ -15,7 +15,15 @@ from convgrad._torch import private
 from convgrad._torch.graph import behind, sources_of
 from convgrad._torch.private import ConvBase
 from convgrad._torch.rules import BoundRule
-from convgrad.nn._settings import SETTINGS, STEERING, any_steered, settings_of, steered_layers
+from convgrad.nn._settings import (
+    SETTINGS,
+    STEERED,
+    STEERING,
+    any_steered,
+    has_rules,
+    settings_of,
+    steered_layers,
+)
 from convgrad.nn.functional import Backward
 
 # These take only a type, device or shape from their later arguments, and the others from their first.
@@ -71,6 +79,13 @@ def weights_of(layer: nn.Module) -> Iterator[Tensor]:
 
 def _has_frozen_weight(layer: nn.Module) -> bool:
     return any(each.ndim > 2 and not each.requires_grad for each in layer.parameters())
+
+
+def has_frozen_rule(module: nn.Module) -> bool:
+    """Whether a layer within it has a rule, and a weight that leaves no graph to follow."""
+    return any(
+        id(each) in STEERED and has_rules(each) and _has_frozen_weight(each) for each in module.modules()
+    )
 
 
 def _value_arguments(name: str, arguments: list[Any]) -> list[Any]:

@@ -150,7 +150,7 @@ def _check_traced(node: Node, modules: list[nn.Module]) -> None:
             if (owner := _owner(input, steered_layers())) is not None:
                 _refuse(owner, "")
             private.guard_input(input, _is_unsuspected)
-        elif not modules and input.requires_grad:
+        elif not modules:
             private.guard_input(input, _has_no_running_owner)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import opacus
 from torch import Tensor, nn
 
+from convgrad.nn._opacus import group_sampler
 from convgrad.opacus._module import OnePassModule
 from convgrad.opacus._optimizers import FASTER, DistributedOnePassOptimizer, OnePassOptimizer
 
@@ -48,6 +49,18 @@ class Criterion(nn.Module):
         return losses.mean()
 
 
+def _check_untied(model: nn.Module) -> None:
+    """Opacus's own samplers would let the bias's gradient overwrite the weight's."""
+    for name, each in model.named_modules():
+        bias, sampler = getattr(each, "bias", None), opacus.GradSampleModule.GRAD_SAMPLERS.get(type(each))
+        is_tied = isinstance(bias, Tensor) and bias.requires_grad and bias is getattr(each, "weight", None)
+        if is_tied and sampler not in (None, group_sampler):
+            raise ValueError(
+                f"the bias of {name or 'model'} is its weight, which Opacus's sampler would get wrong; use "
+                "grad_sample_mode='one_pass'"
+            )
+
+
 class PrivacyEngine(opacus.PrivacyEngine):  # type: ignore[misc]
     """Opacus's, with one more `grad_sample_mode`."""
 
@@ -55,6 +68,8 @@ class PrivacyEngine(opacus.PrivacyEngine):  # type: ignore[misc]
 
     def _prepare_model(self, module: nn.Module, **options: Any) -> Any:
         if options.get("grad_sample_mode") != ONE_PASS:
+            if options.get("grad_sample_mode", "hooks") in ("hooks", "ghost"):
+                _check_untied(module)
             return super()._prepare_model(module, **options)
         self.validate(module=module, optimizer=None, data_loader=None)
         self._wrapper = OnePassModule(module, options["loss_reduction"])
