@@ -32,7 +32,6 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 dispatch_modes = _C._len_torch_dispatch_stack
 in_function_mode = _C._is_torch_function_mode_enabled
 in_functorch = _C._are_functorch_transforms_active
-in_jit_trace = _C._is_tracing
 below_transforms = _C._DisableFuncTorch
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor  # as with is_grads_batched
 
@@ -70,7 +69,7 @@ _FUNCTIONS = {
     "autocast_dtype": torch.get_autocast_dtype,
     "dispatch_modes": dispatch_modes,
     "transforms": in_functorch,
-    "tracing": in_jit_trace,
+    "tracing": _C._is_tracing,
     "dual_level": partial(getattr, forward_ad, "_current_level"),
     "empty_on_cpu": _guards._empty_strided_cpu,
 }

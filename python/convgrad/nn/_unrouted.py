@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.fx import Node
 
 from convgrad._torch import private
 from convgrad._torch.graph import is_convolution, nodes_behind, sources_of
+from convgrad._torch.modes import is_exporting, records_forward_alone
 from convgrad.nn._callers import modules_within, running_modules
 from convgrad.nn._layer import Converted
 from convgrad.nn._owners import traced_inputs, weights_of
@@ -110,9 +111,10 @@ def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = Tru
     any filter may come from that, unless it is accounted for."""
     if not (layers := _with_rules(modules)):
         return None
-    for owner in _known_owner(weight, layers), _owner_of_cast(weight, layers, modules):
-        if owner is not None:
-            return owner
+    if (owner := _known_owner(weight, layers)) is not None:
+        return owner
+    if (owner := _owner_of_cast(weight, layers, modules)) is not None:
+        return owner
     frozen = [layer for layer, own in layers if _are_frozen(own) and _has_rule_for(layer, weight)]
     return frozen[0] if suspects_frozen and frozen and not _is_accounted_for(weight, modules) else None
 
@@ -169,7 +171,7 @@ def _check(weight: Tensor, output: Tensor, place: str) -> None:
             private.when_traced(partial(_check_traced, node, modules))
     elif not STEERED:
         return
-    elif private.in_jit_trace() or private.in_make_fx():
+    elif records_forward_alone() or private.in_make_fx():
         _check_now(weight, place)
     elif output.grad_fn is not None:
         if (owner := _owner(weight, modules_within(running_modules()))) is not None:
