@@ -8,7 +8,6 @@ from typing import Any
 import opacus
 from torch import Tensor, nn
 
-from convgrad.nn._opacus import group_sampler
 from convgrad.opacus._module import OnePassModule
 from convgrad.opacus._optimizers import FASTER, DistributedOnePassOptimizer, OnePassOptimizer
 
@@ -54,7 +53,7 @@ def _check_untied(model: nn.Module) -> None:
     for name, each in model.named_modules():
         bias, sampler = getattr(each, "bias", None), opacus.GradSampleModule.GRAD_SAMPLERS.get(type(each))
         is_tied = isinstance(bias, Tensor) and bias.requires_grad and bias is getattr(each, "weight", None)
-        if is_tied and sampler not in (None, group_sampler):
+        if is_tied and getattr(sampler, "__module__", "").startswith("opacus."):
             raise ValueError(
                 f"the bias of {name or 'model'} is its weight, which Opacus's sampler would get wrong; use "
                 "grad_sample_mode='one_pass'"
