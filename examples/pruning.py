@@ -4,7 +4,9 @@ Trains on scikit-learn's digits with each rule, and plots the accuracy against t
 """
 
 import argparse
+import statistics
 import time
+from typing import NamedTuple
 
 import torch
 from digits import BATCH, CLASSES, TEST_IMAGES, load
@@ -15,7 +17,14 @@ import convgrad.nn
 from convgrad.rules import ErrorFeedback, Prune, Quantize, RandomChannels, TopChannels
 
 
+class Result(NamedTuple):
+    accuracy: float  # on the test images, as is the loss
+    loss: float
+    seconds: float  # of the median step
+
+
 def rules() -> dict[str, nn.Module | None]:
+    torch.manual_seed(0)  # the random rules draw their seeds from it
     return {
         "no rule": None,
         "top 1/4 of channels": TopChannels(1 / 4),
@@ -28,8 +37,7 @@ def rules() -> dict[str, nn.Module | None]:
     }
 
 
-def train(rule: nn.Module | None, width: int, epochs: int, device: str) -> tuple[float, float]:
-    """The test accuracy, and the median seconds of a step."""
+def train(rule: nn.Module | None, width: int, epochs: int, device: str) -> Result:
     images, labels = load(device)
     torch.manual_seed(0)
     layers: list[nn.Module] = []
@@ -52,15 +60,17 @@ def train(rule: nn.Module | None, width: int, epochs: int, device: str) -> tuple
             seconds.append(time.perf_counter() - start)
         schedule.step()
     with torch.no_grad():
-        right = model.eval()(images[:TEST_IMAGES]).argmax(1) == labels[:TEST_IMAGES]
-    return float(right.float().mean()), sorted(seconds)[len(seconds) // 2]
+        scores = model.eval()(images[:TEST_IMAGES])
+    right = scores.argmax(1) == labels[:TEST_IMAGES]
+    loss = nn.functional.cross_entropy(scores, labels[:TEST_IMAGES])
+    return Result(float(right.float().mean()), float(loss), statistics.median(seconds))
 
 
-def plot(results: dict[str, tuple[float, float]], path: str) -> None:
+def plot(results: dict[str, Result], path: str) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="time of a step, ms", ylabel="test accuracy, %")
-    for name, (accuracy, seconds) in results.items():
-        axes.scatter(seconds * 1000, accuracy * 100, label=name)
+    for name, result in results.items():
+        axes.scatter(result.seconds * 1000, result.accuracy * 100, label=name)
     figure.legend(loc="outside right upper")
     figure.savefig(path)
 
@@ -74,8 +84,8 @@ def main() -> None:
     args = parser.parse_args()
     results = {}
     for name, rule in rules().items():
-        accuracy, seconds = results[name] = train(rule, args.width, args.epochs, args.device)
-        print(f"{name:28}test accuracy {accuracy:6.1%}   {seconds * 1e3:6.2f} ms a step", flush=True)
+        accuracy, loss, seconds = results[name] = train(rule, args.width, args.epochs, args.device)
+        print(f"{name:28}test accuracy {accuracy:6.1%}   loss {loss:.3f}   {seconds * 1e3:6.2f} ms a step")
     plot(results, args.plot)
     print(f"Plot: {args.plot}")
 

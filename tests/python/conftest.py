@@ -23,6 +23,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
 
+@pytest.fixture(autouse=True)
+def torch_seed(request):
+    """A test draws the same values, whichever tests its worker ran before."""
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
+
+
 @pytest.fixture
 def override():
     """cg_override, undone after the test."""

@@ -78,11 +78,12 @@ def example(monkeypatch, capsys):
 def test_pruning(example, tmp_path):
     pytest.importorskip("matplotlib")
     flags = ["--device", "cpu", "--width", "16", "--epochs", "5", "--plot", str(tmp_path / "plot.png")]
-    accuracies = [each for (each,) in example("pruning.py", r"test accuracy +([\d.]+)%", *flags)]
+    rows = example("pruning.py", r"test accuracy +([\d.]+)% +loss (\S+)", *flags)
+    accuracies, losses = zip(*rows, strict=True)
     assert len(accuracies) == 8
     assert accuracies[0] > 90
     assert min(accuracies) > 85
-    assert len(set(accuracies)) > 3
+    assert min(losses[1:4]) > 1.2 * losses[0]  # a quarter of the channels learns more slowly
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
