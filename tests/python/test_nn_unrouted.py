@@ -399,25 +399,6 @@ def test_a_frozen_filter_that_crosses_a_break_in_a_shared_graph(is_late, monkeyp
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_parent_that_hands_a_computed_weight_to_a_child(frozen):
-    class Child(nn.Module):
-        def forward(self, x, weight):
-            return F.conv1d(x, weight)
-
-    class Parent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.child = nn.Conv1d(4, 4, 3), Child()
-
-        def forward(self, x):
-            return self.child(x, self.first.weight.flip(2))
-
-    model, x = ruled(Parent()).requires_grad_(not frozen), torch.randn(2, 4, 9, requires_grad=True)
-    (found,) = torch.autograd.grad(model(x).sum(), x)
-    assert_close(found, 2 * torch.autograd.grad(revert(model)(x).sum(), x)[0])
-
-
-@pytest.mark.parametrize("frozen", [False, True])
 def test_a_function_that_was_compiled_outside_the_model(frozen):
     model = ruled().requires_grad_(not frozen)
     function = torch.compile(lambda x, weight: F.conv1d(x, weight), backend="aot_eager")
@@ -454,11 +435,11 @@ def test_a_frozen_layer_has_no_weight_rule_to_lose():
     train(model, convolving(lambda model: model.blur.repeat(2, 1, 1)[:4]))
 
 
-def test_autocasts_copy_of_an_equal_filter_is_accepted():
-    model = ruled()
-    model.blur = model.first.weight.detach().clone()
-    with torch.autocast("cpu"):
-        train(model, convolving(lambda model: model.blur))
+def test_autocasts_copy_of_an_equal_filter_may_be_the_weight():
+    model = ruled().requires_grad_(False)
+    model.blur = model.first.weight.clone()
+    with torch.autocast("cpu"), refused():
+        train(model, BY_ALIAS)
 
 
 def test_another_models_rule_causes_no_compilation():
@@ -569,6 +550,16 @@ def test_an_ensemble_under_vmap():
         torch.vmap(lambda each: torch.func.functional_call(model, each, inputs))(stacked).sum().backward()
 
 
+def test_a_filter_that_a_reentrant_checkpoint_is_handed_and_changes():
+    def step(model, x):
+        return checkpoint(
+            lambda x, weight: F.conv1d(x, 2 * weight), x, model.alias.flip(2), use_reentrant=True
+        )
+
+    with refused():
+        train(ruled(), step)
+
+
 def test_a_frozen_filter_with_one_more_axis():
     with refused():
         train(
@@ -578,13 +569,17 @@ def test_a_frozen_filter_with_one_more_axis():
 
 
 AFTER_A_COMPILATION = """
-import torch, convgrad.nn
+import sys, torch, convgrad.nn
 class Model(torch.nn.Sequential):
     def decode(self, x, function):
         return function(x, self[0].weight)
 model, x = Model(torch.nn.Conv1d(4, 4, 3)), torch.randn(2, 4, 9)
 torch.compile(model.decode, backend="eager")(x, torch.conv1d)
-convgrad.nn.convert(model)[0].weight_rule = torch.sign
+convgrad.nn.convert(model)
+def assign(x):
+    model[0].weight_rule = torch.sign
+    return x + 1
+(torch.compile(assign, backend="eager") if sys.argv[1] == "compiled" else assign)(x)
 try:
     torch.compile(model.decode, backend="eager")(x, torch.conv1d)
 except RuntimeError as error:
@@ -592,5 +587,6 @@ except RuntimeError as error:
 """
 
 
-def test_the_first_rule_comes_after_a_compilation(python):
-    assert python(AFTER_A_COMPILATION) == "True\n"
+@pytest.mark.parametrize("place", ["eager", "compiled"])
+def test_the_first_rule_comes_after_a_compilation(python, place):
+    assert python(AFTER_A_COMPILATION, place) == "True\n"

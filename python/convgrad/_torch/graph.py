@@ -73,6 +73,10 @@ def nodes_behind(node: Node | None) -> list[Any]:
     return behind([node] if node else [], lambda each: () if is_convolution(each) else operands_of(each))
 
 
+def leaves_behind(node: Node | None) -> list[Tensor]:
+    return [each.variable for each in nodes_behind(node) if hasattr(each, "variable")]
+
+
 def sources_of(tensor: Tensor) -> list[Tensor]:
     """Itself, and those leaves that it was computed from."""
-    return [tensor, *[each.variable for each in nodes_behind(tensor.grad_fn) if hasattr(each, "variable")]]
+    return [tensor, *leaves_behind(tensor.grad_fn)]

@@ -171,9 +171,14 @@ def is_given_gradient(grad: Tensor) -> bool:
     return _memory_of(grad) in _given_memory(backward_pass())
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Itself, unless it is a view."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def has_no_history(tensor: Tensor) -> bool:
     """Whether it is a leaf, or a view of one."""
-    return (tensor if tensor._base is None else tensor._base).grad_fn is None
+    return base_of(tensor).grad_fn is None
 
 
 record_event = _C._profiler._RecordFunctionFast  # the public record_function is an operator call of its own
@@ -376,6 +381,11 @@ def given_for(node: torch.fx.Node) -> list[torch.fx.Node]:
     if node.op != "placeholder" or node.graph is outermost or own is None:
         return []
     return [each for each in outermost.nodes if each.meta.get("example_value") is own][:1]
+
+
+def share_memory(one: torch.fx.Node, other: torch.fx.Node) -> bool:
+    examples: list[Any] = [each.meta.get("example_value") for each in (one, other)]
+    return all(isinstance(each, Tensor) for each in examples) and _C._is_alias_of(*examples)  # type: ignore[attr-defined]
 
 
 def is_in_aot_trace(tensor: Tensor) -> bool:

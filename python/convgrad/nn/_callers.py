@@ -2,19 +2,20 @@
 
 import inspect
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from torch import nn
+from torch.autograd.function import FunctionCtx
 
 from convgrad._torch import private
 from convgrad.nn._layer import Converted
-from convgrad.nn._route import is_checkpoint_frame
 
 # What these call is not the model's code: a fallback to PyTorch, a rule, or a parametrization.
-_OWN_CODE = ("convgrad._torch.", "convgrad.nn._convolution", "convgrad.nn._owners")
+_OWN_CODE = ("convgrad._torch.", "convgrad.nn._convolution", "convgrad.nn._settings")
 
 
 def modules_within(callers: Iterable[object]) -> list[nn.Module]:
@@ -34,18 +35,36 @@ def modules_within(callers: Iterable[object]) -> list[nn.Module]:
     return modules
 
 
+def _is_own_code(frame: FrameType) -> bool:
+    """The compiler runs its checks through `private`, on behalf of the model."""
+    return frame.f_globals is not vars(private) and frame.f_globals.get("__name__", "").startswith(_OWN_CODE)
+
+
+def _checkpoint_of(frame: FrameType) -> Any:
+    """The context of a reentrant checkpoint whose frame it is. Many libraries have an autograd function of
+    their own for that, and all of them name it so."""
+    is_one = "checkpoint" in frame.f_code.co_qualname.lower() and frame.f_code.co_varnames[:1] == ("ctx",)
+    return ctx if is_one and isinstance(ctx := frame.f_locals.get("ctx"), FunctionCtx) else None
+
+
+def running_checkpoints() -> list[Any]:
+    """The nodes of the reentrant ones, in their first pass or their repetition."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return [ctx for frame, _ in frames if (ctx := _checkpoint_of(frame)) is not None]
+
+
 def _callers_from(frame: FrameType | None) -> list[nn.Module] | None:
     """The modules whose methods are running there, or None if there is neither one nor code of convgrad's.
     A reentrant checkpoint makes its graph only in the backward pass, so it is left a note of those that ran
     its forward pass."""
     frames = []
-    while frame and not frame.f_globals.get("__name__", "").startswith(_OWN_CODE):
+    while frame and not _is_own_code(frame):
         frames.append(frame)
         frame = frame.f_back
     callers: list[Any] = []
     for each in reversed(frames):
         name = private.receiver_of(each.f_code)
-        if is_checkpoint_frame(each) and hasattr(ctx := each.f_locals.get("ctx"), "__dict__"):
+        if (ctx := _checkpoint_of(each)) is not None:
             callers = list(vars(ctx).setdefault("_convgrad_callers", callers))
         elif name and isinstance(caller := each.f_locals.get(name), nn.Module):
             callers.append(weakref.ref(caller))

@@ -1,8 +1,6 @@
 """Sends calls of PyTorch's convolution and norm functions to convgrad's."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, Unpack
 
 import torch
@@ -18,6 +16,7 @@ from convgrad._torch.patches import behind_patch, has_native_patch, is_patch
 from convgrad._torch.private import NATIVE
 from convgrad.nn import functional as ours
 from convgrad.nn._bypass import check_convolved
+from convgrad.nn._callers import running_checkpoints
 from convgrad.nn._convolution import convolution
 from convgrad.nn._keepers import KEEPING_FUNCTIONS
 from convgrad.nn._layer import Converted
@@ -154,28 +153,15 @@ def _served_plainly(function: Callable[..., Tensor], served: Callable[..., Tenso
 SERVED = {each: _served_plainly(each, served) for each, served in (_CONVOLUTIONS | _NORMS).items()}
 
 
-def is_checkpoint_frame(frame: FrameType) -> bool:
-    """Many libraries have an autograd function of their own for that, and all of them name it so."""
-    return "checkpoint" in frame.f_code.co_qualname.lower() and frame.f_code.co_varnames[:1] == ("ctx",)
-
-
-def in_reentrant_checkpoint() -> bool:
-    frame = inspect.currentframe()
-    while frame and not is_checkpoint_frame(frame):
-        frame = frame.f_back
-    return frame is not None
-
-
 class Route(OwnMode):
     """A convolution takes `settings`, unless its weight comes from a layer's. `module` is the caller."""
 
     def __init__(self, settings: Backward, module: torch.nn.Module | None, keep_layout: bool) -> None:
         super().__init__()
         self.keep_layout = keep_layout
-        self.owners, self.save = Owners(module, settings), settings.get("save")
-        for outer in private.function_modes():
-            if isinstance(outer, Route):
-                self.owners.followed += outer.owners.followed
+        outer = [each.owners for each in private.function_modes() if isinstance(each, Route)]
+        self.owners: Owners = Owners(module, settings, outer)
+        self.save = settings.get("save")
         self.checkpoint = None if is_compiling() else private.checkpoint_in_force()
         self.in_function = not is_compiling() and private.in_autograd_function()
 
@@ -187,7 +173,7 @@ class Route(OwnMode):
             return None
         in_function = private.in_autograd_function() and not self.in_function
         if private.checkpoint_in_force() not in (None, self.checkpoint) or (
-            in_function and (has_rule or in_reentrant_checkpoint())
+            in_function and (has_rule or running_checkpoints())
         ):
             return "it is called within a checkpoint or an autograd function; enter route() inside that"
         return None
@@ -195,14 +181,18 @@ class Route(OwnMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         func, kwargs = func if is_compiling() or not is_patch(func) else behind_patch(func), kwargs or {}
         if func in _CONVOLUTIONS:
-            settings = self.owners.settings_for(args[1] if len(args) > 1 else kwargs.get("weight"))
+            weight = args[1] if len(args) > 1 else kwargs.get("weight")
+            settings = self.owners.settings_for(weight)
             has_rule = any(settings.get(name) is not None for name in RULES)
             obstacle = self._obstacle(args[0] if args else kwargs.get("input"), has_rule)
             if obstacle is None:
-                return _CONVOLUTIONS[func](*args, **kwargs, **settings)
-            if has_rule:
+                output = _CONVOLUTIONS[func](*args, **kwargs, **settings)
+            elif has_rule:
                 raise RuntimeError(f"a convolution would lose its rule, as {obstacle}")
-            return func(*args, **kwargs)
+            else:
+                output = func(*args, **kwargs)
+            self.owners.check_convolution(weight, output, settings)
+            return output
         is_known = (func in _NORMS and not _leads_to_patch(func)) or (self.save and func in KEEPING_FUNCTIONS)
         if not is_known or self._obstacle(args[0] if args else kwargs.get("input"), False):
             result = func(*args, **kwargs)

@@ -6,14 +6,23 @@ dictionary, as it may use those names itself. A `rule` that is a module is also 
 
 import copy
 import weakref
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.utils import parametrize
 
 from convgrad._torch.packing import bits_of
-from convgrad._torch.private import MODULES, ConvBase, constant, hold_while_compiling
+from convgrad._torch.private import (
+    MODULES,
+    PARAMETERS,
+    ConvBase,
+    caches_parametrizations,
+    constant,
+    hold_while_compiling,
+)
 from convgrad._torch.rules import BoundRule, LayerRule, Rule, rules_of
 from convgrad.nn._convolution import NOT_WITH_QUEUE
 from convgrad.nn._queue import WeightGradientQueue, check_queue
@@ -90,6 +99,29 @@ def has_settings(module: nn.Module) -> bool:
 
 def has_rules(module: nn.Module) -> bool:
     return _has_any(module, RULES)
+
+
+def _named_parameters(layer: nn.Module, recurse: bool) -> Iterable[tuple[str, Tensor]]:
+    """PyTorch's method is slow, and a route may ask every layer."""
+    if is_compiling() or (recurse and vars(layer)[MODULES].keys() - {"rule"}):
+        return layer.named_parameters(recurse=recurse)
+    return [each for each in vars(layer)[PARAMETERS].items() if each[1] is not None]
+
+
+def weights_of(layer: nn.Module) -> Iterator[Tensor]:
+    """Of a module that convolves by itself, its own parameters that could be filters."""
+    if not isinstance(layer, ConvBase):
+        yield from (each for _, each in _named_parameters(layer, False) if each.ndim > 2)
+        return
+    yield from (
+        each
+        for name, each in _named_parameters(layer, True)
+        if "bias" not in name and not name.startswith("rule.")
+    )
+    if not is_compiling() and caches_parametrizations() and parametrize.is_parametrized(layer):
+        yield layer.weight
+    elif "weight" in vars(layer):  # pruned
+        yield vars(layer)["weight"]
 
 
 def own_copy(rule: Any, module: nn.Module) -> Any:

@@ -6,124 +6,51 @@ PyTorch's own convolution reports each of its calls here, both real and traced.
 
 import inspect
 import threading
-from collections.abc import Iterable
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
 from convgrad._torch import private
-from convgrad._torch.graph import is_convolution, nodes_behind, sources_of
 from convgrad._torch.modes import is_exporting, records_forward_alone
-from convgrad.nn._callers import modules_within, running_modules
+from convgrad.nn._callers import modules_within, running_checkpoints, running_modules
+from convgrad.nn._dataflow import traced_inputs
 from convgrad.nn._layer import Converted
-from convgrad.nn._owners import traced_inputs, weights_of
-from convgrad.nn._route import CONVOLVING, Route, in_reentrant_checkpoint
-from convgrad.nn._settings import RULES, STEERED, has_rules, note_steered, settings_of, steered_layers
+from convgrad.nn._route import CONVOLVING, Route
+from convgrad.nn._settings import STEERED, has_rules, note_steered, steered_layers
+from convgrad.nn._suspects import (
+    are_frozen,
+    has_rule_for,
+    is_accounted_for,
+    is_cast_of,
+    known_owner,
+    refuse,
+    suspects_among,
+    with_rules,
+    with_weights,
+)
 
 _PYTORCHS_LAYERS = vars(nn.modules.conv)
 
-Layers = list[tuple[nn.Module, list[Tensor]]]  # each with its weights
-
-
-def _refuse(layer: nn.Module, place: str, *_: Any) -> None:
-    raise RuntimeError(
-        f"{layer} would lose its rule, as code that convert could not find{place} convolves with its "
-        "weight, or with a filter that may come from it; run that code within convgrad.nn.route(), or give "
-        "the rule to the other layers alone, with where="
-    )
-
-
-# ---- Whose weight it is ----
-
-
-def _is_among(weight: Tensor, values: Iterable[object]) -> bool:
-    return any(isinstance(each, Tensor) and private.lies_in(weight, each) for each in values)
-
-
-def _is_cast_of(weight: Tensor, values: Iterable[object]) -> bool:
-    """Without a graph, only its values can tell that it is autocast's copy."""
-    tensors = (each for each in values if isinstance(each, Tensor) and each.shape == weight.shape)
-    return private.has_memory(weight) and any(
-        torch.equal(each.to(weight), weight) for each in tensors if each.dtype != weight.dtype
-    )
-
-
-def _held_by(modules: list[nn.Module]) -> list[object]:
-    names = (private.PARAMETERS, private.BUFFERS)
-    tables = [table for own in map(vars, modules) for table in (own, *(own.get(name, {}) for name in names))]
-    return [each for table in tables for each in table.values()]
-
-
-def _is_accounted_for(weight: Tensor, modules: list[nn.Module]) -> bool:
-    """Whether it is known what it is computed from. A constant in its graph may be anything."""
-    if weight.requires_grad:
-        nodes = [each for each in nodes_behind(weight.grad_fn) if not is_convolution(each)]
-        return all(operand is not None for each in nodes for operand, _ in each.next_functions)
-    held = _held_by(modules)
-    return isinstance(weight, nn.Parameter) or _is_among(weight, held) or _is_cast_of(weight, held)
-
-
-def _with_weights(layers: Iterable[nn.Module]) -> Layers:
-    return [(each, list(map(torch.func.debug_unwrap, weights_of(each)))) for each in layers]
-
-
-def _with_rules(modules: list[nn.Module]) -> Layers:
-    return _with_weights(each for each in modules if id(each) in STEERED and has_rules(each))
-
-
-def _known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
-    """By its graph or its memory."""
-    sources = set(map(id, sources_of(weight)))
-    for layer, own in layers:
-        if not sources.isdisjoint(map(id, own)) or (weight.is_leaf and _is_among(weight, own)):
-            return layer
-    return None
-
-
-def _owner_of_cast(weight: Tensor, layers: Layers, modules: list[nn.Module]) -> nn.Module | None:
-    """Unless another tensor has the same values, as those of a model's fresh copy do."""
-    for layer, own in layers:
-        if weight.is_leaf and _is_cast_of(weight, own):
-            others = [each for each in _held_by(modules) if not any(each is one for one in own)]
-            return None if _is_among(weight, others) or _is_cast_of(weight, others) else layer
-    return None
-
-
-def _are_frozen(weights: list[Tensor]) -> bool:
-    return len(weights) > 0 and not any(each.requires_grad for each in weights)
-
-
-def _has_rule_for(layer: nn.Module, weight: Tensor) -> bool:
-    """Whether one could run for that filter."""
-    settings = settings_of(layer)
-    return weight.requires_grad or any(
-        settings.get(name) is not None for name in RULES if name != "weight_rule"
-    )
-
 
 def _owner(weight: Tensor, modules: list[nn.Module], suspects_frozen: bool = True) -> nn.Module | None:
-    """The layer with a rule, among these modules, that it comes from. A frozen weight leaves no graph, so
-    any filter may come from that, unless it is accounted for."""
-    if not (layers := _with_rules(modules)):
+    """The layer with a rule, among these modules, that it comes from or may come from."""
+    if not (layers := with_rules(modules)):
         return None
-    if (owner := _known_owner(weight, layers)) is not None:
+    if (owner := known_owner(weight, layers)) is not None:
         return owner
-    if (owner := _owner_of_cast(weight, layers, modules)) is not None:
-        return owner
-    frozen = [layer for layer, own in layers if _are_frozen(own) and _has_rule_for(layer, weight)]
-    return frozen[0] if suspects_frozen and frozen and not _is_accounted_for(weight, modules) else None
-
-
-# ---- PyTorch's convolution ----
+    if weight.is_leaf and (alike := [layer for layer, own in layers if is_cast_of(weight, own)]):
+        return alike[0]
+    suspects = [layer for layer, _ in suspects_among(layers) if has_rule_for(layer, weight)]
+    return suspects[0] if suspects_frozen and suspects and not is_accounted_for(weight, modules) else None
 
 
 def _has_no_rule(weight: Tensor) -> bool:
-    return _known_owner(weight, _with_rules(steered_layers())) is None
+    return known_owner(weight, with_rules(steered_layers())) is None
 
 
 def _is_unsuspected(weight: Tensor) -> bool:
@@ -131,7 +58,7 @@ def _is_unsuspected(weight: Tensor) -> bool:
 
 
 def _has_no_running_owner(weight: Tensor) -> bool:
-    return _known_owner(weight, _with_rules(modules_within(running_modules()))) is None
+    return known_owner(weight, with_rules(modules_within(running_modules()))) is None
 
 
 def _check_traced(node: Node, modules: list[nn.Module]) -> None:
@@ -141,16 +68,16 @@ def _check_traced(node: Node, modules: list[nn.Module]) -> None:
     if any(node.target is each for each in CONVOLVING):
         filters = [node.args[1] if len(node.args) > 1 else node.kwargs["weight"]]
     kinds = private.ConvBase | Converted if len(modules) > 1 else Converted  # and not a layer's own call
-    layers = _with_weights(each for each in modules if isinstance(each, kinds))
+    layers = with_weights(each for each in modules if isinstance(each, kinds))
     for input in (each for weight in filters for each in traced_inputs(weight)):
         if (owner := _owner(input, modules)) is not None:
-            _refuse(owner, "")
-        if _known_owner(input, layers) is not None and _has_no_rule(input):
+            refuse(owner, "")
+        if known_owner(input, layers) is not None and _has_no_rule(input):
             private.guard_input(input, _has_no_rule)
-        elif any(_are_frozen(own) for _, own in layers) and not _is_accounted_for(input, modules):
+        elif any(are_frozen(own) for _, own in layers) and not is_accounted_for(input, modules):
             # No guard could tell it from the filter of another frozen layer.
             if (owner := _owner(input, steered_layers())) is not None:
-                _refuse(owner, "")
+                refuse(owner, "")
             private.guard_input(input, _is_unsuspected)
         elif not modules:
             private.guard_input(input, _has_no_running_owner)
@@ -158,7 +85,7 @@ def _check_traced(node: Node, modules: list[nn.Module]) -> None:
 
 def _check_now(weight: Tensor, place: str, suspects_frozen: bool = True) -> None:
     if (owner := _owner(weight, modules_within(running_modules()), suspects_frozen)) is not None:
-        _refuse(owner, place)
+        refuse(owner, place)
 
 
 def _check(weight: Tensor, output: Tensor, place: str) -> None:
@@ -175,12 +102,9 @@ def _check(weight: Tensor, output: Tensor, place: str) -> None:
         _check_now(weight, place)
     elif output.grad_fn is not None:
         if (owner := _owner(weight, modules_within(running_modules()))) is not None:
-            output.grad_fn.register_prehook(partial(_refuse, owner, place))
-    elif private.in_autograd_function() and in_reentrant_checkpoint():
-        if weight.grad_fn is None:
-            running_modules()
-        else:  # the repetition gets it without its graph
-            _check_now(weight, place)
+            output.grad_fn.register_prehook(partial(refuse, owner, place))
+    elif private.in_autograd_function() and running_checkpoints():
+        running_modules()  # for the repetition
 
 
 def _convolve(original: Any, keys: Any, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -204,22 +128,27 @@ _LOCK = threading.Lock()
 
 
 @private.constant
-def _watch_convolutions() -> bool:
-    """Whether that starts now."""
+def _is_watching() -> bool:
+    return len(_LIBRARIES) > 0
+
+
+def _watch_convolutions() -> None:
+    """What was compiled before is unchecked."""
     with _LOCK:
         if _LIBRARIES:
-            return False
-        _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))  # type: ignore[no-untyped-call]
+            return
+        library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
         for name in private.CONVOLUTION_OPERATORS:
             for key in ("AutogradCPU", "AutogradCUDA"):
                 kernel = partial(_convolve, torch.library.get_kernel(name, key))
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
             private.forget_dispatch(name)
-        return True
+        _LIBRARIES.append(library)
+    private.forget_compiled_code()
 
 
 def watch(layer: nn.Module) -> None:
-    """After its rules or its queue may have changed. What was compiled before the first rule is unchecked."""
+    """After its rules or its queue may have changed."""
     note_steered(layer)
-    if has_rules(layer) and _watch_convolutions() and not is_compiling():
-        private.forget_compiled_code()
+    if has_rules(layer) and not _is_watching():
+        (torch.compiler.disable(_watch_convolutions) if is_dynamo_compiling() else _watch_convolutions)()  # type: ignore[no-untyped-call]

@@ -1,0 +1,208 @@
+"""A weight that is handed to a converted module brings its layer's rule along, or the model is refused."""
+
+import gc
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from convgrad.nn import convert, route
+from support.modules import twice
+
+frozen_or_not = pytest.mark.parametrize("frozen", [False, True])
+
+
+def same(child, weight):
+    return weight
+
+
+def flipped(child, weight):
+    return weight.flip(2)
+
+
+def adapted(child, weight):
+    return weight.view(4, 4, 3) + (child.up @ child.down).view(4, 4, 3)
+
+
+def assigned(child, weight):
+    filters = torch.zeros(4, 4, 5)
+    view = filters[:, :, 1:]
+    filters[:, :, 1:4] = weight
+    return view
+
+
+def copied(child, weight):
+    filters = torch.zeros(4, 4, 5)
+    filters[:, :, 1:4].copy_(weight)
+    return filters
+
+
+# What the parent makes of the weight, and what the child makes of that.
+BY_CHILD = {
+    "flipped": (same, flipped),
+    "adapted": (same, adapted),
+    "alias": (lambda *_: None, lambda child, _: child.aliases[0].flip(2)),
+}
+WRITTEN = {"assigned": (same, assigned), "copied": (same, copied)}
+BY_PARENT = {
+    "handed": (flipped, same),
+    "handed and adapted": (flipped, adapted),
+    "flattened": (lambda _, weight: 2 * weight.flatten(1), adapted),
+    "matrix": (lambda _, weight: 2 * weight[:2, :, 0], lambda _, weight: weight[..., None]),
+    "scaled": (lambda child, weight: weight * child.up[:, :1, None], same),
+    "attribute": (lambda child, weight: setattr(child, "kept", 2 * weight), lambda child, _: child.kept),
+    "filled": (copied, same),
+}
+WAYS = {"same": (same, same)} | BY_CHILD | WRITTEN | BY_PARENT
+OTHER_FILTERS = {
+    "buffer": (lambda *_: None, lambda child, _: child.blur.expand(4, 4, 3)),
+    "handed buffer": (lambda child, _: child.blur.view(1, 1, 3), lambda _, blur: blur.repeat(4, 4, 1)),
+    "constant": (lambda *_: None, lambda *_: torch.ones(4, 4, 2).cumsum(2)),
+    "modulated": (
+        lambda *_: torch.ones(2, 12),
+        lambda child, style: (child.up @ (child.down * style)).view(4, 4, 3),
+    ),
+}
+
+
+class Child(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.up, self.down = nn.Parameter(torch.randn(4, 2)), nn.Parameter(torch.randn(2, 12))
+        self.register_buffer("blur", torch.ones(3))
+        self.aliases = [weight]
+
+    def forward(self, x, given, options):
+        return F.conv1d(x, options.finish(self, given))
+
+
+class Parent(nn.Module):
+    """It never names the weight, so convert leaves it as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Conv1d(4, 4, 3)
+        self.child = Child(self.layer.weight)
+
+    def forward(self, x, options):
+        return options.call(self.child, x, options.start(self.child, next(self.parameters())), options)
+
+
+class NamingParent(Parent):
+    def forward(self, x, options):
+        return options.call(self.child, x, options.start(self.child, self.layer.weight), options)
+
+
+def called(module, *arguments):
+    return module(*arguments)
+
+
+def in_route(module, *arguments):
+    with route():
+        return module(*arguments)
+
+
+def after_a_break(module, *arguments):
+    torch._dynamo.graph_break()
+    return module(*arguments)
+
+
+def compiled(model, fullgraph=True):
+    torch.compiler.reset()
+    gc.collect()  # the compiler traces through every living layer that has a rule
+    return torch.compile(model, backend="eager", fullgraph=fullgraph)
+
+
+def with_rule(model, frozen):
+    convert(model, input_rule=twice, where=lambda name, _: name == "layer")
+    model.layer.requires_grad_(not frozen)
+    return model
+
+
+def check(steps, frozen, factor, kind=Parent, call=called, wrap=lambda model: model):
+    """`factor` is what the input's gradient is multiplied by, or None for a refusal."""
+    model, x = kind(), torch.randn(2, 4, 9, requires_grad=True)
+    options = SimpleNamespace(start=steps[0], finish=steps[1], call=called)
+    (plain,) = torch.autograd.grad(model(x, options).sum(), x)
+    options.call = call
+    with nullcontext() if factor else pytest.raises(RuntimeError, match=r"lose its rule|layer's rules there"):
+        wrap(with_rule(model, frozen))(x, options).sum().backward()
+    if factor:
+        assert_close(x.grad, factor * plain)
+
+
+@frozen_or_not
+@pytest.mark.parametrize("call", [called, in_route, partial(checkpoint, use_reentrant=False)])
+@pytest.mark.parametrize("way", WAYS)
+def test_only_what_unread_code_computes_from_a_frozen_weight_is_refused(way, call, frozen):
+    check(WAYS[way], frozen, None if frozen and way in BY_PARENT else 2, call=call)
+    check(WAYS[way], frozen, 2, NamingParent, call)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_route_around_the_model_follows_a_frozen_weight(way):
+    check(WAYS[way], True, 2, wrap=lambda model: partial(in_route, model))
+
+
+def test_a_route_around_a_checkpointed_model():
+    def wrap(model):
+        return partial(in_route, partial(checkpoint, model, use_reentrant=False))
+
+    check(WAYS["handed"], True, 2, wrap=wrap)
+
+
+@frozen_or_not
+@pytest.mark.parametrize("kind", [Parent, NamingParent])
+@pytest.mark.parametrize("way", ["same", "flipped", "handed", "flattened", "scaled"])
+def test_a_reentrant_checkpoint_detaches_what_it_is_handed(way, kind, frozen):
+    check(WAYS[way], frozen, 2 if way == "same" else None, kind, partial(checkpoint, use_reentrant=True))
+
+
+@frozen_or_not
+@pytest.mark.parametrize("way", ["flipped", "assigned", "copied", "handed"])
+def test_compiled(way, frozen):
+    check(WAYS[way], frozen, 2 if way in BY_CHILD else None, wrap=compiled)
+
+
+@pytest.mark.parametrize("way", ["handed", "matrix", "attribute"])
+def test_a_frozen_filter_that_crosses_a_break(way):
+    check(WAYS[way], True, None, call=after_a_break, wrap=partial(compiled, fullgraph=False))
+
+
+@frozen_or_not
+def test_a_child_that_was_compiled_for_another_filter(frozen):
+    model, x = with_rule(Parent(), frozen), torch.randn(2, 4, 9, requires_grad=True)
+    child = compiled(model.child)
+    options = SimpleNamespace(start=flipped, finish=same, call=lambda _, *arguments: child(*arguments))
+    child(x, torch.ones(4, 4, 3, requires_grad=not frozen).flip(2), options).sum().backward()
+    with pytest.raises(RuntimeError, match="layer's rules there"):
+        model(x, options)
+
+
+@frozen_or_not
+@pytest.mark.parametrize("way", ["alias", "handed"])
+def test_exported(way, frozen):
+    class Closed(Parent):
+        def forward(self, x):
+            return super().forward(x, SimpleNamespace(start=WAYS[way][0], finish=WAYS[way][1], call=called))
+
+    with pytest.raises(RuntimeError, match="rule"):
+        torch.export.export(with_rule(Closed(), frozen), (torch.randn(2, 4, 9),))
+
+
+@pytest.mark.parametrize("way", OTHER_FILTERS)
+def test_other_filters_beside_a_frozen_layer(way):
+    check(OTHER_FILTERS[way], True, 1)
+    check(OTHER_FILTERS[way], True, 1, call=after_a_break, wrap=partial(compiled, fullgraph=False))
+
+
+def test_another_models_frozen_layer_is_not_suspected():
+    other = with_rule(Parent(), True)
+    check((lambda *_: torch.ones(4, 4, 3), same), False, 1)
+    del other
