@@ -63,6 +63,7 @@ WAYS = {"same": (same, same)} | BY_CHILD | WRITTEN | BY_PARENT
 OTHER_FILTERS = {
     "buffer": (lambda *_: None, lambda child, _: child.blur.expand(4, 4, 3)),
     "handed buffer": (lambda child, _: child.blur.view(1, 1, 3), lambda _, blur: blur.repeat(4, 4, 1)),
+    "plain attribute": (lambda *_: None, lambda child, _: 2 * child.window),
     "constant": (lambda *_: None, lambda *_: torch.ones(4, 4, 2).cumsum(2)),
     "modulated": (
         lambda *_: torch.ones(2, 12),
@@ -76,7 +77,7 @@ class Child(nn.Module):
         super().__init__()
         self.up, self.down = nn.Parameter(torch.randn(4, 2)), nn.Parameter(torch.randn(2, 12))
         self.register_buffer("blur", torch.ones(3))
-        self.aliases = [weight]
+        self.aliases, self.window = [weight], torch.ones(4, 4, 2)
 
     def forward(self, x, given, options):
         return F.conv1d(x, options.finish(self, given))
@@ -161,7 +162,8 @@ def test_a_route_around_a_checkpointed_model():
 @pytest.mark.parametrize("kind", [Parent, NamingParent])
 @pytest.mark.parametrize("way", ["same", "flipped", "handed", "flattened", "scaled"])
 def test_a_reentrant_checkpoint_detaches_what_it_is_handed(way, kind, frozen):
-    check(WAYS[way], frozen, 2 if way == "same" else None, kind, partial(checkpoint, use_reentrant=True))
+    is_known = way == "same" or (way == "flipped" and not frozen)
+    check(WAYS[way], frozen, 2 if is_known else None, kind, partial(checkpoint, use_reentrant=True))
 
 
 @frozen_or_not
@@ -200,6 +202,45 @@ def test_exported(way, frozen):
 def test_other_filters_beside_a_frozen_layer(way):
     check(OTHER_FILTERS[way], True, 1)
     check(OTHER_FILTERS[way], True, 1, call=after_a_break, wrap=partial(compiled, fullgraph=False))
+
+
+@pytest.mark.parametrize("way", ["flipped", "handed", "alias"])
+def test_a_layer_that_is_frozen_within_a_route(way):
+    def wrap(model):
+        def run(*arguments):
+            with route():
+                return model.requires_grad_(False)(*arguments)
+
+        return run
+
+    check(WAYS[way], False, 2, wrap=wrap)
+
+
+def test_another_method_that_names_the_weight():
+    class Decoder(Parent):
+        def decode(self, x, options):
+            self.child.blur = self.layer.weight.flip(2)
+            return self.child(x, None, options)
+
+        def forward(self, x, options):
+            return self.decode(x, options)
+
+    check((None, lambda child, _: child.blur), True, 2, Decoder, wrap=lambda model: model.decode)
+
+
+@pytest.mark.parametrize("attention", [nn.Linear(9, 1), nn.Conv1d(4, 4, 9)])
+def test_a_filter_that_attends_to_its_input(attention):
+    class Dynamic(Child):
+        def forward(self, x, given, options):
+            return F.conv1d(x, adapted(self, torch.ones(48)) * (self.attention(x) / 30).softmax(1).mean(0))
+
+    def make():
+        model = Parent()
+        model.child = Dynamic(None)
+        model.child.attention = attention
+        return model
+
+    check(WAYS["same"], True, 1, make)
 
 
 def test_another_models_frozen_layer_is_not_suspected():

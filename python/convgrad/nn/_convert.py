@@ -20,6 +20,7 @@ from convgrad.nn._derived import Derived, derived_class
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
+from convgrad.nn._origins import note_constants
 from convgrad.nn._scan import (
     OPERATOR,
     calling_methods,
@@ -27,7 +28,7 @@ from convgrad.nn._scan import (
     forbids_subclass,
     holds_caller,
     is_foreign,
-    reads_weights,
+    weight_readers,
 )
 from convgrad.nn._unrouted import watch
 from convgrad.nn.functional import Backward
@@ -95,7 +96,7 @@ def _may_hand_on_weights(parent: nn.Module) -> bool:
     """Under a compiler, a rule can follow a weight from one child to another only within a route."""
     kind: type = original_class(parent)
     return (
-        reads_weights(kind)
+        len(weight_readers(kind)) > 0
         and not forbids_subclass(kind)
         and any(isinstance(each, ConvBase) for each in parent.modules())
         and any(map(_is_caller, parent.modules()))
@@ -230,6 +231,7 @@ def convert(
             switch_class(module, replacement)
         if isinstance(module, Converted) and (isinstance(module, _GROUP_NORMS) or _is_caller(module)):
             module._keeps_layout = kept
+        note_constants(module)
         if module in savers:
             _give_save(module, backward["save"])
         is_convolution = isinstance(module, _conv.Convolution)

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
@@ -11,8 +12,10 @@ from convgrad._torch import private
 from convgrad._torch.graph import behind
 
 # These take only a type, device or shape from their later arguments, and the others from their first.
-FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+_FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 _FROM_NONE = ("new_", "_like")
+_DETACHING = ("detach", "data")
+_CASTS = (*_FROM_FIRST, "float", "half", "bfloat16", "double", "contiguous")
 _TRACED_LAYERS = ("autograd_function_apply", "flat_apply")  # how a graph holds a layer with rules
 
 
@@ -26,9 +29,7 @@ def bases_of(values: Any) -> list[Tensor]:
     """Of the views among them. A compiler's graph is checked instead."""
     if is_dynamo_compiling():
         return []
-    with private.without_overrides():
-        pairs = [(each, private.base_of(each)) for each in tensors_in(values)]
-    return [base for each, base in pairs if base is not each]
+    return [private.base_of(each) for each in tensors_in(values) if private.base_of(each) is not each]
 
 
 def name_of(func: Any) -> str:
@@ -41,15 +42,24 @@ def value_arguments(name: str, arguments: list[Any]) -> list[Any]:
     """Those whose values reach the result of the function with this name."""
     if name.startswith(_FROM_NONE) or name.endswith(_FROM_NONE):
         return []
-    return arguments[:1] if name in FROM_FIRST else arguments
+    return arguments[:1] if name in _FROM_FIRST else arguments
 
 
-def results_of(name: str, arguments: list[Any], result: Any) -> list[Tensor]:
-    """The tensors that get values from a call, with the base of a view that it writes to."""
+def written_by(name: str, arguments: list[Any], result: Any) -> list[Tensor]:
+    """What a call changes in place, with its base if that is a view."""
     if name == "__setitem__":
         result = arguments[0]
     may_be_written = arguments if name.endswith("_") else arguments[1:]  # the latter for out=
-    return tensors_in([result, bases_of(result) if any(each is result for each in may_be_written) else None])
+    return tensors_in([result, bases_of(result)]) if any(each is result for each in may_be_written) else []
+
+
+def is_detaching(name: str, was_detached: bool) -> bool:
+    return was_detached or name in _DETACHING or not torch.is_grad_enabled()
+
+
+def keeps_weight(name: str, was_detached: bool) -> bool:
+    """A detached weight is still the weight, also in another type. What is computed from it is not."""
+    return not is_detaching(name, was_detached) or name in (*_DETACHING, *_CASTS)
 
 
 def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:

@@ -20,6 +20,7 @@ from convgrad.nn._bypass import check_convolved
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
+from convgrad.nn._origins import note_constants
 from convgrad.nn._owners import has_frozen_rule
 from convgrad.nn._rebound import rebound
 from convgrad.nn._route import Route
@@ -29,7 +30,7 @@ from convgrad.nn._scan import (
     has_attribute_in_code,
     is_foreign,
     own_methods,
-    reads_weights,
+    weight_readers,
 )
 from convgrad.nn._settings import (
     RULES,
@@ -74,6 +75,7 @@ class Derived(Converted):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        note_constants(self)
         watch(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -139,10 +141,10 @@ def derived_class(kind: Any, holds_caller: bool) -> type[nn.Module] | None:
         always.add("forward")
     if issubclass(kind, ConvTransposeBase) and is_foreign(kind.forward):  # it may name PyTorch's forward
         always.add("forward")
-    if not (always or bases or reads_weights(kind)):
+    if not (always or bases or weight_readers(kind)):
         return None
     # With a rule, forward is routed in any case: it may lead to PyTorch's unseen, or compute a weight.
-    names = always | ({"forward"} if is_foreign(kind.forward) else set())
+    names = always | weight_readers(kind) | ({"forward"} if is_foreign(kind.forward) else set())
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     namespace: dict[str, Any] = {
         name: _routed(kind, name, name in always, not picks and calls_only_through_functional(method, kind))

@@ -205,11 +205,10 @@ def _only_calls(code: CodeType, names: Container[str]) -> bool:
 
 
 @functools.cache
-def reads_weights(kind: type) -> bool:
-    """Whether a method names the weight of another module."""
-    return any(
-        name != "__init__" and ("weight", False) in _words(each.__code__) for name, each in _methods(kind)
-    )
+def weight_readers(kind: type) -> frozenset[str]:
+    """The methods that name the weight of another module."""
+    names = (name for name, each in _methods(kind) if ("weight", False) in _words(each.__code__))
+    return frozenset(names) - {"__init__"}
 
 
 def has_attribute_in_code(

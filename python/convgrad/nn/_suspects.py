@@ -6,21 +6,19 @@ accounted for.
 """
 
 import itertools
-from collections.abc import Iterable
-from enum import Flag, auto
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.utils.weak import WeakIdKeyDictionary
 
 from convgrad._torch import private
 from convgrad._torch.graph import is_convolution, leaves_behind, nodes_behind, sources_of
 from convgrad._torch.modes import is_exporting
 from convgrad.nn._callers import modules_within, running_checkpoints, running_modules
-from convgrad.nn._dataflow import traced_inputs
+from convgrad.nn._dataflow import tensors_in, traced_inputs
+from convgrad.nn._origins import Origin, is_harmless, origins_of, tensor_of
 from convgrad.nn._settings import RULES, STEERED, has_rules, settings_of, steered_layers, weights_of
 
 Layers = list[tuple[nn.Module, list[Tensor]]]  # each with its weights
@@ -28,9 +26,10 @@ Layers = list[tuple[nn.Module, list[Tensor]]]  # each with its weights
 
 def refuse(layer: nn.Module, place: str, *_: Any) -> None:
     raise RuntimeError(
-        f"{layer} would lose its rule, as code that convert could not follow{place} convolves with its "
-        "weight, or with a filter that may come from it; run the model within convgrad.nn.route() and with "
-        "no reentrant checkpoint there, or give the rule to the other layers alone, with where="
+        f"{layer} would lose its rule, as a convolution{place} has a filter that may come from its weight, "
+        "by code that convert could not follow; call the model within convgrad.nn.route(), from outside "
+        "all of its methods and with no reentrant checkpoint there, or give the rule to the other layers "
+        "alone, with where="
     )
 
 
@@ -62,13 +61,21 @@ def known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
 
 
 def held_by(modules: list[nn.Module]) -> list[Tensor]:
-    """Parameters, buffers and pruned weights. Another attribute may have been computed in this pass."""
-    names = (private.PARAMETERS, private.BUFFERS)
-    held = [each for own in map(vars, modules) for name in names for each in own.get(name, {}).values()]
-    return [each for each in held + [vars(one).get("weight") for one in modules] if isinstance(each, Tensor)]
+    """Parameters, buffers, constants, and weights that pruning or a norm computes from a parameter. Another
+    attribute may have been computed from anything in this pass."""
+    held = []
+    for own in map(vars, modules):
+        parameters = own.get(private.PARAMETERS, {})
+        held += [*parameters.values(), *own.get(private.BUFFERS, {}).values()]
+        held += [
+            one for one in own.values() if isinstance(one, Tensor) and all(map(is_harmless, origins_of(one)))
+        ]
+        if "weight" in own and any(name.startswith("weight_") for name in parameters):
+            held.append(own["weight"])
+    return tensors_in(held)
 
 
-def _is_parameter(tensor: Tensor) -> bool:
+def _is_parameter(tensor: object) -> bool:
     """One that its layer, if it has one, would know again."""
     return isinstance(tensor, nn.Parameter) and not is_exporting()
 
@@ -106,95 +113,80 @@ def suspects_among(layers: Layers) -> Layers:
     return [(layer, own) for layer, own in layers if are_frozen(own) or not detached.isdisjoint(map(id, own))]
 
 
-class Origin(Flag):
-    """What a tensor is computed from."""
-
-    KNOWN = 0
-    PARAMETER = auto()  # one with several axes
-    MATRIX = auto()  # or a vector, of unknown origin
-    FILTER = auto()  # of unknown origin
-
-    def is_suspected(self) -> bool:
-        """A matrix beside parameters only modulates them, as StyleGAN's style does."""
-        return Origin.FILTER in self or self is Origin.MATRIX
+def _may_be_filter(shape: torch.Size, weight: Tensor) -> bool:
+    """Any other vector or matrix only modulates the parameters that it meets, as StyleGAN's style does."""
+    flattened = ([weight.numel()], sorted([*weight.shape[:1], weight.shape[1:].numel()]))
+    return len(shape) > 2 or sorted(shape) in flattened
 
 
-class Origins:
-    """Of the tensors within a route. `callers` were running before it, and their work was not followed."""
-
-    def __init__(self, callers: Iterable[object]) -> None:
-        self._callers = callers
-        self._seen = WeakIdKeyDictionary()
-
-    @cached_property
-    def modules(self) -> list[nn.Module]:
-        return modules_within(self._callers)
-
-    @cached_property
-    def suspects(self) -> Layers:
-        return suspects_among(with_rules(self.modules))
-
-    @cached_property
-    def _held(self) -> set[int]:
-        return set(map(id, held_by(self.modules)))
-
-    @cached_property
-    def _filter_sizes(self) -> set[int]:
-        """Of a weight as a matrix, whole or with one tap."""
-        shapes = [each.shape for _, own in self.suspects for each in own]
-        return {size for each in shapes for size in (each.numel(), each[:2].numel())}
-
-    def of(self, tensor: Tensor) -> Origin:
-        base = private.base_of(tensor)
-        seen: Origin | None = self._seen.get(base)  # type: ignore[no-untyped-call]
-        if seen is not None:
-            return seen
-        if _is_parameter(tensor) or (base.is_leaf and not self._held.isdisjoint((id(tensor), id(base)))):
-            return Origin.PARAMETER if tensor.ndim > 1 else Origin.KNOWN
-        return Origin.FILTER if tensor.ndim > 2 or tensor.numel() in self._filter_sizes else Origin.MATRIX
-
-    def follow(self, operands: list[Tensor], results: list[Tensor]) -> None:
-        """Views share one origin, as a write to one changes all."""
-        origin = Origin.KNOWN
-        with private.without_overrides():
-            for each in operands:
-                origin |= self.of(each)
-            for each in results:
-                self._seen[private.base_of(each)] = origin
-
-    def suspects_for(self, weight: Tensor, origin: Origin) -> list[nn.Module]:
-        if not origin.is_suspected():
-            return []
-        layers = [layer for layer, _ in self.suspects if has_rule_for(layer, weight)]
-        return [] if not layers or is_accounted_for(weight, self.modules) else layers
+def _has_matrix(origins: Iterable[object]) -> bool:
+    """Whether a parameter with several axes is among them."""
+    return any(isinstance(each, nn.Parameter) and each.ndim > 1 for each in origins)
 
 
-def _lost_layer(input: Tensor, layers: set[int], origins: Origins, beside: Origin) -> nn.Module | None:
-    """One of those with these ids, from whose weight a compiled graph's input comes or may come."""
-    owner = known_owner(input, with_weights(each for each in steered_layers() if id(each) in layers))
-    suspects = origins.suspects_for(input, origins.of(input) | beside) if owner is None else [owner]
-    return next((each for each in suspects if id(each) in layers), None)
+def suspects_for(
+    weight: Tensor,
+    origins: Collection[Origin],
+    find_callers: Callable[[], Iterable[object]],
+    modulates: bool = False,
+) -> list[nn.Module]:
+    """The layers with a rule that a filter with these origins may come from, unseen. `modulates` tells that
+    it will meet a parameter."""
+    unknown = [each for each in origins if not (is_harmless(each) or _is_parameter(each))]
+    if not unknown:
+        return []
+    modulates, layers = modulates or _has_matrix(origins), suspects_among(with_rules(steered_layers()))
+
+    def may_explain(own: list[Tensor]) -> bool:
+        return any(not modulates or _may_be_filter(one.shape, each) for one in unknown for each in own)
+
+    if not any(may_explain(own) for _, own in layers):  # before the slower search for the running modules
+        return []
+    modules = modules_within(find_callers())
+    held, running = set(map(id, held_by(modules))), set(map(id, modules))
+    unknown = [each for each in unknown if not _is_held(tensor_of(each), held)]
+    if weight.requires_grad and is_accounted_for(weight, modules):
+        return []
+    return [
+        layer
+        for layer, own in layers
+        if id(layer) in running and has_rule_for(layer, weight) and may_explain(own)
+    ]
 
 
-def check_traced_filter(weight: Node, differ: tuple[bool, ...]) -> None:
-    """`differ` marks the steered layers whose settings it does not get. The graph may later serve other
-    blocks of a model, so its inputs are guarded too."""
-    if not (layers := set(map(id, itertools.compress(steered_layers(), differ)))):
+def _is_held(tensor: Tensor | None, held: set[int]) -> bool:
+    return tensor is not None and not held.isdisjoint((id(tensor), id(private.base_of(tensor))))
+
+
+def check_traced_filter(weight: Node, flags: tuple[bool, ...]) -> None:
+    """The first flag tells that a route has seen all of the model's code. The others mark the steered layers
+    whose settings the filter does not get. The graph may later serve other blocks, so its inputs are guarded.
+    """
+    sees_all, *differ = flags
+    if not (ids := set(map(id, itertools.compress(steered_layers(), differ)))):
         return
-    callers = private.traced_callers()
-    inputs, origins = traced_inputs(weight), Origins([*running_modules(), *callers])
-    beside = Origin.PARAMETER if Origin.PARAMETER in map(origins.of, inputs) else Origin.KNOWN
-    own = set(map(id, held_by(modules_within(callers))))
+    traced, inputs = private.traced_callers(), traced_inputs(weight)
+    modulates = _has_matrix(inputs)
+    own = set(map(id, held_by(modules_within(traced))))
+
+    def lost_layers(input: Tensor, find_callers: Callable[[], Iterable[object]]) -> list[nn.Module]:
+        layers, origins = (
+            with_weights(each for each in steered_layers() if id(each) in ids),
+            origins_of(input),
+        )
+        found = [known_owner(each, layers) for each in tensors_in([input, *map(tensor_of, origins)])]
+        found += [] if sees_all else suspects_for(input, origins, find_callers, modulates)
+        return [each for each in found if each is not None and id(each) in ids]
 
     def loses_no_rule(input: Tensor) -> bool:
-        return _lost_layer(input, layers, Origins(running_modules()), beside) is None
+        return not lost_layers(input, running_modules)
 
     for input in inputs:
-        if (layer := _lost_layer(input, layers, origins, beside)) is not None:
+        if lost := lost_layers(input, lambda: [*running_modules(), *traced]):
             raise RuntimeError(
-                f"a convolution's weight may be computed from that of {layer}, but torch.compile cannot take "
-                "that layer's rules there; compute it in the module that convolves, with no assignment to a "
-                "slice, or leave it uncompiled"
+                f"a convolution's weight may be computed from that of {lost[0]}, but torch.compile cannot "
+                "take that layer's rules there; compute it in the module that convolves, with no graph break "
+                "and no write to a slice, or leave it uncompiled"
             )
         if id(input) not in own and not isinstance(input, nn.Parameter):
             private.guard_input(input, loses_no_rule)
