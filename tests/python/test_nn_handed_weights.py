@@ -1,6 +1,7 @@
 """A weight that is handed to a converted module brings its layer's rule along, or the model is refused."""
 
 import gc
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -43,13 +44,28 @@ def copied(child, weight):
     return filters
 
 
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return (64 * weight.detach()).round() / 64
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
 # What the parent makes of the weight, and what the child makes of that.
 BY_CHILD = {
     "flipped": (same, flipped),
     "adapted": (same, adapted),
     "alias": (lambda *_: None, lambda child, _: child.aliases[0].flip(2)),
 }
-WRITTEN = {"assigned": (same, assigned), "copied": (same, copied)}
+EAGER_ONLY = {
+    "assigned": (same, assigned),
+    "copied": (same, copied),
+    "rounded": (same, lambda _, weight: Rounded.apply(weight)),
+    "vmap": (same, lambda _, weight: torch.vmap(torch.sin)(weight)),
+}
 BY_PARENT = {
     "handed": (flipped, same),
     "handed and adapted": (flipped, adapted),
@@ -59,7 +75,7 @@ BY_PARENT = {
     "attribute": (lambda child, weight: setattr(child, "kept", 2 * weight), lambda child, _: child.kept),
     "filled": (copied, same),
 }
-WAYS = {"same": (same, same)} | BY_CHILD | WRITTEN | BY_PARENT
+WAYS = {"same": (same, same)} | BY_CHILD | EAGER_ONLY | BY_PARENT
 OTHER_FILTERS = {
     "buffer": (lambda *_: None, lambda child, _: child.blur.expand(4, 4, 3)),
     "handed buffer": (lambda child, _: child.blur.view(1, 1, 3), lambda _, blur: blur.repeat(4, 4, 1)),
@@ -167,7 +183,7 @@ def test_a_reentrant_checkpoint_detaches_what_it_is_handed(way, kind, frozen):
 
 
 @frozen_or_not
-@pytest.mark.parametrize("way", ["flipped", "assigned", "copied", "handed"])
+@pytest.mark.parametrize("way", ["flipped", "assigned", "copied", "rounded", "handed"])
 def test_compiled(way, frozen):
     check(WAYS[way], frozen, 2 if way in BY_CHILD else None, wrap=compiled)
 
@@ -241,6 +257,43 @@ def test_a_filter_that_attends_to_its_input(attention):
         return model
 
     check(WAYS["same"], True, 1, make)
+
+
+def _stepped(child, weight):
+    (grad,) = torch.autograd.grad((weight.sum() * child.up).sum(), child.up)
+    return (child.up - grad)[..., None].repeat(1, 2, 1)
+
+
+def _masked(child, weight):
+    return (weight > 0) * (child.up @ child.down).view(4, 4, 3)
+
+
+@frozen_or_not
+@pytest.mark.parametrize("step", [_stepped, _masked])
+def test_a_gradient_or_a_mask_is_not_the_weight(step, frozen):
+    check((step, same), frozen, 1, wrap=lambda model: partial(in_route, model))
+
+
+def test_a_compiled_layer_that_rounds_its_own_weight():
+    class Quantized(nn.Conv1d):
+        def forward(self, x):
+            return F.conv1d(x, Rounded.apply(self.weight))
+
+    model, x = nn.Sequential(Quantized(4, 4, 3), Quantized(4, 4, 3)), torch.randn(2, 4, 9, requires_grad=True)
+    (plain,) = torch.autograd.grad(model(x).sum(), x)
+    compiled(convert(model, rule=lambda grad, _: 2 * grad))(x).sum().backward()
+    assert_close(x.grad, 4 * plain)
+
+
+def test_a_route_keeps_no_weight_alive():
+    model = with_rule(Parent(), False)
+    with route():
+        model.layer(torch.randn(2, 4, 9)).sum().backward()
+        (model.layer.weight * model.layer.weight.grad).norm()
+    weight = weakref.ref(model.layer.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_another_models_frozen_layer_is_not_suspected():

@@ -383,8 +383,12 @@ def given_for(node: torch.fx.Node) -> list[torch.fx.Node]:
     return [each for each in outermost.nodes if each.meta.get("example_value") is own][:1]
 
 
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
 def share_memory(one: torch.fx.Node, other: torch.fx.Node) -> bool:
-    examples: list[Any] = [each.meta.get("example_value") for each in (one, other)]
+    examples = [example_of(one), example_of(other)]
     return all(isinstance(each, Tensor) for each in examples) and _C._is_alias_of(*examples)  # type: ignore[attr-defined]
 
 

@@ -20,7 +20,6 @@ from convgrad.nn._derived import Derived, derived_class
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
-from convgrad.nn._origins import note_constants
 from convgrad.nn._scan import (
     OPERATOR,
     calling_methods,
@@ -30,6 +29,7 @@ from convgrad.nn._scan import (
     is_foreign,
     weight_readers,
 )
+from convgrad.nn._suspects import ASSIGNED
 from convgrad.nn._unrouted import watch
 from convgrad.nn.functional import Backward
 
@@ -231,7 +231,6 @@ def convert(
             switch_class(module, replacement)
         if isinstance(module, Converted) and (isinstance(module, _GROUP_NORMS) or _is_caller(module)):
             module._keeps_layout = kept
-        note_constants(module)
         if module in savers:
             _give_save(module, backward["save"])
         is_convolution = isinstance(module, _conv.Convolution)
@@ -266,5 +265,6 @@ def revert(model: ModuleT) -> ModuleT:
                 _settings.forget(module, False)
             vars(module).pop("_has_taken_residual", None)
             vars(module).pop("_keeps_layout", None)
+            vars(module).pop(ASSIGNED, None)
             switch_class(module, kind)
     return model

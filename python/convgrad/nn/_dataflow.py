@@ -16,7 +16,6 @@ _FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 _FROM_NONE = ("new_", "_like")
 _DETACHING = ("detach", "data")
 _CASTS = (*_FROM_FIRST, "float", "half", "bfloat16", "double", "contiguous")
-_TRACED_LAYERS = ("autograd_function_apply", "flat_apply")  # how a graph holds a layer with rules
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -25,36 +24,42 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def bases_of(values: Any) -> list[Tensor]:
-    """Of the views among them. A compiler's graph is checked instead."""
-    if is_dynamo_compiling():
-        return []
-    return [private.base_of(each) for each in tensors_in(values) if private.base_of(each) is not each]
-
-
 def name_of(func: Any) -> str:
     """Of a function, or of the attribute that it reads."""
     name = str(getattr(func, "__name__", ""))
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
 
 
+def _in_function() -> bool:
+    return not is_dynamo_compiling() and private.in_autograd_function()
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    """Whether its type could have one. A mask or an index is no longer the weight."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def value_arguments(name: str, arguments: list[Any]) -> list[Any]:
-    """Those whose values reach the result of the function with this name."""
-    if name.startswith(_FROM_NONE) or name.endswith(_FROM_NONE):
+    """Those whose values reach the result of the function with this name. A custom function may have a
+    kernel fill what it allocates."""
+    if name == "grad" or ((name.startswith(_FROM_NONE) or name.endswith(_FROM_NONE)) and not _in_function()):
         return []
     return arguments[:1] if name in _FROM_FIRST else arguments
 
 
 def written_by(name: str, arguments: list[Any], result: Any) -> list[Tensor]:
-    """What a call changes in place, with its base if that is a view."""
+    """What a call changes in place, and its base."""
     if name == "__setitem__":
         result = arguments[0]
     may_be_written = arguments if name.endswith("_") else arguments[1:]  # the latter for out=
-    return tensors_in([result, bases_of(result)]) if any(each is result for each in may_be_written) else []
+    if not isinstance(result, Tensor) or not any(each is result for each in may_be_written):
+        return []
+    return [result, private.base_of(result)]
 
 
 def is_detaching(name: str, was_detached: bool) -> bool:
-    return was_detached or name in _DETACHING or not torch.is_grad_enabled()
+    """Autograd joins the results of a custom function to its inputs, whatever it does within."""
+    return was_detached or (not _in_function() and (name in _DETACHING or not torch.is_grad_enabled()))
 
 
 def keeps_weight(name: str, was_detached: bool) -> bool:
@@ -62,15 +67,29 @@ def keeps_weight(name: str, was_detached: bool) -> bool:
     return not is_detaching(name, was_detached) or name in (*_DETACHING, *_CASTS)
 
 
-def _weight_arguments(name: str, arguments: list[Any]) -> list[Any]:
-    """The same in a compiler's graph. What a convolution gives is no longer its weight."""
-    return [] if "conv" in name or name in _TRACED_LAYERS else value_arguments(name, arguments)
+def _name_of_node(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _convolves(node: Node) -> bool:
+    """A graph holds a layer with rules as a custom function, or as one that it does not look into."""
+    name = _name_of_node(node)
+    if name == "autograd_function_apply":
+        forward: Any = private.real_input(node.all_input_nodes[0])
+        return any(map(_convolves, forward.graph.nodes))
+    is_named = name == "flat_apply" or ("conv" in name and "convert" not in name)
+    return is_named and node.op.startswith("call")
 
 
 def _weight_operands(node: Node) -> list[Node]:
-    """With its views and assignments, through which values may be written to it."""
-    name = getattr(node.target, "__name__", str(node.target))
-    earlier = _weight_arguments(name, [*node.args, *node.kwargs.values()])
+    """With its views and assignments, through which values may be written to it. What a convolution gives is
+    no longer its weight."""
+    example = private.example_of(node)
+    if isinstance(example, Tensor) and not has_gradient(example):
+        return []
+    earlier = (
+        [] if _convolves(node) else value_arguments(_name_of_node(node), [*node.args, *node.kwargs.values()])
+    )
     writers = [
         each
         for each in node.users

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
@@ -14,8 +15,16 @@ from convgrad._torch.modes import records_forward_alone
 from convgrad._torch.private import ConvBase
 from convgrad._torch.rules import BoundRule
 from convgrad.nn._callers import running_checkpoints, running_modules
-from convgrad.nn._dataflow import is_detaching, keeps_weight, name_of, tensors_in, value_arguments, written_by
-from convgrad.nn._origins import note_call, note_convolution, origins_of, tensor_of
+from convgrad.nn._dataflow import (
+    has_gradient,
+    is_detaching,
+    keeps_weight,
+    name_of,
+    tensors_in,
+    value_arguments,
+    written_by,
+)
+from convgrad.nn._origins import Records, tensor_of
 from convgrad.nn._settings import (
     SETTINGS,
     STEERED,
@@ -60,9 +69,9 @@ def has_frozen_rule(module: nn.Module) -> bool:
 class Owners:
     """The weights that a module's code may use, and the settings of their layers.
 
-    In eager mode, autograd's graph and the recorded origins tell where a weight comes from. A compiler can
-    read neither, so what is computed from the weights is followed too, where a layer's settings differ from
-    this one's. `outer` are those of the routes around this one.
+    In eager mode, autograd's graph and the route's records tell where a weight comes from. Compiled code has
+    neither, and may start or end anywhere. So what is computed from the weights is followed too, where a
+    layer's settings differ from this one's. `outer` are those of the routes around this one.
     """
 
     def __init__(self, module: nn.Module | None, settings: Backward, outer: list["Owners"]) -> None:
@@ -75,19 +84,26 @@ class Owners:
         ]
         if is_compiling() and not isinstance(module, private.NORM_BASES):
             layers += steered_layers()
+        elif module is None:
+            layers += [each for each in steered_layers() if _has_frozen_weight(each)]
         others = [each for each in layers + callers if self._is_other(each)]
         self.follows_own = not all(are_alike(settings, settings_of(each)) for each in others)
         if self.follows_own:
             self.followed = [(one, settings_of(each), False) for each in others for one in weights_of(each)]
         for each in outer:
             self.followed += each.followed
-        # Whether no code of the model has run before the outermost route.
-        self.sees_all: bool = outer[0].sees_all if outer else False
+        self.records: Records | None = None
+        self.sees_all: bool = False  # whether none of a model's code has run before the outermost route
         if not is_dynamo_compiling():
-            if module is None and not outer:
-                self.sees_all = not running_modules()
+            self.records = (outer[0].records if outer else None) or Records()
+            self.sees_all = outer[0].sees_all if outer else module is None and not running_modules()
             if private.in_autograd_function() and any_steered():
                 running_modules()  # for a checkpoint's repetition
+
+    def _records(self) -> Records:
+        """A route that compiled code has entered may go on in eager mode."""
+        self.records = self.records or Records()
+        return self.records
 
     def _is_other(self, layer: nn.Module) -> bool:
         """What an adapter adds of its own to a layer's weight goes by the layer's rules."""
@@ -97,8 +113,10 @@ class Owners:
         return [each for tensor in tensors_in(values) for each in self.followed if _held(each[0]) is tensor]
 
     def may_follow(self) -> bool:
-        may_record = not (is_dynamo_compiling() or isinstance(self.module, private.NORM_BASES))
-        return len(self.followed) > 0 or (may_record and any_steered())
+        """A compiler lets no tensor out of a custom function's graph."""
+        if is_dynamo_compiling():
+            return len(self.followed) > 0 and (torch.is_grad_enabled() or not private.in_traced_subgraph())
+        return len(self.followed) > 0 or (any_steered() and not isinstance(self.module, private.NORM_BASES))
 
     def follow(self, func: Any, arguments: list[Any], result: Any) -> None:
         name = name_of(func)
@@ -109,13 +127,13 @@ class Owners:
             with private.without_overrides():
                 written = written_by(name, arguments, result)
                 if results := written or tensors_in(result):
-                    note_call(name, operands, results, len(written) > 0)
+                    self._records().note_call(name, operands, results, len(written) > 0)
         for _, own, was_detached in self._following(operands):
             if keeps_weight(name, was_detached):
                 self.followed = [each for each in self.followed if _held(each[0]) is not None] + [
                     (each if is_compiling() else weakref.ref(each), own, is_detaching(name, was_detached))
                     for each in results
-                    if not any(own is one[1] for one in self._following(each))
+                    if has_gradient(each) and not any(own is one[1] for one in self._following(each))
                 ]
 
     def _of_owners(self, is_theirs: Callable[[Tensor], bool]) -> list[Backward]:
@@ -123,8 +141,10 @@ class Owners:
         return [settings_of(each) for each in layers if any(is_theirs(one) for one in weights_of(each))]
 
     def _by_origin(self, weight: Tensor) -> list[Backward]:
-        """A view, or a checkpoint's detached input, is known by its memory."""
-        origins = tensors_in(list(map(tensor_of, origins_of(weight))))
+        """The graph decides for what it can show. A view, or a checkpoint's input, is known by its memory."""
+        record = self._records().of(weight)
+        origins = tensors_in(list(map(tensor_of, record.origins)))
+        origins = [each for each in origins if record.is_detached or not each.requires_grad]
         tensors = {id(each): each for each in (*sources_of(weight), *origins, *map(private.base_of, origins))}
         if self.module is not None and not self.follows_own:
             for each in self.module.parameters():
@@ -144,7 +164,7 @@ class Owners:
         differ = [
             self._is_other(each) and not are_alike(settings, settings_of(each)) for each in steered_layers()
         ]
-        private.check_node_of(weight, check_traced_filter, (self.sees_all, *differ))
+        private.check_node_of(weight, check_traced_filter, tuple(differ))
 
     def settings_for(self, weight: Any) -> Backward:
         found = [own for _, own, _ in self._following(weight)]
@@ -168,12 +188,12 @@ class Owners:
         if is_dynamo_compiling() or not any_steered():
             return
         with private.without_overrides():
-            note_convolution(input, output)
+            self._records().note_convolution(input, output)
             at_once = records_forward_alone() or private.in_make_fx()
             node: Any = output.grad_fn
             if (node is None and not at_once) or (self.sees_all and not running_checkpoints()):
                 return
-            suspects = suspects_for(weight, origins_of(weight), running_modules)
+            suspects = suspects_for(weight, self._records().of(weight).origins, running_modules)
             if lost := [each for each in suspects if not are_alike(settings, settings_of(each))]:
                 place = "" if self.module is None else f" (in a {type(self.module).__name__})"
                 if at_once:

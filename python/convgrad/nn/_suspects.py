@@ -17,9 +17,11 @@ from convgrad._torch import private
 from convgrad._torch.graph import is_convolution, leaves_behind, nodes_behind, sources_of
 from convgrad._torch.modes import is_exporting
 from convgrad.nn._callers import modules_within, running_checkpoints, running_modules
-from convgrad.nn._dataflow import tensors_in, traced_inputs
-from convgrad.nn._origins import Origin, is_harmless, origins_of, tensor_of
+from convgrad.nn._dataflow import traced_inputs
+from convgrad.nn._origins import Origin, Unfollowed, tensor_of
 from convgrad.nn._settings import RULES, STEERED, has_rules, settings_of, steered_layers, weights_of
+
+ASSIGNED = "_convgrad_assigned"  # the names of the tensors that other code has assigned to a module
 
 Layers = list[tuple[nn.Module, list[Tensor]]]  # each with its weights
 
@@ -61,21 +63,18 @@ def known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
 
 
 def held_by(modules: list[nn.Module]) -> list[Tensor]:
-    """Parameters, buffers, constants, and weights that pruning or a norm computes from a parameter. Another
-    attribute may have been computed from anything in this pass."""
+    """Their own tensors. One that was assigned may be anything, unless pruning or a norm makes it."""
     held = []
     for own in map(vars, modules):
-        parameters = own.get(private.PARAMETERS, {})
-        held += [*parameters.values(), *own.get(private.BUFFERS, {}).values()]
-        held += [
-            one for one in own.values() if isinstance(one, Tensor) and all(map(is_harmless, origins_of(one)))
-        ]
-        if "weight" in own and any(name.startswith("weight_") for name in parameters):
-            held.append(own["weight"])
-    return tensors_in(held)
+        parameters, assigned = own.get(private.PARAMETERS, {}), own.get(ASSIGNED, ())
+        if any(name.startswith("weight_") for name in parameters):
+            assigned = set(assigned) - {"weight"}
+        others = (own | own.get(private.BUFFERS, {})).items()
+        held += [*parameters.values(), *[each for name, each in others if name not in assigned]]
+    return [each for each in held if isinstance(each, Tensor)]
 
 
-def _is_parameter(tensor: object) -> bool:
+def _is_parameter(tensor: Tensor) -> bool:
     """One that its layer, if it has one, would know again."""
     return isinstance(tensor, nn.Parameter) and not is_exporting()
 
@@ -132,7 +131,11 @@ def suspects_for(
 ) -> list[nn.Module]:
     """The layers with a rule that a filter with these origins may come from, unseen. `modulates` tells that
     it will meet a parameter."""
-    unknown = [each for each in origins if not (is_harmless(each) or _is_parameter(each))]
+    unknown = [
+        each
+        for each in origins
+        if not (each.is_data if isinstance(each, Unfollowed) else _is_parameter(each))
+    ]
     if not unknown:
         return []
     modulates, layers = modulates or _has_matrix(origins), suspects_among(with_rules(steered_layers()))
@@ -158,11 +161,9 @@ def _is_held(tensor: Tensor | None, held: set[int]) -> bool:
     return tensor is not None and not held.isdisjoint((id(tensor), id(private.base_of(tensor))))
 
 
-def check_traced_filter(weight: Node, flags: tuple[bool, ...]) -> None:
-    """The first flag tells that a route has seen all of the model's code. The others mark the steered layers
-    whose settings the filter does not get. The graph may later serve other blocks, so its inputs are guarded.
-    """
-    sees_all, *differ = flags
+def check_traced_filter(weight: Node, differ: tuple[bool, ...]) -> None:
+    """`differ` marks the steered layers whose settings it does not get. The graph may later serve other
+    blocks of a model, so its inputs are guarded too."""
     if not (ids := set(map(id, itertools.compress(steered_layers(), differ)))):
         return
     traced, inputs = private.traced_callers(), traced_inputs(weight)
@@ -170,13 +171,11 @@ def check_traced_filter(weight: Node, flags: tuple[bool, ...]) -> None:
     own = set(map(id, held_by(modules_within(traced))))
 
     def lost_layers(input: Tensor, find_callers: Callable[[], Iterable[object]]) -> list[nn.Module]:
-        layers, origins = (
-            with_weights(each for each in steered_layers() if id(each) in ids),
-            origins_of(input),
-        )
-        found = [known_owner(each, layers) for each in tensors_in([input, *map(tensor_of, origins)])]
-        found += [] if sees_all else suspects_for(input, origins, find_callers, modulates)
-        return [each for each in found if each is not None and id(each) in ids]
+        layers = with_weights(each for each in steered_layers() if id(each) in ids)
+        if (owner := known_owner(input, layers)) is not None:
+            return [owner]
+        origin = input if isinstance(input, nn.Parameter) else Unfollowed(input)
+        return [each for each in suspects_for(input, [origin], find_callers, modulates) if id(each) in ids]
 
     def loses_no_rule(input: Tensor) -> bool:
         return not lost_layers(input, running_modules)
@@ -185,8 +184,9 @@ def check_traced_filter(weight: Node, flags: tuple[bool, ...]) -> None:
         if lost := lost_layers(input, lambda: [*running_modules(), *traced]):
             raise RuntimeError(
                 f"a convolution's weight may be computed from that of {lost[0]}, but torch.compile cannot "
-                "take that layer's rules there; compute it in the module that convolves, with no graph break "
-                "and no write to a slice, or leave it uncompiled"
+                "take that layer's rules there; compute it in the module that convolves, with no graph "
+                "break, custom function or write to a slice; or leave it uncompiled; or give the rule to the "
+                "other layers alone, with where="
             )
         if id(input) not in own and not isinstance(input, nn.Parameter):
             private.guard_input(input, loses_no_rule)
