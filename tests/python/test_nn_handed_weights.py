@@ -244,6 +244,15 @@ def test_another_method_that_names_the_weight():
     check((None, lambda child, _: child.blur), True, 2, Decoder, wrap=lambda model: model.decode)
 
 
+def test_a_parent_that_keeps_what_it_computed():
+    class Keeping(Parent):
+        def forward(self, x, options):
+            self.kept = next(self.parameters()).flip(2)
+            return self.child(x, self.kept, options)
+
+    check(WAYS["same"], True, None, Keeping)
+
+
 @pytest.mark.parametrize("attention", [nn.Linear(9, 1), nn.Conv1d(4, 4, 9)])
 def test_a_filter_that_attends_to_its_input(attention):
     class Dynamic(Child):

@@ -5,8 +5,11 @@ torch.export replaces a weight but not its aliases. Such a layer is suspected of
 accounted for.
 """
 
+import dis
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from convgrad._torch.graph import is_convolution, leaves_behind, nodes_behind, s
 from convgrad._torch.modes import is_exporting
 from convgrad.nn._callers import modules_within, running_checkpoints, running_modules
 from convgrad.nn._dataflow import traced_inputs
+from convgrad.nn._layer import Converted
 from convgrad.nn._origins import Origin, Unfollowed, tensor_of
 from convgrad.nn._settings import RULES, STEERED, has_rules, settings_of, steered_layers, weights_of
 
@@ -62,11 +66,26 @@ def known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
     return None
 
 
+@functools.cache
+def _stored_names(kind: type) -> frozenset[str]:
+    """The attributes that its methods assign after construction."""
+    methods = [each for base in kind.__mro__ if base not in nn.Module.__mro__ for each in vars(base).values()]
+    codes = [
+        each.__code__ for each in methods if isinstance(each, FunctionType) and each.__name__ != "__init__"
+    ]
+    return frozenset(
+        each.argval for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"
+    )
+
+
 def held_by(modules: list[nn.Module]) -> list[Tensor]:
-    """Their own tensors. One that was assigned may be anything, unless pruning or a norm makes it."""
-    held = []
-    for own in map(vars, modules):
-        parameters, assigned = own.get(private.PARAMETERS, {}), own.get(ASSIGNED, ())
+    """Their own tensors. One that is assigned may be anything, unless pruning or a norm makes it. A converted
+    module notes which of its own are."""
+    held, stored = [], frozenset[str]().union(*map(_stored_names, set(map(type, modules))))
+    for module in modules:
+        own = vars(module)
+        parameters = own.get(private.PARAMETERS, {})
+        assigned = own.get(ASSIGNED, ()) if isinstance(module, Converted) else stored
         if any(name.startswith("weight_") for name in parameters):
             assigned = set(assigned) - {"weight"}
         others = (own | own.get(private.BUFFERS, {})).items()
