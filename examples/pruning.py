@@ -85,7 +85,8 @@ def main() -> None:
     results = {}
     for name, rule in rules().items():
         accuracy, loss, seconds = results[name] = train(rule, args.width, args.epochs, args.device)
-        print(f"{name:28}test accuracy {accuracy:6.1%}   loss {loss:.3f}   {seconds * 1e3:6.2f} ms a step")
+        quality = f"test accuracy {accuracy:6.1%}   loss {loss:.3f}"
+        print(f"{name:28}{quality}   {seconds * 1e3:6.2f} ms a step", flush=True)
     plot(results, args.plot)
     print(f"Plot: {args.plot}")
 

@@ -370,17 +370,17 @@ def real_input(node: torch.fx.Node) -> object:
         return output.nn_modules.get(str(node.target)) if node.op == "get_attr" else None
     outermost = output.root_tracer.graph
     inputs = (each.meta for each in outermost.find_nodes(op="placeholder") if "grapharg" in each.meta)
-    own = node.meta.get("example_value")
+    own = example_of(node)
     return next((each["grapharg"].example for each in inputs if each.get("example_value") is own), None)
 
 
 def given_for(node: torch.fx.Node) -> list[torch.fx.Node]:
     """For an input of a checkpoint's graph, the outermost graph's node that has its example."""
     outermost = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.root_tracer.graph
-    own = node.meta.get("example_value")
+    own = example_of(node)
     if node.op != "placeholder" or node.graph is outermost or own is None:
         return []
-    return [each for each in outermost.nodes if each.meta.get("example_value") is own][:1]
+    return [each for each in outermost.nodes if example_of(each) is own][:1]
 
 
 def example_of(node: torch.fx.Node) -> Any:

@@ -73,10 +73,7 @@ class Derived(Converted):
         else:
             super().__setattr__(name, value)
             if isinstance(value, Tensor) and any_steered() and not in_route_of(self):
-                vars(self)[ASSIGNED] = (
-                    *[each for each in vars(self).get(ASSIGNED, ()) if each != name],
-                    name,
-                )
+                vars(self)[ASSIGNED] = {*vars(self).get(ASSIGNED, ()), name}
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -92,18 +92,18 @@ class Owners:
             self.followed = [(one, settings_of(each), False) for each in others for one in weights_of(each)]
         for each in outer:
             self.followed += each.followed
-        self.records: Records | None = None
+        self.outermost: Owners | None = None  # unless that is this one
         self.sees_all: bool = False  # whether none of a model's code has run before the outermost route
         if not is_dynamo_compiling():
-            self.records = (outer[0].records if outer else None) or Records()
+            self.outermost = outer[0] if outer else None
             self.sees_all = outer[0].sees_all if outer else module is None and not running_modules()
             if private.in_autograd_function() and any_steered():
                 running_modules()  # for a checkpoint's repetition
 
+    @cached_property
     def _records(self) -> Records:
-        """A route that compiled code has entered may go on in eager mode."""
-        self.records = self.records or Records()
-        return self.records
+        """Made on first use, so a process with no rule has none."""
+        return Records() if self.outermost is None else self.outermost._records
 
     def _is_other(self, layer: nn.Module) -> bool:
         """What an adapter adds of its own to a layer's weight goes by the layer's rules."""
@@ -127,7 +127,7 @@ class Owners:
             with private.without_overrides():
                 written = written_by(name, arguments, result)
                 if results := written or tensors_in(result):
-                    self._records().note_call(name, operands, results, len(written) > 0)
+                    self._records.note_call(name, operands, results, len(written) > 0)
         for _, own, was_detached in self._following(operands):
             if keeps_weight(name, was_detached):
                 self.followed = [each for each in self.followed if _held(each[0]) is not None] + [
@@ -142,7 +142,7 @@ class Owners:
 
     def _by_origin(self, weight: Tensor) -> list[Backward]:
         """The graph decides for what it can show. A view, or a checkpoint's input, is known by its memory."""
-        record = self._records().of(weight)
+        record = self._records.of(weight)
         origins = tensors_in(list(map(tensor_of, record.origins)))
         origins = [each for each in origins if record.is_detached or not each.requires_grad]
         tensors = {id(each): each for each in (*sources_of(weight), *origins, *map(private.base_of, origins))}
@@ -188,12 +188,12 @@ class Owners:
         if is_dynamo_compiling() or not any_steered():
             return
         with private.without_overrides():
-            self._records().note_convolution(input, output)
+            self._records.note_convolution(input, output)
             at_once = records_forward_alone() or private.in_make_fx()
             node: Any = output.grad_fn
             if (node is None and not at_once) or (self.sees_all and not running_checkpoints()):
                 return
-            suspects = suspects_for(weight, self._records().of(weight).origins, running_modules)
+            suspects = suspects_for(weight, self._records.of(weight).origins, running_modules)
             if lost := [each for each in suspects if not are_alike(settings, settings_of(each))]:
                 place = "" if self.module is None else f" (in a {type(self.module).__name__})"
                 if at_once:

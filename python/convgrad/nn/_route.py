@@ -180,8 +180,8 @@ class Route(OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         func, kwargs = func if is_compiling() or not is_patch(func) else behind_patch(func), kwargs or {}
+        input = args[0] if args else kwargs.get("input")
         if func in _CONVOLUTIONS:
-            input = args[0] if args else kwargs.get("input")
             weight = args[1] if len(args) > 1 else kwargs.get("weight")
             settings = self.owners.settings_for(weight)
             has_rule = any(settings.get(name) is not None for name in RULES)
@@ -195,7 +195,7 @@ class Route(OwnMode):
             self.owners.check_convolution(input, weight, output, settings)
             return output
         is_known = (func in _NORMS and not _leads_to_patch(func)) or (self.save and func in KEEPING_FUNCTIONS)
-        if not is_known or self._obstacle(args[0] if args else kwargs.get("input"), False):
+        if not is_known or self._obstacle(input, False):
             result = func(*args, **kwargs)
         elif func in _NORMS:
             result = _NORMS[func](*args, **kwargs, save=self.save, keep_layout=self.keep_layout)
