@@ -49,6 +49,10 @@ def blurring(child, _):
     return child.blur.expand(4, 4, 3)
 
 
+def fixed(child, _):
+    return child.taps.expand(4, 4, 3)
+
+
 class Rounded(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight):
@@ -85,12 +89,15 @@ BY_PARENT = {
     ),
     "filled": (copied, same),
     "copied to a buffer": (lambda child, weight: child.blur.copy_(weight[0, 0]), blurring),
+    "copied to a parameter": (lambda child, weight: child.taps.copy_(weight[0, 0]), fixed),
+    "added to a parameter": (lambda child, weight: child.taps.zero_()[1:].add_(weight[0, 0, 1:]), fixed),
     "registered": (lambda child, weight: child.register_buffer("blur", 2 * weight[0, 0]), blurring),
     "assigned to a buffer": (lambda child, weight: setattr(child, "blur", 2 * weight[0, 0]), blurring),
 }
 WAYS = {"same": (same, same)} | BY_CHILD | EAGER_ONLY | BY_PARENT
 OTHER_FILTERS = {
     "buffer": (lambda *_: None, blurring),
+    "parameter": (lambda *_: None, fixed),
     "handed buffer": (lambda child, _: child.blur.view(1, 1, 3), lambda _, blur: blur.repeat(4, 4, 1)),
     "constant": (lambda *_: None, lambda *_: torch.ones(4, 4, 2).cumsum(2)),
 }
@@ -108,6 +115,7 @@ class Child(nn.Module):
         super().__init__()
         self.up, self.down = nn.Parameter(torch.randn(4, 2)), nn.Parameter(torch.randn(2, 12))
         self.register_buffer("blur", torch.ones(3))
+        self.taps = nn.Parameter(torch.ones(3), requires_grad=False)
         self.aliases, self.window = [weight], torch.ones(4, 4, 2)
 
     def forward(self, x, given, options):
@@ -162,7 +170,8 @@ def check(steps, frozen, factor, kind=Parent, call=called, wrap=lambda model: mo
     model, x = kind(), torch.randn(2, 4, 9, requires_grad=True)
     options = SimpleNamespace(start=steps[0], finish=steps[1], call=called)
     (plain,) = torch.autograd.grad(model(x, options).sum(), x)
-    model.child.blur = torch.ones(3)  # without the graph of what was written to it
+    model.child.blur = torch.ones(3)  # without the graph of what was written to them
+    model.child.taps = nn.Parameter(torch.ones(3), requires_grad=False)
     options.call = call
     with nullcontext() if factor else pytest.raises(RuntimeError, match=r"lose its rule|layer's rules there"):
         wrap(with_rule(model, frozen))(x, options).sum().backward()
@@ -204,7 +213,9 @@ def test_compiled(way, frozen):
     check(WAYS[way], frozen, 2 if way in BY_CHILD else None, wrap=compiled)
 
 
-@pytest.mark.parametrize("way", ["handed", "matrix", "attribute", "stored", "tap", "registered"])
+@pytest.mark.parametrize(
+    "way", ["handed", "matrix", "attribute", "stored", "tap", "registered", "copied to a parameter"]
+)
 def test_a_frozen_filter_that_crosses_a_break(way):
     check(WAYS[way], True, None, call=after_a_break, wrap=partial(compiled, fullgraph=False))
 
@@ -242,8 +253,58 @@ def reloaded(model):
 
 
 @pytest.mark.parametrize("wrap", [reloaded, copy.deepcopy, lambda model: model.double().float()])
-def test_a_buffer_stays_its_modules_own(wrap):
-    check(OTHER_FILTERS["buffer"], True, 1, wrap=wrap)
+@pytest.mark.parametrize("way", ["buffer", "parameter"])
+def test_a_tensor_stays_its_modules_own(way, wrap):
+    check(OTHER_FILTERS[way], True, 1, wrap=wrap)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, copy.deepcopy, compiled, reloaded])
+def test_a_parameter_that_is_frozen_after_convert_and_then_written_to(wrap):
+    def write(child, weight):
+        child.up.copy_(weight[:, :2, 0])
+
+    model, x = (
+        wrap(with_rule(Parent(), False).requires_grad_(False)),
+        torch.randn(2, 4, 9, requires_grad=True),
+    )
+    options = SimpleNamespace(
+        start=write, finish=lambda child, _: child.up.repeat(1, 2)[..., None], call=called
+    )
+    with pytest.raises(RuntimeError, match=r"lose its rule|layer's rules there"):
+        model(x, options).sum().backward()
+
+
+def test_a_compiled_child_whose_parameter_is_written_to_later():
+    model, x = with_rule(Parent(), True), torch.randn(2, 4, 9, requires_grad=True)
+    child = compiled(model.child)
+    options = SimpleNamespace(start=same, finish=fixed, call=lambda _, *arguments: child(*arguments))
+    model(x, options).sum().backward()
+    options.start = WAYS["copied to a parameter"][0]
+    with pytest.raises(RuntimeError, match="layer's rules there"):
+        model(x, options)
+
+
+def test_a_parameter_that_is_trained_and_frozen_in_turn():
+    model, x = with_rule(Parent(), True), torch.randn(2, 4, 9, requires_grad=True)
+    options = SimpleNamespace(start=same, finish=lambda child, _: adapted(child, torch.ones(48)), call=called)
+    optimizer = torch.optim.SGD(model.child.parameters(), 1e-3)
+    for trains in (True, False, True, False):
+        for each in (model.child.up, model.child.down):
+            each.requires_grad_(trains)
+        (grad,) = torch.autograd.grad(model(x, options).sum(), x)
+        assert_close(grad, F.conv_transpose1d(torch.ones(2, 4, 7), options.finish(model.child, None)))
+        model(x, options).sum().backward()
+        optimizer.step()
+
+
+def test_a_frozen_layer_that_is_loaded_after_convert():
+    class Tied(Parent):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Conv1d(4, 4, 3).requires_grad_(False)
+            self.child.aliases = [self.other.weight]
+
+    check(WAYS["alias"], True, 1, Tied, wrap=reloaded)
 
 
 @frozen_or_not

@@ -534,18 +534,18 @@ class KeepsBuffers(nn.Module):
         return self
 
 
-class WatchesBuffers(nn.Module):
+class WatchesTensors(nn.Module):
     """PyTorch has no hook for a move or a cast, and those for loading would be pickled."""
 
-    def _while_buffers_change(self) -> AbstractContextManager[None]:
+    def _while_tensors_change(self) -> AbstractContextManager[None]:
         raise NotImplementedError
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
-        with self._while_buffers_change():
+        with self._while_tensors_change():
             return super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        with self._while_buffers_change():
+        with self._while_tensors_change():
             super()._load_from_state_dict(*arguments, **keywords)
 
 

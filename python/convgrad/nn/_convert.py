@@ -17,7 +17,7 @@ from convgrad.nn._batch_norm import BATCH_NORMS, ModuleT
 from convgrad.nn._classes import original_class, switch_class
 from convgrad.nn._convolution import NOT_WITH_QUEUE
 from convgrad.nn._derived import Derived, derived_class
-from convgrad.nn._held import forget_buffers, note_buffers
+from convgrad.nn._held import forget_tensors, note_tensors
 from convgrad.nn._keepers import KEEPERS
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import GROUP_NORMS, Norm
@@ -233,7 +233,7 @@ def convert(
         if isinstance(module, Converted) and (isinstance(module, _GROUP_NORMS) or _is_caller(module)):
             module._keeps_layout = kept
         if isinstance(module, Derived) or gives_rules:
-            note_buffers(module)
+            note_tensors(module)
         if module in savers:
             _give_save(module, backward["save"])
         is_convolution = isinstance(module, _conv.Convolution)
@@ -259,7 +259,7 @@ def revert(model: ModuleT) -> ModuleT:
         if isinstance(module, Norm) and module._fused:
             raise ValueError(f"{name or 'model'} applies an activation, which PyTorch's norm would leave out")
     for module in list(model.modules()):
-        forget_buffers(module)
+        forget_tensors(module)
         kind = original_class(module)
         if isinstance(module, Derived) or kind in _ORIGINALS:
             kind = _ORIGINALS.get(kind, kind)

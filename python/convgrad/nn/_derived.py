@@ -15,11 +15,12 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from convgrad._torch.private import NORM_BASES, ConvTransposeBase, WatchesBuffers, in_traced_subgraph
+from convgrad._torch.private import NORM_BASES, ConvTransposeBase, WatchesTensors, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
 from convgrad.nn._bypass import check_convolved
+from convgrad.nn._callers import modules_within
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
-from convgrad.nn._held import keeping_notes, note_buffers
+from convgrad.nn._held import keeping_notes, note_tensors
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
 from convgrad.nn._owners import has_frozen_rule
@@ -47,7 +48,7 @@ from convgrad.nn._unrouted import watch
 _BASES = CONVOLUTIONS | {nn.SyncBatchNorm: SyncBatchNorm}
 
 
-class Derived(Converted, WatchesBuffers):
+class Derived(Converted, WatchesTensors):
     _derived_from: ClassVar[type]
     _holds_caller: ClassVar[bool]
 
@@ -74,12 +75,13 @@ class Derived(Converted, WatchesBuffers):
         else:
             super().__setattr__(name, value)
 
-    def _while_buffers_change(self) -> AbstractContextManager[None]:
+    def _while_tensors_change(self) -> AbstractContextManager[None]:
         return keeping_notes(self)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        note_buffers(self)
+        for each in modules_within([self]):
+            note_tensors(each)
         watch(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
