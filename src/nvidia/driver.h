@@ -73,6 +73,7 @@ typedef struct cg_launch_config {
     X(occupancy, cuOccupancyMaxActiveBlocksPerMultiprocessor,                                                \
       (int *blocks, void *function, int threads, size_t shared_bytes))                                       \
     X(launch, cuLaunchKernelEx, (const void *config, void *function, void **arguments, void **extra))        \
+    X(launch_on_host, cuLaunchHostFunc, (void *stream, void (*function)(void *), void *argument))            \
     X(encode_tiled, cuTensorMapEncodeTiled,                                                                  \
       (void *map, int type, uint32_t rank, void *data, const uint64_t *shape, const uint64_t *strides,       \
        const uint32_t *box, const uint32_t *steps, int interleave, int swizzle, int promotion, int fill))    \

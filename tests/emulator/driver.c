@@ -306,6 +306,14 @@ int cuLaunchKernelEx(const void *config, void *function, void **arguments, void 
     return failure ? LAUNCH_FAILED : SUCCESS;
 }
 
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument) {
+    MAY_RUN_OUT();
+    if (!emulator_queue(stream))
+        return INVALID_CONTEXT;
+    function(argument);
+    return SUCCESS;
+}
+
 /* ---- Memory, streams and events ---- */
 
 static int allocate(void **memory, size_t bytes) {

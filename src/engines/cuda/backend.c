@@ -1,5 +1,7 @@
 #include "tensor/backend.h"
 
+#include <time.h>
+
 #include "base/error.h"
 #include "engines/cuda/copy/copy.h"
 #include "engines/cuda/copy/epilogue.h"
@@ -50,10 +52,16 @@ static bool is_capturing(const cg_queue *queue) {
 
 static const char TIMING[] = "timing a kernel";
 
-static cg_status time_between(void *events[2], void *stream, cg_status (*work)(void *), void *argument,
-                              double *seconds) {
-    for (int i = 0; i < 2; i++)
-        CG_TRY(cg_driver_check(cg_driver.event_create(&events[i], CG_CU_EVENT_DEFAULT), TIMING));
+/* A slow host takes this long to queue a run, so a shorter time may be the host's. */
+static const double LONGEST_QUEUEING_SECONDS = 50e-6;
+
+static void pause_stream(void *unused) {
+    (void)unused;
+    (void)nanosleep(&(struct timespec){.tv_nsec = (long)(3 * LONGEST_QUEUEING_SECONDS * 1e9)}, NULL);
+}
+
+static cg_status time_once(void *events[2], void *stream, cg_status (*work)(void *), void *argument,
+                           double *seconds) {
     CG_TRY(work(argument)); /* keeps the card busy while the host queues the run that counts */
     CG_TRY(cg_driver_check(cg_driver.event_record(events[0], stream), TIMING));
     CG_TRY(work(argument));
@@ -63,6 +71,17 @@ static cg_status time_between(void *events[2], void *stream, cg_status (*work)(v
     CG_TRY(cg_driver_check(cg_driver.event_elapsed(&milliseconds, events[0], events[1]), TIMING));
     *seconds = milliseconds * 1e-3;
     return CG_OK;
+}
+
+static cg_status time_between(void *events[2], void *stream, cg_status (*work)(void *), void *argument,
+                              double *seconds) {
+    for (int i = 0; i < 2; i++)
+        CG_TRY(cg_driver_check(cg_driver.event_create(&events[i], CG_CU_EVENT_DEFAULT), TIMING));
+    CG_TRY(time_once(events, stream, work, argument, seconds));
+    if (*seconds >= LONGEST_QUEUEING_SECONDS)
+        return CG_OK;
+    CG_TRY(cg_driver_check(cg_driver.launch_on_host(stream, pause_stream, NULL), TIMING));
+    return time_once(events, stream, work, argument, seconds);
 }
 
 static cg_status time_work(const cg_queue *queue, cg_status (*work)(void *), void *argument,
