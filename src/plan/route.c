@@ -144,10 +144,11 @@ static void insert(cg_routes *routes, const cg_route *route) {
     routes->list[at] = *route;
 }
 
-/* One more copy pays only if it spares the family from scattering a gradient into the other layout. */
+/* One more copy pays only if it spares the family from scattering its result into the other layout. */
 static bool only_adds_copies(const cg_problem *problem, unsigned staging, unsigned fewer) {
-    const bool may_pay = cg_problem_reduces(problem) && (fewer & CG_STAGING_CHANNELS_LAST);
-    return (staging & fewer) == fewer && !(may_pay && staging == (fewer | CG_STAGING_W));
+    const bool may_pay =
+        (fewer & CG_STAGING_CHANNELS_LAST) && staging == (fewer | cg_staging_of_result(problem));
+    return (staging & fewer) == fewer && !may_pay;
 }
 
 /* The cheapest slicing of `whole`, with any of the `optional` stagings added to its own; without a family if

@@ -9,7 +9,7 @@
 
 enum { STAGING_TENSORS = CG_STAGING_X | CG_STAGING_Y | CG_STAGING_W };
 
-static unsigned result_flag(const cg_problem *problem) {
+unsigned cg_staging_of_result(const cg_problem *problem) {
     if (cg_problem_reduces(problem))
         return CG_STAGING_W;
     return problem->op == CG_OP_FORWARD ? CG_STAGING_Y : CG_STAGING_X;
@@ -18,14 +18,16 @@ static unsigned result_flag(const cg_problem *problem) {
 bool cg_staging_applies(unsigned staging, const cg_problem *problem) {
     const bool has_epilogue = cg_epilogue_steps(&problem->epilogue);
     const unsigned tensors = problem->op == CG_OP_BIAS ? CG_STAGING_Y | CG_STAGING_W : STAGING_TENSORS;
-    const unsigned read = (tensors & ~result_flag(problem)) | (has_epilogue ? CG_STAGING_EPILOGUE : 0);
+    const unsigned read =
+        (tensors & ~cg_staging_of_result(problem)) | (has_epilogue ? CG_STAGING_EPILOGUE : 0);
     if (staging & (STAGING_TENSORS | CG_STAGING_EPILOGUE) & ~(tensors | read))
         return false;
     if ((staging & CG_STAGING_CHANNELS_LAST) && !(staging & STAGING_TENSORS))
         return false;
     if ((staging & CG_STAGING_PADDED) && !(staging & CG_STAGING_X))
         return false;
-    if ((staging & CG_STAGING_WHOLE_ROWS) && !cg_problem_reduces(problem) && (staging & result_flag(problem)))
+    if ((staging & CG_STAGING_WHOLE_ROWS) && !cg_problem_reduces(problem) &&
+        (staging & cg_staging_of_result(problem)))
         return false;
     /* A padded result may cover less than the real one, which would then miss its epilogue. */
     if ((staging & CG_STAGING_PADDED) && problem->op == CG_OP_DATA && has_epilogue &&
@@ -96,7 +98,7 @@ bool cg_staging_lay_out(unsigned staging, const cg_piece *piece, char *workspace
     cg_problem *inner = &staged->inner;
     *inner = *problem;
     inner->unstaged = staging ? problem : NULL;
-    if (staging & result_flag(problem))
+    if (staging & cg_staging_of_result(problem))
         inner->accumulate = false;
     else if (!alone && (problem->op == CG_OP_WEIGHT_NORMS || cg_dtype_bytes(result) < cg_dtype_bytes(sums)))
         return false;
@@ -132,7 +134,7 @@ cg_status cg_staging_copy_in(unsigned staging, const cg_piece *piece, const cg_s
                              const cg_queue *queue) {
     const cg_problem *problem = &piece->problem, *inner = &staged->inner;
     const cg_backend *backend = cg_backend_of(queue->device);
-    const unsigned read = effective(staging, problem) & ~result_flag(problem);
+    const unsigned read = effective(staging, problem) & ~cg_staging_of_result(problem);
     if (read & CG_STAGING_X) {
         cg_copy copy = {.target = inner->x.view, .source = problem->x};
         for (int spatial = 0; spatial < CG_MAX_SPATIAL; spatial++)
@@ -149,7 +151,7 @@ cg_status cg_staging_copy_in(unsigned staging, const cg_piece *piece, const cg_s
 cg_status cg_staging_copy_out(unsigned staging, const cg_piece *piece, const cg_staged *staged,
                               const cg_queue *queue) {
     staging = effective(staging, &piece->problem);
-    if ((staging & result_flag(&piece->problem)) && piece->last)
+    if ((staging & cg_staging_of_result(&piece->problem)) && piece->last)
         CG_TRY(cg_finish_staged(&piece->problem, &staged->inner, queue));
     return staging & CG_STAGING_EPILOGUE ? cg_finish_epilogue(&piece->problem, queue) : CG_OK;
 }

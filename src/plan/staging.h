@@ -18,6 +18,9 @@ enum {
     CG_STAGING_WHOLE_ROWS = 128 /* zeros lengthen the rows of what is read, so that each starts aligned */
 };
 
+/* The one among the first three that stages the result. */
+unsigned cg_staging_of_result(const cg_problem *problem);
+
 /* Whether the staging means anything for the problem. */
 bool cg_staging_applies(unsigned staging, const cg_problem *problem);
 

@@ -87,6 +87,11 @@ add_gemm_test(resident resident pass=forward type=f32 tf32=1 n=9 c=40 k=264 size
 add_gemm_test(short "im2col\n" pass=weight type=bf16 n=8 c=2048 k=16 size=16 taps=3 layout=last)
 add_gemm_test(volume im2col pass=input type=f16 n=2 c=72 k=16 size=5x6x7 taps=3 pad=2 dilation=2 layout=last plant=inf)
 add_gemm_test(splits "[2-9] splits" pass=weight type=bf16 n=16 c=16 k=24 size=40x41 taps=1 stride=2 layout=last plant=nan+inf)
+add_gemm_test(split_taps "[2-9] splits" pass=forward type=bf16 n=1 c=72 k=40 size=3x6x7 taps=3 bias=1 plant=nan+inf)
+add_gemm_test(split_planes "[2-9] splits" pass=forward type=f32 tf32=1 n=1 c=520 k=24 size=6x6 taps=1 x.scale=channel
+              plant=inf)
+add_gemm_test(split_gradient "[2-9] splits" pass=input type=f16 result_type=f32 n=2 c=16 k=80 size=5x5 taps=3 pad=1
+              layout=last plant=nan+inf)
 add_gemm_test(spread "" pass=input type=bf16 n=3 c=72 k=40 size=5x7x10 taps=1 stride=2x1x3 layout=last plant=nan+inf)
 add_gemm_test(edited_terms "resident\n" pass=forward type=f32 tf32=1 n=5 c=72 k=48 size=14x14 taps=1 x.scale=channel x.shift=number)
 add_gemm_test(edited_rows "im2col\n" pass=weight type=bf16 n=3 c=72 k=200 size=9x14 taps=3 pad=1 layout=last dy.scale=channel

@@ -73,8 +73,8 @@ DEVICE void store_pixels(const gemm_args &args, const item &self) {
             release_stage(next);
         sums.make_exact<false>([&](float sum, int row, int column) {
             element_index index;
-            const bool inside = locate_pixel(args.exact.x, args.terms, args.columns, self.group,
-                                             stage * LINE + row, self.column + column, index);
+            const bool inside = locate_pixel(args, args.terms, args.columns, self.group, stage * LINE + row,
+                                             self.column + column, index);
             return inside && !is_finite(sum) ? (float)exact_image<true>(args.exact, index) : sum;
         });
         out.store<false>(

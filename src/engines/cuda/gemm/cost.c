@@ -187,9 +187,9 @@ double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) 
     double seconds = START_SECONDS + t->paired * PAIR_SECONDS +
                      (ragged_tile ? RAGGED_TILE_WEIGHT : 1) * (t->swapped ? SWAPPED_WEIGHT : 1) *
                          longest_of(block, cache, memory);
-    const bool scattered = problem->w.strides[t->swapped ? CG_N : CG_C] != 1;
+    const bool scattered = problem->op == CG_OP_WEIGHT && problem->w.strides[t->swapped ? CG_N : CG_C] != 1;
     if (t->partials)
-        seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)t->workspace +
+        seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)(t->workspace - t->partials_at) +
                                   scattered * SCATTERED_WEIGHT_BYTES * (double)cg_view_count(&problem->w)) /
                                      gpu->bytes_per_second;
     seconds += cg_late_seconds(&problem->epilogue.late);

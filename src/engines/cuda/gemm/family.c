@@ -66,15 +66,17 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     const cg_gemm_tiling *t = &self->tiling;
     const bool fused = cg_problem_fuses_x(problem), stores = fused || !t->partials;
     cg_defines defines = {0};
+    cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
+    cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
     if (t->partials) {
-        cg_defines of_sum = {0};
-        cg_define(&of_sum, "RESULT_TYPE", problem->w.dtype);
+        cg_defines of_sum = defines;
+        cg_define(&of_sum, "RESULT_TYPE", cg_problem_result(problem)->dtype);
+        cg_define(&of_sum, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
+        cg_define(&of_sum, "ADJACENT", product->a.transposed && product->a.tensor.dtype == CG_FLOAT32);
         CG_TRY(cg_kernel_get(gpu, "engines/cuda/gemm/sum.cu", "gemm_sum", &of_sum, &self->sum));
     }
     define_ring(&defines, gpu, t, cg_gemm_all_consumers(t, problem), fused);
     cg_define(&defines, "TYPE", product->a.tensor.dtype);
-    cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
-    cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
     cg_define(&defines, "SPREAD", product->spread);
     cg_define(&defines, "REPACKED", product->repacked.dtype != CG_ABSENT);
     cg_define(&defines, "WIDTH", t->width);
@@ -93,7 +95,7 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "EDIT", cg_edit_code(cg_gemm_left(product), false));
     cg_define(&defines, "EDIT_CHANNELS", t->edit_channels);
     cg_define(&defines, "EDITS_AT", t->edits_at);
-    cg_define(&defines, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
+    cg_define(&defines, "EPILOGUE", stores ? cg_epilogue_code(&problem->epilogue) : 0);
     cg_late_define(&defines, &problem->epilogue.late);
     cg_define(&defines, "RELU_OUTPUT_IS_X", problem->relu_output_is_x);
     cg_define(&defines, "SLOTS", t->slots);

@@ -56,16 +56,14 @@ DEVICE bool locate_weight(const gemm_args &args, int group, int row, int column,
     return down.is_on(args.rows) && across.is_on(args.columns);
 }
 
-/* The same for an image, which is `result`. */
-DEVICE bool locate_pixel(const cg_exact_operand &result, const gemm_axis &pixels, const gemm_axis &channels,
-                         int group, int row, int column, element_index &pixel) {
+/* The same for the image whose pixels are an axis of the product. */
+DEVICE bool locate_pixel(const gemm_args &args, const gemm_axis &pixels, const gemm_axis &channels, int group,
+                         int row, int column, element_index &pixel) {
     const position down = position::on(pixels, row);
-    uint32_t rest = down.batch * pixels.length + down.offset;
+    int32_t rest = down.batch * pixels.length + down.offset;
 #pragma unroll
-    for (int axis = CG_EXACT_AXES - 1; axis > 1; axis--) {
-        pixel.at[axis] = rest % (uint32_t)result.extent[axis];
-        rest /= (uint32_t)result.extent[axis];
-    }
+    for (int s = 0; s < CG_EXACT_SPATIAL; s++)
+        pixel.at[CG_EXACT_AXES - 1 - s] = take_digit(rest, args.windows[s].pixels);
     pixel.at[0] = rest;
     pixel.at[1] = group * channels.length + column;
     return down.is_on(pixels) && column < channels.length;

@@ -202,13 +202,16 @@ static bool find_product(const cg_problem *problem, bool swapped, void *workspac
     const cg_mapped_tensor plain = spread ? cells_of(problem) : image_of(other, groups, first);
     if (!spread && (!pointwise || (!first && !cg_tensor_map_serves(&read))))
         read = gathered_image_of(problem, source);
-    if (read.rank == 0 || plain.rank == 0 || !cg_tensor_map_serves(&read) || !cg_tensor_map_serves(&plain) ||
+    const bool is_mapped = cg_tensor_map_serves(&plain),
+               may_be_summed = problem->op != CG_OP_WEIGHT && !spread;
+    if (read.rank == 0 || plain.rank == 0 || !cg_tensor_map_serves(&read) || !(is_mapped || may_be_summed) ||
         !is_short(pixels) || !is_short(taps) || !is_short(channels))
         return false;
 
     if (problem->op != CG_OP_WEIGHT) {
         *product = (cg_gemm_product){
             problem, pixels, channels, taps, {read, first}, .d = {plain, first}, .spread = spread};
+        product->needs_partials = !is_mapped;
         find_weights(product, workspace);
         return !swapped && cg_tensor_map_serves(&product->b.tensor);
     }
@@ -306,7 +309,7 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
     args->epilogue = cg_epilogue_args_of(&problem->epilogue);
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;
-    args->result = problem->w.data;
-    memcpy(args->result_strides, problem->w.strides, sizeof args->result_strides);
+    args->result = cg_problem_result(problem)->data;
+    memcpy(args->result_strides, cg_problem_result(problem)->strides, sizeof args->result_strides);
     cg_exact_of(problem, &args->exact);
 }

@@ -73,8 +73,7 @@ DEVICE void prefetch_stages(const gemm_args &args) {
 DEVICE float exact_sum(const gemm_args &args, float sum, int group, int row, int column) {
     element_index index;
     if constexpr (!WEIGHT) {
-        const bool inside = locate_pixel(DATA && !SPREAD ? args.exact.x : args.exact.y, args.rows,
-                                         args.columns, group, row, column, index);
+        const bool inside = locate_pixel(args, args.rows, args.columns, group, row, column, index);
 #pragma unroll
         for (int s = 0; SPREAD && s < CG_EXACT_SPATIAL; s++)
             index.at[CG_EXACT_AXES - 1 - s] *= args.windows[s].step;
@@ -165,8 +164,10 @@ DEVICE void consume(const gemm_args &args) {
         const item self = item::of(args, number, TILE_ROWS, WIDTH);
         float starts[THREAD_STARTS];
         fetch_starts(args, self, starts);
+        const int first_stage = PARTIALS ? self.first_stage : 0;
         const auto places_of = [&](uint32_t stage, int count) {
-            const int entry = self.group * EDIT_CHANNELS + (WEIGHT ? self.row + first_row : count * LINE);
+            const int entry =
+                self.group * EDIT_CHANNELS + (WEIGHT ? self.row + first_row : (first_stage + count) * LINE);
             return stage_places{stage + first_row * GEMM_LINE_BYTES, right_of(stage, count),
                                 edits + entry * (int)sizeof(edit_entry)};
         };
@@ -213,7 +214,7 @@ extern "C" __global__ void CLUSTERS __launch_bounds__(CONSUMER_THREADS + PRODUCE
         ring_start(USE_WGMMA ? 1 : PRODUCER_THREADS, CONSUMER_THREADS / TURNS / WARP * WARP_ARRIVALS);
     if (IN_PAIRS)
         share_phases();
-    if constexpr (USE_WGMMA && REPACKED && A_SPATIAL == 0)
+    if constexpr (USE_WGMMA && REPACKED && A_SPATIAL == 0 && !PARTIALS)
         if (produces && producer_warp() == 1 && is_elected())
             prefetch_stages(args);
     join_stream();

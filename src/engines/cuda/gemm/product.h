@@ -34,7 +34,7 @@ typedef struct cg_gemm_product {
     cg_gemm_matrix a, b, d;
     cg_mapped_tensor filters; /* with a fused gradient of x, which is then `d` */
     bool swapped, spread;
-    bool needs_partials; /* a weight gradient that the copy engine cannot store */
+    bool needs_partials; /* a result that the copy engine cannot store */
     cg_view repacked;    /* where B is a copy of the weights, in `workspace`; else absent */
 } cg_gemm_product;
 

@@ -1,7 +1,9 @@
-/* Adds the partial tiles of a weight gradient in a fixed order, and overwrites the result or adds to it. A
- * team of one warp's threads shares the splits of a vector, which is four of one thread's sums. The result
- * has RESULT_TYPE. */
+/* Adds the partial tiles of a product in a fixed order, and overwrites the result or adds to it. A team of
+ * one warp's threads shares the splits of a vector, which is four of one thread's sums: two columns of two
+ * rows. The result has RESULT_TYPE. WEIGHT, DATA and EPILOGUE are as in product.cu, and ADJACENT as in
+ * row_of_sum. */
 #include "engines/cuda/device/batches.cuh"
+#include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/place.cuh"
 
 /* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
@@ -9,30 +11,35 @@ constexpr int RESIDENT_BLOCKS = 4, VECTOR = 4;
 
 /* Sum i of a vector. Channels come in whole packets, so an odd column exists where the one before it does. A
  * split's vectors fill whole blocks, so every vector of the grid has its partials. */
-DEVICE bool locate(const gemm_args &args, int32_t vector, int i, element_index &weight) {
+DEVICE bool locate(const gemm_args &args, int32_t vector, int i, element_index &index) {
     const int thread = vector % GEMM_SUBTILE_THREADS;
     vector /= GEMM_SUBTILE_THREADS;
     const int own = take_digit(vector, args.thread_vectors) * VECTOR + i;
     const int subtile = take_digit(vector, args.subtiles);
     const item tile = item::of(args, vector, (int)args.subtiles.value * GEMM_SUBTILE_ROWS,
                                (int)args.thread_vectors.value * 2 * VECTOR);
-    return locate_weight(args, tile.group,
-                         tile.row + subtile * GEMM_SUBTILE_ROWS + row_of_sum<false>(own, thread),
-                         tile.column + column_of_sum(own, thread), weight);
+    const int row = tile.row + subtile * GEMM_SUBTILE_ROWS + row_of_sum<ADJACENT>(own, thread),
+              column = tile.column + column_of_sum(own, thread);
+    return WEIGHT ? locate_weight(args, tile.group, row, column, index)
+                  : locate_pixel(args, args.rows, args.columns, tile.group, row, column, index);
 }
 
 /* The whole warp calls it, and replaces those stored sums that are not finite. */
 static __device__ __noinline__ float4 made_exact(const gemm_args &args, int32_t vector, float4 given,
                                                  bool stores) {
     float sums[] = {given.x, given.y, given.z, given.w};
+    element_index index;
 #pragma unroll 1
-    for (int i = 0; i < WARP * VECTOR; i++) {
+    for (int i = 0; !WEIGHT && i < VECTOR; i++)
+        if (stores && !is_finite(sums[i]) && locate(args, vector, i, index))
+            sums[i] = (float)exact_image<DATA>(args.exact, index);
+#pragma unroll 1
+    for (int i = 0; WEIGHT && i < WARP * VECTOR; i++) {
         const int lane = i / VECTOR;
-        element_index weight;
         if (!__shfl_sync(ALL_LANES, (int)(stores && !is_finite(sums[i % VECTOR])), lane) ||
-            !locate(args, __shfl_sync(ALL_LANES, vector, lane), i % VECTOR, weight))
+            !locate(args, __shfl_sync(ALL_LANES, vector, lane), i % VECTOR, index))
             continue;
-        const float exact = (float)exact_gradient(args.exact, 0, weight, false);
+        const float exact = (float)exact_gradient(args.exact, 0, index, false);
         if (threadIdx.x % WARP == lane)
             sums[i % VECTOR] = exact;
     }
@@ -44,13 +51,17 @@ extern "C" __global__ void __launch_bounds__(GEMM_SUM_THREADS, RESIDENT_BLOCKS)
     const int teams = WARP >> args.team_bits, member = threadIdx.x % WARP * (1 << args.team_bits) / WARP;
     const int warp = (int)(blockIdx.x * (GEMM_SUM_THREADS / WARP) + threadIdx.x / WARP);
     const int vector = warp * teams + (threadIdx.x & (teams - 1));
-    element_index weight;
-    const bool has_lower_row = locate(args, vector, 2, weight), exists = locate(args, vector, 0, weight);
-    char *first = args.result + offset_of(weight, args.result_strides) * sizeof(stored_t<RESULT_TYPE>);
+    element_index upper, lower;
+    const bool exists = locate(args, vector, 0, upper), has_lower_row = locate(args, vector, 2, lower);
+    const int64_t rows[] = {offset_of(upper, args.result_strides), offset_of(lower, args.result_strides)};
     if (!__any_sync(ALL_LANES, exists))
         return;
     join_stream();
 
+    float starts[2] = {};
+#pragma unroll
+    for (int i = 0; EPILOGUE && i < 2; i++)
+        starts[i] = exists ? epilogue<EPILOGUE>::start<float>(args.epilogue, upper.at[1] + i) : 0;
     float4 total = {};
     add_in_batches<GEMM_SUM_LOADS>(
         (const float4 *)args.partials + vector + member * args.split_vectors, args.split_vectors,
@@ -70,8 +81,6 @@ extern "C" __global__ void __launch_bounds__(GEMM_SUM_THREADS, RESIDENT_BLOCKS)
 #pragma unroll
     for (int i = 0; i < VECTOR; i++)
         if (stores && (i < 2 || has_lower_row))
-            store<RESULT_TYPE>(first,
-                               row_of_sum<false>(i, 0) * args.result_strides[args.swapped] +
-                                   column_of_sum(i, 0) * args.result_strides[!args.swapped],
-                               sums[i], args.accumulate);
+            store<RESULT_TYPE>(args.result, rows[i / 2] + i % 2 * args.result_strides[!args.swapped],
+                               EPILOGUE ? sums[i] + starts[i % 2] : sums[i], args.accumulate);
 }

@@ -147,15 +147,30 @@ static int64_t most_blocks(const cg_gemm_product *product, const cg_gemm_tiling 
 /* Of an image. */
 static cg_gemm_tiling with_blocks(const cg_gemm_product *product, cg_gemm_tiling t, bool resident) {
     t.splits = 1;
+    t.partials = false;
     t.resident_stages = resident ? t.term_stages : 0;
     t.blocks = cg_min(t.tiles, most_blocks(product, &t, resident || product->problem->epilogue.late.sums));
     return t;
 }
 
+/* Where an image's tiles would leave half of the card idle, several blocks share the terms of each. */
+static void try_split_image(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
+    const int64_t most =
+        cg_min(cg_gemm_gpu(product)->multiprocessors / t.tiles, t.term_stages / LEAST_SPLIT_STAGES);
+    if (most < 2 || t.turns > 1 || t.paired || product->spread || cg_problem_late_steps(product->problem))
+        return;
+    t.split_stages = cg_ceil_div(t.term_stages, most);
+    t.splits = cg_ceil_div(t.term_stages, t.split_stages);
+    t.blocks = t.tiles * t.splits;
+    t.partials = true;
+    try_tiling(self, product, t);
+}
+
 /* B stays in shared memory wherever it fits and is used again. */
 static void try_image(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
     const int64_t multiprocessors = cg_gemm_gpu(product)->multiprocessors;
-    if (t.turns > 1 && t.tiles <= multiprocessors)
+    try_split_image(self, product, t);
+    if (product->needs_partials || (t.turns > 1 && t.tiles <= multiprocessors))
         return;
     cg_gemm_tiling resident = with_blocks(product, t, true);
     const bool stays =
@@ -251,9 +266,10 @@ static void try_kernels(search *self, const cg_gemm_product *product) {
 static bool resize(const cg_gemm_product *product, size_t limit, cg_gemm_tiling *tiling) {
     search self = {.limit = limit, .wanted = 1};
     count_tiles(product, tiling);
-    if (product->problem->op == CG_OP_WEIGHT)
-        try_weight(&self, product, *tiling);
-    else
+    const bool weight = product->problem->op == CG_OP_WEIGHT;
+    if (weight || tiling->partials)
+        (weight ? try_weight : try_split_image)(&self, product, *tiling);
+    if (!weight && self.count == 0 && !product->needs_partials)
         try_tiling(&self, product, with_blocks(product, *tiling, tiling->resident_stages > 0));
     *tiling = self.best[0];
     return self.count > 0;
