@@ -3,9 +3,10 @@
 set -eu
 cd "$1"
 
+# The tools remember the barriers of earlier kernels, which soon outnumber what they make room for by themselves.
 check() {
     printf '==== %s: %s\n' "$tool" "$*"
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$@"
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --num-cuda-barriers 512 "$@"
 }
 
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
@@ -20,6 +21,9 @@ for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     check ./test_random engine=cuda kernel=gemm pass=weight type=bf16 n=16 c=728 k=728 size=14x14 taps=1 layout=last
     check ./test_random engine=cuda kernel=gemm pass=input type=bf16 n=3 c=72 k=40 size=15x14 taps=1 stride=2 layout=last \
         dy.scale=channel
+    # With its terms split among blocks; a weight's rounding for that.
+    check ./test_random engine=cuda kernel=gemm pass=forward type=bf16 n=1 c=72 k=40 size=3x6x7 taps=3 bias=1 plant=nan+inf
+    check ./test_random engine=cuda pass=materialize x_layout=first y_layout=last type=f32 result_type=f16 n=3 c=520 size=3x3x3
     # Its blocks pack their own weights, and store runs of whole pixels.
     check ./test_random engine=cuda kernel=dense-image pass=input type=bf16 n=2 c=3 k=16 size=21x38 taps=3 stride=2 pad=1 \
         layout=last

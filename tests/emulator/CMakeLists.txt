@@ -137,6 +137,8 @@ foreach(from_to "first;last" "last;first")
     add_emulated_test(transpose_most_groups_${to} 90 ${transpose} type=bf16 n=2 c=2056 size=2x4)
     add_emulated_test(transpose_most_pixels_${to} 90 ${transpose} type=f64 n=2 c=10 size=16x32)
 endforeach()
+add_emulated_test(transpose_rounding 90 pass=materialize x_layout=first y_layout=last type=f32 result_type=f16 n=3 c=520
+                  size=3x3x3)
 
 add_test(NAME emulated.plans COMMAND test_plans cuda)
 emulate(emulated.plans)

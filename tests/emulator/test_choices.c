@@ -31,9 +31,10 @@ static const choice choices[] = {
     {"input", BF16_LAST "c=384 k=384 size=3x50x50 taps=3", 1, "dense"},
     {"weight", "type=bf16 c=32 k=3 size=64x64x64 taps=1", 16, "dense"},
 
-    /* Its large tiles leave much of the card idle, until they are so few that it splits their sums. */
+    /* Its large tiles leave much of the card idle, and it splits their sums among few blocks. */
     {"forward input", BF16_LAST "c=384 k=384 size=20x20 taps=3 pad=1", 16, "gemm"},
-    {"forward input", BF16_LAST "c=1280 k=1280 size=8x8 taps=3 pad=1", 2, "cudnn"},
+    {"forward input", BF16_LAST "c=1280 k=1280 size=8x8 taps=3 pad=1", 2, "x 13 splits"},
+    {"forward", BF16_LAST "c=384 k=32 size=3x26x26 taps=3", 1, "gemm"},
 
     /* Its sums are written channels-last and then transposed, and so not scattered. */
     {"weight", "type=bf16 c=384 k=384 size=4x50x50 taps=3", 1, "gemm"},

@@ -41,6 +41,16 @@ def test_gradients_follow_the_tf32_and_determinism_settings():
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_autocast_of_a_weight_that_outweighs_its_input(kind):
+    theirs, ours = twins(kind(128, 96, 3, padding=1))
+    theirs, ours, x = theirs.double(), ours.cuda(), torch.randn(1, 128, 6, 6, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        results = step(ours, x)
+    assert_near(results, expected_step(theirs, x), 0.03)
+    assert all(each.is_contiguous() for each in results)
+
+
 def test_autocast_in_channels_last_with_kernels_compiled_ahead():
     theirs, ours, x = layer_twins()
     ours, x = ours.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)

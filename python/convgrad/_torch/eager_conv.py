@@ -49,6 +49,12 @@ def plan_backward(routine: ConvRoutine, rules: Rules | None, gpu: int) -> list[A
     return [precompile.start(routine.geometry, routine.operands, free, gpu)] if any(free) else []
 
 
+def _is_worth_transposing(geometry: Geometry, input: Tensor, weight: Tensor) -> bool:
+    """A GPU's kernels for few pixels read the weight channels-last, and rounding it so saves them a copy."""
+    has_taps = weight.shape[2:].numel() > 1
+    return input.is_cuda and has_taps and geometry.groups == 1 and weight.numel() > input.numel()
+
+
 def routine_of(
     geometry: Geometry, rules: Rules | None, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> ConvRoutine | None:
@@ -64,6 +70,8 @@ def routine_of(
         operands[slot] = outline_of(source)
         if (narrow := rounding(source, dtype)) is not None:
             rounded[slot] = operands[slot] = operands[slot]._replace(dtype=narrow)
+    if rounded[WEIGHT] and _is_worth_transposing(geometry, input, weight):
+        rounded[WEIGHT] = operands[WEIGHT] = operands[WEIGHT]._replace(channels_last=True)
     (operands[OUTPUT],) = forward.outlines(*tensors)
     operands[OUTPUT] = operands[OUTPUT]._replace(dtype=operands[INPUT].dtype)
     routine = ConvRoutine(

@@ -175,6 +175,16 @@ static double idle_penalty(const cg_problem *problem, const cg_gpu *gpu) {
     return fmin(tile_waste(tiles, gpu->multiprocessors), LARGEST_IDLE_PENALTY);
 }
 
+/* It splits them among a few blocks only, so a long sum takes its time however small the result is. */
+static double longest_sum_seconds(const cg_problem *problem, const cg_cudnn_layer *layer) {
+    CG_FITTED(TERM_BYTE_SECONDS, 7.5e-10);
+    const cg_view *w = &problem->w;
+    if (problem->op == CG_OP_WEIGHT || problem->groups > 1 || cg_view_pixels(w) == 1 || is_strided(layer))
+        return 0;
+    const int64_t terms = cg_view_pixels(w) * w->shape[problem->op == CG_OP_DATA ? CG_N : CG_C];
+    return TERM_BYTE_SECONDS * (double)(terms * cg_dtype_bytes(layer->dtype));
+}
+
 /* Without padding, an input's gradient has more pixels than the output, and each takes all its taps. */
 static double border_penalty(const cg_problem *problem) {
     const double cells = (double)cg_view_pixels(&problem->y.view) * (double)problem->stride[0] *
@@ -259,7 +269,8 @@ static double seconds(const cg_problem *problem, const cg_cudnn_layer *layer, co
     const bool half_rate = layer->dtype == (tensor_cores ? CG_FLOAT32 : CG_FLOAT64);
     const double rate =
         (tensor_cores ? gpu->tensor_share * gpu->tensor_peak : gpu->float32_flops) / (half_rate ? 2 : 1);
-    const double math = factor.operations * cg_problem_flops(problem) / rate,
+    const double math = fmax(factor.operations * cg_problem_flops(problem) / rate,
+                             longest_sum_seconds(problem, layer)),
                  memory = factor.bytes * read_share(problem) * traffic;
     const double unhidden = is_matrix_product(problem, layer) ? PRODUCT_UNHIDDEN_SHARE : UNHIDDEN_SHARE;
     const double copying = copying_seconds(problem, layer, gpu);

@@ -181,7 +181,7 @@ static void settle_result(test_case *t) {
     if (!case_reads_grad_output(t))
         t->y_layout &= ~LAYOUT_EXPANDED;
     if (t->pass == PASS_MATERIALIZE)
-        t->accumulate = t->result_type = 0;
+        t->accumulate = 0;
     if (t->result_type == t->type)
         t->result_type = 0;
 }

@@ -23,7 +23,10 @@ static bool is_verbatim(const cg_copy *copy) {
         if (copy->offset[axis] != 0 || copy->gather[axis].kind != CG_SELECTION_ALL ||
             source->shape[axis] != target->shape[axis])
             return false;
-    return !copy->accumulate && source->dtype == target->dtype && cg_operand_is_plain(&copy->source);
+    const bool rounds =
+        source->dtype == CG_FLOAT32 && cg_dtype_bytes(target->dtype) == 2 && goes_to(copy, CG_CHANNELS_LAST);
+    return !copy->accumulate && (source->dtype == target->dtype || rounds) &&
+           cg_operand_is_plain(&copy->source);
 }
 
 bool cg_cuda_transpose_serves(const cg_copy *copy) {
@@ -52,6 +55,7 @@ cg_status cg_cuda_transpose(const cg_queue *queue, const cg_copy *copy) {
 
     cg_defines defines = {0};
     cg_define(&defines, "TYPE", target->dtype);
+    cg_define(&defines, "ROUNDS", copy->source.view.dtype != target->dtype);
     const cg_kernel *kernel = NULL;
     CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), "engines/cuda/copy/transpose.cu", "transpose",
                          &defines, &kernel));

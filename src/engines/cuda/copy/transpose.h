@@ -1,4 +1,4 @@
-/* The copies that only change the layout of small planes, whose rows are too short for copy.cu's tiles. */
+/* The copies that change the layout of small planes, whose rows are too short for copy.cu's tiles. */
 #ifndef CG_CUDA_COPY_TRANSPOSE_H
 #define CG_CUDA_COPY_TRANSPOSE_H
 

@@ -45,7 +45,8 @@ int64_t cg_expected_channels(const cg_selection *selection, int64_t channels) {
 
 enum { NOMINAL_LENGTH = 6144, NOMINAL_BATCH = 16 };
 
-/* An image's extent counts exactly up to the first, then in steps up to the second, and then as the third. */
+/* An image's extent counts exactly up to the first, then in steps up to the second, and then as the third. A
+ * volume's needs no steps: its sizes seldom vary, and its tiles make so few waves that one more matters. */
 enum { MOST_EXACT = 64, EXTENT_STEP = 32, MOST_STEPPED = 256, NOMINAL_EXTENT = 768 };
 
 static void make_sequence(cg_view *view, int64_t length) {
@@ -59,7 +60,7 @@ static void round_image(cg_problem *problem) {
     const bool one_row = cg_problem_is_sequence(problem); /* a pointwise layer's pixels */
     x[CG_N] = y[CG_N] = cg_power_of_two_above(y[CG_N]);
     for (int axis = CG_D; axis < CG_AXES; axis++) {
-        if (y[axis] <= MOST_EXACT)
+        if (y[axis] <= (problem->w.shape[CG_D] > 1 ? MOST_STEPPED : MOST_EXACT))
             continue;
         if (problem->op == CG_OP_DATA) /* its tiles cover x, which is the longer where there is no padding */
             y[axis] = cg_ceil_div(x[axis], problem->stride[axis - CG_D]);

@@ -49,6 +49,7 @@ CG_FITTED(LATE_IMAGE_CYCLES, 3);
 CG_FITTED(SUM_SECONDS, 1.58e-06);
 CG_FITTED(PARTIAL_WEIGHT, 1.58);
 CG_FITTED(SCATTERED_WEIGHT_BYTES, 35.8); /* where neighbouring sums lie apart in the result */
+CG_FITTED(SCATTERED_PIXEL_BYTES, 10);
 
 enum { SHORT_RING = 3 }; /* stages */
 
@@ -177,6 +178,14 @@ static double memory_bytes(const cg_problem *problem) {
     return READ_WEIGHT * ((data ? y : x * read) + w + late) + WRITE_WEIGHT * (data ? x : y);
 }
 
+static double sum_bytes(const cg_problem *problem, const cg_gemm_tiling *t) {
+    const cg_view *result = cg_problem_result(problem);
+    const bool scattered = result->strides[t->swapped ? CG_N : CG_C] != 1;
+    const double each = problem->op == CG_OP_WEIGHT ? SCATTERED_WEIGHT_BYTES : SCATTERED_PIXEL_BYTES;
+    return PARTIAL_WEIGHT * (double)(t->workspace - t->partials_at) +
+           scattered * each * (double)cg_view_count(result);
+}
+
 double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const cg_problem *problem = product->problem;
     const cg_gpu *gpu = cg_gemm_gpu(product);
@@ -187,11 +196,8 @@ double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) 
     double seconds = START_SECONDS + t->paired * PAIR_SECONDS +
                      (ragged_tile ? RAGGED_TILE_WEIGHT : 1) * (t->swapped ? SWAPPED_WEIGHT : 1) *
                          longest_of(block, cache, memory);
-    const bool scattered = problem->op == CG_OP_WEIGHT && problem->w.strides[t->swapped ? CG_N : CG_C] != 1;
     if (t->partials)
-        seconds += SUM_SECONDS + (PARTIAL_WEIGHT * (double)(t->workspace - t->partials_at) +
-                                  scattered * SCATTERED_WEIGHT_BYTES * (double)cg_view_count(&problem->w)) /
-                                     gpu->bytes_per_second;
+        seconds += SUM_SECONDS + sum_bytes(problem, t) / gpu->bytes_per_second;
     seconds += cg_late_seconds(&problem->epilogue.late);
     if (product->repacked.dtype != CG_ABSENT)
         seconds += cg_cuda_backend.copy_seconds(&(cg_queue){problem->device},
