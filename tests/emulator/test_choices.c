@@ -38,6 +38,7 @@ static const choice choices[] = {
 
     /* Its sums are written channels-last and then transposed, and so not scattered. */
     {"weight", "type=bf16 c=384 k=384 size=4x50x50 taps=3", 1, "gemm"},
+    {"weight", "type=bf16 result_type=f32 c=1280 k=1280 size=10x10 taps=3", 2, "!t1x1x3"},
 
     /* Its best depthwise kernel is for float16 without a stride. */
     {"weight", DEPTHWISE "type=f16", 512, "cudnn"},

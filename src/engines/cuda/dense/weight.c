@@ -97,16 +97,12 @@ static void define_weight_tile(cg_defines *defines, const cg_weight_tiling *t, c
     cg_define(defines, "Y_GATHERS", t->y.gathers || t->packs);
 }
 
-static bool has_taps_fastest(const cg_problem *problem) {
-    return cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
-}
-
 static void define_pixel_tile(cg_defines *defines, const cg_weight_tiling *t, const cg_problem *problem) {
     cg_tile_define_geometry(defines, problem);
     cg_define(defines, "DELIVERS", t->delivers);
     cg_define(defines, "SQUARES", cg_weight_is_squared(problem));
     cg_define(defines, "RESULT_TYPE", t->delivers ? problem->w.dtype : CG_FLOAT32);
-    cg_define(defines, "TAPS_FASTEST", t->delivers && has_taps_fastest(problem));
+    cg_define(defines, "TAPS_FASTEST", t->delivers && cg_weight_has_taps_fastest(problem));
     cg_define(defines, "ROW_TILES", t->row_tiles);
     cg_define(defines, "TILE_H", t->tile_h);
     cg_define(defines, "TILE_W", t->tile_w);

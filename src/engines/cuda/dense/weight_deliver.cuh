@@ -60,6 +60,21 @@ DEVICE weight_place place_of_weight(const dense_weight_args &args, const weight_
             d < TAPS_D && h < TAPS_H && w < TAPS_W ? end : 0};
 }
 
+/* Of those weights that the thread would store. The sums beyond the last channel come from whatever shared
+ * memory held, so they are often suspect. */
+DEVICE bool are_filters_finite(const dense_weight_args &args, const weight_corner &corner,
+                               const float *filters) {
+    bool finite = true;
+#pragma unroll 1
+    for (int weight = threadIdx.x; weight < FILTER_WEIGHTS; weight += CONSUMER_THREADS) {
+        const weight_place at = place_of_weight(args, corner, weight);
+#pragma unroll 8
+        for (int k = at.first; k < at.end; k++)
+            finite &= is_finite(filters[(k - corner.y_channel) * FILTER_PITCH + weight]);
+    }
+    return finite;
+}
+
 /* A warp takes one weight of every filter that has it. */
 DEVICE void recompute_filters(const dense_weight_args &args, const weight_corner &corner, float *filters) {
 #pragma unroll 1
@@ -123,7 +138,8 @@ DEVICE void deliver(const dense_weight_args &args, const weight_corner &corner, 
     const bool suspect = are_suspect(self.sums);
     barrier_sync(1, CONSUMER_THREADS); /* nobody reads the last stage any more */
     lay_out_sums(self, filters);
-    if (barrier_any(1, CONSUMER_THREADS, suspect)) {
+    if (barrier_any(1, CONSUMER_THREADS, suspect) &&
+        barrier_any(1, CONSUMER_THREADS, !are_filters_finite(args, corner, filters))) {
         recompute_filters(args, corner, filters);
         barrier_sync(1, CONSUMER_THREADS);
     }

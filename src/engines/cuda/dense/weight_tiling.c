@@ -266,6 +266,16 @@ CG_FITTED(SUM_LAUNCH_SECONDS, 4e-6);
 /* What a byte of a block's sums weighs that it delivers, beside one that it leaves as a partial. */
 CG_FITTED(DELIVERED_BYTES, 1.5);
 
+/* A block that has some of a filter's taps delivers short runs, each of which costs as much as so many bytes.
+ */
+CG_FITTED(DELIVERED_RUN_BYTES, 47);
+
+static double scattered_bytes(const cg_weight_tiling *t, const cg_problem *problem, double results) {
+    const int64_t taps = (int64_t)t->block_taps[0] * t->block_taps[1] * t->block_taps[2];
+    const bool scatters = taps < cg_view_pixels(&problem->w) && cg_weight_has_taps_fastest(problem);
+    return scatters && !cg_weight_is_squared(problem) ? DELIVERED_RUN_BYTES * results / (double)taps : 0;
+}
+
 /* What is not chosen gets its zeros from the sum of the partials, and so does the bias its gradient. A whole
  * batch's gradient is not delivered for a sequence, whose short lengths would each need a second compile. Nor
  * is it for groups, as the launch that it saves would win small layers over from the depthwise family. */
@@ -326,8 +336,8 @@ bool cg_weight_tiling_share(cg_weight_tiling *t, const cg_problem *problem, cons
     const double alone =
         cg_ring_seconds(gpu, ceil(weight_tiles / cards), pixel_tiles * tile,
                         t->load.bytes + (cg_weight_is_squared(problem) ? 0 : DELIVERED_BYTES * partial),
-                        bytes) -
-        SUM_LAUNCH_SECONDS;
+                        bytes) +
+        scattered_bytes(t, problem, results) / gpu->bytes_per_second - SUM_LAUNCH_SECONDS;
     const bool squares = cg_weight_is_squared(problem);
     t->delivers = (squares || alone < t->seconds || t->partial_bytes > limit) &&
                   try_delivering(t, problem, gpu, pixel_tiles);

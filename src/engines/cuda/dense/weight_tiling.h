@@ -68,6 +68,10 @@ int cg_weight_tiling_bias_column(const cg_weight_tiling *tiling, const cg_proble
 bool cg_weight_tiling_search(const cg_problem *problem, size_t limit, bool gathers, int rank,
                              cg_weight_tiling *found);
 
+static inline bool cg_weight_has_taps_fastest(const cg_problem *problem) {
+    return cg_view_layout(&problem->w, CG_CHANNELS_FIRST) == CG_CHANNELS_FIRST;
+}
+
 /* Whether a per-sample gradient is only measured: each block then leaves the norm of its tile, in double. */
 static inline bool cg_weight_is_squared(const cg_problem *problem) {
     return problem->norms.dtype != CG_ABSENT;
