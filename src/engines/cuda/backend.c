@@ -52,20 +52,28 @@ static bool is_capturing(const cg_queue *queue) {
 
 static const char TIMING[] = "timing a kernel";
 
-/* A slow host takes this long to queue a run, so a shorter time may be the host's. */
-static const double LONGEST_QUEUEING_SECONDS = 50e-6;
-
-static void pause_stream(void *unused) {
-    (void)unused;
-    (void)nanosleep(&(struct timespec){.tv_nsec = (long)(3 * LONGEST_QUEUEING_SECONDS * 1e9)}, NULL);
+static double now(void) {
+    struct timespec time;
+    (void)clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+/* Longer than a slow host takes to queue two runs. */
+static void pause_stream(void *unused) {
+    enum { NANOSECONDS = 250000 };
+    (void)unused;
+    (void)nanosleep(&(struct timespec){.tv_nsec = NANOSECONDS}, NULL);
+}
+
+/* Also tells how long the host took to queue the run. */
 static cg_status time_once(void *events[2], void *stream, cg_status (*work)(void *), void *argument,
-                           double *seconds) {
+                           double *seconds, double *host_seconds) {
     CG_TRY(work(argument)); /* keeps the card busy while the host queues the run that counts */
+    const double start = now();
     CG_TRY(cg_driver_check(cg_driver.event_record(events[0], stream), TIMING));
     CG_TRY(work(argument));
     CG_TRY(cg_driver_check(cg_driver.event_record(events[1], stream), TIMING));
+    *host_seconds = now() - start;
     CG_TRY(cg_driver_check(cg_driver.event_wait(events[1]), TIMING));
     float milliseconds = 0;
     CG_TRY(cg_driver_check(cg_driver.event_elapsed(&milliseconds, events[0], events[1]), TIMING));
@@ -73,15 +81,17 @@ static cg_status time_once(void *events[2], void *stream, cg_status (*work)(void
     return CG_OK;
 }
 
+/* Unless the card took far longer than the host, it may have waited for it. */
 static cg_status time_between(void *events[2], void *stream, cg_status (*work)(void *), void *argument,
                               double *seconds) {
     for (int i = 0; i < 2; i++)
         CG_TRY(cg_driver_check(cg_driver.event_create(&events[i], CG_CU_EVENT_DEFAULT), TIMING));
-    CG_TRY(time_once(events, stream, work, argument, seconds));
-    if (*seconds >= LONGEST_QUEUEING_SECONDS)
+    double host_seconds = 0;
+    CG_TRY(time_once(events, stream, work, argument, seconds, &host_seconds));
+    if (*seconds >= 2 * host_seconds)
         return CG_OK;
     CG_TRY(cg_driver_check(cg_driver.launch_on_host(stream, pause_stream, NULL), TIMING));
-    return time_once(events, stream, work, argument, seconds);
+    return time_once(events, stream, work, argument, seconds, &host_seconds);
 }
 
 static cg_status time_work(const cg_queue *queue, cg_status (*work)(void *), void *argument,
