@@ -51,6 +51,14 @@ def test_autocast_of_a_weight_that_outweighs_its_input(kind):
     assert all(each.is_contiguous() for each in results)
 
 
+def test_a_rule_is_shown_such_a_weight_in_its_own_layout():
+    layouts = []
+    ours = twins(nn.Conv2d(128, 96, 3), rule=lambda dy, layer: layouts.append(layer.weight.stride()) or dy)[1]
+    with torch.autocast("cuda", torch.bfloat16):
+        step(ours.cuda(), torch.randn(1, 128, 6, 6, device="cuda"))
+    assert layouts == [ours.weight.stride()]
+
+
 def test_autocast_in_channels_last_with_kernels_compiled_ahead():
     theirs, ours, x = layer_twins()
     ours, x = ours.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)

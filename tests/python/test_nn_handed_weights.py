@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from collections import OrderedDict
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from convgrad.nn import convert, route
+from convgrad.nn import convert, revert, route
 from support.modules import twice
 
 frozen_or_not = pytest.mark.parametrize("frozen", [False, True])
@@ -284,17 +285,44 @@ def test_a_compiled_child_whose_parameter_is_written_to_later():
         model(x, options)
 
 
-def test_a_parameter_that_is_trained_and_frozen_in_turn():
-    model, x = with_rule(Parent(), True), torch.randn(2, 4, 9, requires_grad=True)
-    options = SimpleNamespace(start=same, finish=lambda child, _: adapted(child, torch.ones(48)), call=called)
-    optimizer = torch.optim.SGD(model.child.parameters(), 1e-3)
+def test_layers_with_rules_that_are_trained_and_frozen_in_turn():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.filters = nn.Parameter(torch.randn(4, 4, 3))
+
+        def forward(self, x):
+            return F.conv1d(x, self.filters / 2)
+
+    model, x = nn.Sequential(Functional(), Functional()), torch.randn(2, 4, 9, requires_grad=True)
+    optimizer = torch.optim.SGD(convert(model, rule=lambda grad, _: 2 * grad).parameters(), 1e-3)
     for trains in (True, False, True, False):
-        for each in (model.child.up, model.child.down):
-            each.requires_grad_(trains)
-        (grad,) = torch.autograd.grad(model(x, options).sum(), x)
-        assert_close(grad, F.conv_transpose1d(torch.ones(2, 4, 7), options.finish(model.child, None)))
-        model(x, options).sum().backward()
+        plain = revert(copy.deepcopy(model.requires_grad_(trains)))
+        x.grad = None
+        model(x).sum().backward()
+        assert_close(x.grad, 4 * torch.autograd.grad(plain(x).sum(), x)[0])
         optimizer.step()
+
+
+def test_a_shallow_copy_of_a_module_with_a_written_buffer():
+    way = WAYS["copied to a buffer"]
+    check(way, True, None, call=lambda child, *arguments: copy.copy(child)(*arguments))
+
+
+def test_a_rule_that_is_set_as_an_attribute_trusts_other_parameters():
+    model, x = Parent(), torch.randn(2, 4, 9, requires_grad=True)
+    model.taps = nn.Parameter(torch.empty(4, 4, 3).normal_())
+    nn.init.ones_(model.taps)
+    convert(model).requires_grad_(False).layer.input_rule = twice
+    model(x, SimpleNamespace(start=lambda *_: model.taps, finish=same, call=called)).sum().backward()
+    assert_close(x.grad, F.conv_transpose1d(torch.ones(2, 4, 7), model.taps))
+
+
+def test_replaced_parameters_are_freed():
+    model = with_rule(nn.Sequential(OrderedDict(layer=nn.Conv1d(4, 4, 3), head=nn.Linear(7, 2))), False)
+    old = [weakref.ref(each) for each in model.parameters()]
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert not any(each() is not None for each in old)
 
 
 def test_a_frozen_layer_that_is_loaded_after_convert():

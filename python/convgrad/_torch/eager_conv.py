@@ -70,7 +70,8 @@ def routine_of(
         operands[slot] = outline_of(source)
         if (narrow := rounding(source, dtype)) is not None:
             rounded[slot] = operands[slot] = operands[slot]._replace(dtype=narrow)
-    if rounded[WEIGHT] and _is_worth_transposing(geometry, input, weight):
+    is_shown = rules is not None and rules[LAYER] is not None
+    if rounded[WEIGHT] and not is_shown and _is_worth_transposing(geometry, input, weight):
         rounded[WEIGHT] = operands[WEIGHT] = operands[WEIGHT]._replace(channels_last=True)
     (operands[OUTPUT],) = forward.outlines(*tensors)
     operands[OUTPUT] = operands[OUTPUT]._replace(dtype=operands[INPUT].dtype)

@@ -549,6 +549,12 @@ class WatchesTensors(nn.Module):
             super()._load_from_state_dict(*arguments, **keywords)
 
 
+def shared_with_shallow_copies(module: nn.Module) -> object:
+    """Something that a weak reference can follow, and that lives as long as the module's tensors. None if the
+    module has no state yet."""
+    return vars(module).get("_non_persistent_buffers_set")
+
+
 def padding_of_mode(module: _ConvNd) -> Any:
     return module._reversed_padding_repeated_twice
 

@@ -232,8 +232,7 @@ def convert(
             switch_class(module, replacement)
         if isinstance(module, Converted) and (isinstance(module, _GROUP_NORMS) or _is_caller(module)):
             module._keeps_layout = kept
-        if isinstance(module, Derived) or gives_rules:
-            note_tensors(module)
+        note_tensors(module, gives_rules or isinstance(module, Derived))
         if module in savers:
             _give_save(module, backward["save"])
         is_convolution = isinstance(module, _conv.Convolution)

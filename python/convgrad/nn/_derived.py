@@ -18,9 +18,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from convgrad._torch.private import NORM_BASES, ConvTransposeBase, WatchesTensors, in_traced_subgraph
 from convgrad.nn._batch_norm import SyncBatchNorm
 from convgrad.nn._bypass import check_convolved
-from convgrad.nn._callers import modules_within
 from convgrad.nn._conv import CONVOLUTIONS, Convolution
-from convgrad.nn._held import keeping_notes, note_tensors
+from convgrad.nn._held import keeping_notes, note_copy
 from convgrad.nn._layer import Converted
 from convgrad.nn._norm import Norm, check_unsteered_norm
 from convgrad.nn._owners import has_frozen_rule
@@ -80,8 +79,7 @@ class Derived(Converted, WatchesTensors):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for each in modules_within([self]):
-            note_tensors(each)
+        note_copy(self)
         watch(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

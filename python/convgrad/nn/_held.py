@@ -1,9 +1,8 @@
 """Tells which tensors are a module's own, so that no code can have computed them from a frozen weight."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
@@ -13,7 +12,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convgrad._torch import private
 from convgrad._torch.modes import is_exporting
-from convgrad.nn._settings import weights_of
+from convgrad.nn._callers import modules_within
+from convgrad.nn._settings import has_rules, weights_of
+
+
+class _Note(NamedTuple):
+    """A module's tensors as they were when it was converted or, if it is derived, last moved, loaded or
+    copied. PyTorch cannot swap a tensor that has a weak reference. So buffers are held, as a new one could
+    take an old one's id; a new parameter has no graph anyway."""
+
+    buffers: list[tuple[Tensor, int]]
+    parameters: dict[int, int]  # versions by id
+
+
+_NOTES: Any = WeakIdKeyDictionary()
+_NO_NOTE = _Note([], {})
 
 
 def _version(tensor: Tensor) -> int:
@@ -21,66 +34,58 @@ def _version(tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else private.version_of(tensor)
 
 
-class _Note:
-    """A parameter or buffer as it was when its module was converted or, if that is derived, last moved,
-    loaded or copied. PyTorch cannot swap a tensor that has a weak reference, so it is held."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.was_trained = tensor, _version(tensor), False
-
-    def holds(self) -> bool:
-        return self.was_trained or _version(self.tensor) == self.version
-
-
-_NOTES_OF_MODULE: Any = WeakIdKeyDictionary()
-_NOTE_OF_TENSOR: WeakValueDictionary[int, _Note] = WeakValueDictionary()
-
-
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     own = [vars(module).get(kind, {}).items() for kind in (private.PARAMETERS, private.BUFFERS)]
     return {name: each for items in own for name, each in items if each is not None}
 
 
-def _renew(tensor: Tensor) -> _Note:
-    """Modules that share a tensor share its note."""
-    note = _NOTE_OF_TENSOR.setdefault(id(tensor), _Note(tensor))
-    note.version = _version(tensor)
-    return note
+def _note(module: nn.Module, tensors: Collection[Tensor]) -> None:
+    buffers = set(map(id, vars(module)[private.BUFFERS].values()))
+    _NOTES[private.shared_with_shallow_copies(module)] = _Note(
+        [(each, _version(each)) for each in tensors if id(each) in buffers],
+        {id(each): _version(each) for each in tensors if isinstance(each, nn.Parameter)},
+    )
 
 
-def note_tensors(module: nn.Module) -> None:
-    _NOTES_OF_MODULE[module] = list(map(_renew, _tensors_of(module).values()))
+def note_tensors(module: nn.Module, with_buffers: bool = True) -> None:
+    """A note would keep a buffer alive after a move, unless the module is derived."""
+    tensors = _tensors_of(module).values()
+    _note(module, tensors if with_buffers else [*_unwritten(module), *module.parameters(recurse=False)])
+
+
+def note_copy(module: nn.Module) -> None:
+    """Of it and its children, unless the copy is shallow. One that refers back to it is still empty."""
+    for each in modules_within([module]):
+        if vars(each) and private.shared_with_shallow_copies(each) not in _NOTES:
+            note_tensors(each)
 
 
 def forget_tensors(module: nn.Module) -> None:
-    _NOTES_OF_MODULE.pop(module, None)
+    _NOTES.pop(private.shared_with_shallow_copies(module), None)
 
 
 def _unwritten(module: nn.Module) -> list[Tensor]:
-    return [each.tensor for each in _NOTES_OF_MODULE.get(module, ()) if each.holds()]
+    key = private.shared_with_shallow_copies(module)
+    note = _NO_NOTE if key is None else _NOTES.get(key, _NO_NOTE)
+    parameters = vars(module).get(private.PARAMETERS, {}).values()
+    versions = [
+        (each, note.parameters.get(id(each), 0)) for each in parameters if isinstance(each, nn.Parameter)
+    ]
+    return [each for each, version in (*note.buffers, *versions) if _version(each) == version]
 
 
 @contextmanager
 def keeping_notes(module: nn.Module) -> Iterator[None]:
     """Around a move or a load. A tensor that was written to before stays so."""
-    before, unwritten = _tensors_of(module), set(map(id, _unwritten(module)))
-    names = [name for name, each in before.items() if id(each) in unwritten]
-    written = [each for each in _NOTES_OF_MODULE.get(module, ()) if not each.holds()]
+    unwritten = set(map(id, _unwritten(module)))
+    names = [name for name, each in _tensors_of(module).items() if id(each) in unwritten]
     yield
-    after = _tensors_of(module)
-    kept = [each for each in written if any(each.tensor is one for one in after.values())]
-    _NOTES_OF_MODULE[module] = kept + [_renew(after[name]) for name in names if name in after]
+    _note(module, [each for name, each in _tensors_of(module).items() if name in names])
 
 
-def is_own_parameter(tensor: Tensor) -> bool:
-    """Whether it is a parameter to which the model's code has not written. That code cannot write to one that
-    is being trained, so a parameter that a convolution has met in that state is trusted from then on."""
-    if not isinstance(tensor, nn.Parameter):
-        return False
-    note = _NOTE_OF_TENSOR.get(id(tensor))
-    if note is not None and tensor.requires_grad and tensor.is_leaf:
-        note.was_trained = True
-    return tensor.requires_grad or (_version(tensor) == 0 if note is None else note.holds())
+def is_trained(tensor: Tensor | None) -> bool:
+    """No code can write a frozen weight to such a parameter unless it detaches one of them."""
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
 
 def _makes_weight(module: nn.Module) -> bool:
@@ -89,14 +94,14 @@ def _makes_weight(module: nn.Module) -> bool:
 
 
 def held_by(modules: list[nn.Module]) -> list[Tensor]:
-    """Their unwritten parameters and buffers, and their weights: a layer's, and one that pruning or a norm
-    makes."""
+    """Their trained parameters, their other tensors while those are unwritten, a layer's weights, and a
+    weight that pruning or a norm makes."""
     held = []
     for module in modules:
         parameters = vars(module).get(private.PARAMETERS, {}).values()
-        held += [each for each in parameters if is_exporting() or is_own_parameter(each)]
-        held += [each for each in _unwritten(module) if not isinstance(each, nn.Parameter)]
-        if isinstance(module, private.ConvBase):
+        held += [each for each in parameters if is_trained(each) or is_exporting()]
+        held += _unwritten(module)
+        if isinstance(module, private.ConvBase) or has_rules(module):
             held += [each for each in weights_of(module) if isinstance(each, nn.Parameter)]
         if _makes_weight(module):
             held.append(vars(module).get("weight"))

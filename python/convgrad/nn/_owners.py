@@ -177,7 +177,8 @@ class Owners:
         first, *others = found or [self.settings]
         if not all(are_alike(first, each) for each in others):
             raise ValueError(
-                "a convolution's weight is computed from those of layers whose rules or queues differ"
+                "a convolution's weight is computed from those of layers whose rules or queues differ; a "
+                "module that convolves with its own parameters counts as one. Detach all weights but one"
             )
         if may_be_steered and is_dynamo_compiling():
             self._check_traced(weight, first)

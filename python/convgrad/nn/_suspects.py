@@ -18,7 +18,7 @@ from convgrad._torch.graph import is_convolution, leaves_behind, nodes_behind, s
 from convgrad._torch.modes import is_exporting
 from convgrad.nn._callers import modules_within, running_checkpoints, running_modules
 from convgrad.nn._dataflow import traced_inputs
-from convgrad.nn._held import held_by, is_own_parameter
+from convgrad.nn._held import held_by, is_trained
 from convgrad.nn._origins import Origin, Unfollowed, tensor_of
 from convgrad.nn._settings import RULES, STEERED, has_rules, settings_of, steered_layers, weights_of
 
@@ -30,7 +30,8 @@ def refuse(layer: nn.Module, place: str, *_: Any) -> None:
         f"{layer} would lose its rule, as a convolution{place} has a filter that may come from its weight, "
         "by code that convert could not follow; call the model within convgrad.nn.route(), from outside "
         "all of its methods and with no reentrant checkpoint there, or give the rule to the other layers "
-        "alone, with where=; if the filter's parameters or buffers were only loaded, give the rule again"
+        "alone, with where=; if the filter was only loaded, give the rule again, and give DDP "
+        "broadcast_buffers=False"
     )
 
 
@@ -63,7 +64,7 @@ def known_owner(weight: Tensor, layers: Layers) -> nn.Module | None:
 
 def _is_parameter(tensor: Tensor) -> bool:
     """One that its layer, if it has one, would know again."""
-    return not is_exporting() and is_own_parameter(tensor)
+    return is_trained(tensor) and not is_exporting()
 
 
 def is_accounted_for(weight: Tensor, modules: list[nn.Module]) -> bool:
@@ -110,6 +111,8 @@ def suspects_for(
     ]
     if not unknown or not (layers := suspects_among(with_rules(steered_layers()))):
         return []  # before the slower search for the running modules
+    if {id(each) for _, own in layers for each in own}.issuperset(map(id, unknown)):
+        return []
     modules = modules_within(find_callers())
     held, running = set(map(id, held_by(modules))), set(map(id, modules))
 
@@ -149,7 +152,5 @@ def check_traced_filter(weight: Node, differ: tuple[bool, ...]) -> None:
                 "break, custom function or write to a slice; or leave it uncompiled; or give the rule to the "
                 "other layers alone, with where="
             )
-        if not isinstance(input, nn.Parameter):
+        if not is_trained(input):
             private.guard_input(input, loses_no_rule)
-        elif not input.requires_grad and is_own_parameter(input):
-            private.guard_input(input, is_own_parameter)
