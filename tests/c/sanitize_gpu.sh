@@ -3,10 +3,11 @@
 set -eu
 cd "$1"
 
-# The tools remember the barriers of earlier kernels, which soon outnumber what they make room for by themselves.
+# synccheck remembers the barriers of earlier kernels, which soon outnumber what it makes room for by itself.
 check() {
     printf '==== %s: %s\n' "$tool" "$*"
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --num-cuda-barriers 512 "$@"
+    [ "$tool" != synccheck ] || set -- --num-cuda-barriers 512 "$@"
+    compute-sanitizer --tool "$tool" --error-exitcode 1 "$@"
 }
 
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
