@@ -1,14 +1,16 @@
 """The benchmark of whole models, on a tiny CPU input. No test depends on a time."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import convgrad.nn
 from convgrad.bench.models import steps
 from convgrad.bench.models.__main__ import main
-from convgrad.bench.models.side import Side
+from convgrad.bench.models.side import Side, errors
 
 
 @pytest.fixture
@@ -86,6 +88,11 @@ def test_a_wrong_gradient_gets_no_time(keywords, flags, failure, run, monkeypatc
     status, results = run("--parts", "steps", *flags)
     assert (status, results["steps"]) == (1, [])
     assert failure in results["failed"][0]
+
+
+def test_a_result_of_zeros_must_be_matched_exactly():
+    zeros, ones = torch.zeros(3), torch.ones(3)
+    assert errors([zeros, ones, 3 * ones], [zeros, zeros, 2 * ones]) == pytest.approx([0, math.inf, 0.5])
 
 
 def test_private_steps_are_checked_and_timed(run):

@@ -40,7 +40,11 @@ def own_process(work: Workload) -> ProcessPoolExecutor:
 
 
 def errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
-    return [float((one - other).norm() / other.norm()) for one, other in zip(results, expected, strict=True)]
+    """Relative ones. A result may be all zeros, as after a norm whose weight starts at zero."""
+    return [
+        0.0 if one.equal(other) else float((one - other).norm() / other.norm())
+        for one, other in zip(results, expected, strict=True)
+    ]
 
 
 def _results(work: Workload, model: nn.Module, x: Tensor) -> Results:
