@@ -221,6 +221,11 @@ def test_a_frozen_filter_that_crosses_a_break(way):
     check(WAYS[way], True, None, call=after_a_break, wrap=partial(compiled, fullgraph=False))
 
 
+@pytest.mark.parametrize("way", ["handed", "matrix", "tap", "registered"])
+def test_an_eager_parent_hands_a_frozen_filter_to_a_compiled_child(way):
+    check(WAYS[way], True, 2, NamingParent, lambda child, *arguments: compiled(child)(*arguments))
+
+
 @frozen_or_not
 def test_a_child_that_was_compiled_for_another_filter(frozen):
     model, x = with_rule(Parent(), frozen), torch.randn(2, 4, 9, requires_grad=True)

@@ -48,11 +48,17 @@ def are_alike(one: Backward, other: Backward) -> bool:
     return alike and all(one.get(name) is other.get(name) for name in STEERING if name != "rule")
 
 
-Followed = tuple[Tensor | weakref.ref[Tensor], Backward, bool]  # the last tells whether it is detached
+# A tensor or a weak reference to it, and whether it is the latter. PyTorch 2.11 cannot trace a test of that.
+Held = tuple[Any, bool]
+Followed = tuple[Held, Backward, bool]  # the last tells whether it is detached
 
 
-def _held(tensor: Tensor | weakref.ref[Tensor]) -> Tensor | None:
-    return tensor if isinstance(tensor, Tensor) else tensor()
+def _hold(tensor: Tensor) -> Held:
+    return (tensor, False) if is_compiling() else (weakref.ref(tensor), True)
+
+
+def _held(held: Held) -> Any:
+    return held[0]() if held[1] else held[0]
 
 
 def _has_frozen_weight(layer: nn.Module) -> bool:
@@ -89,7 +95,9 @@ class Owners:
         others = [each for each in layers + callers if self._is_other(each)]
         self.follows_own = not all(are_alike(settings, settings_of(each)) for each in others)
         if self.follows_own:
-            self.followed = [(one, settings_of(each), False) for each in others for one in weights_of(each)]
+            self.followed = [
+                ((one, False), settings_of(each), False) for each in others for one in weights_of(each)
+            ]
         for each in outer:
             self.followed += each.followed
         self.outermost: Owners | None = None  # unless that is this one
@@ -128,10 +136,12 @@ class Owners:
                 written = written_by(name, arguments, result)
                 if results := written or tensors_in(result):
                     self._records.note_call(name, operands, results, len(written) > 0)
+        if len(results) == 0:  # such as the sizes that Dynamo reads while it makes guards on `followed`
+            return
         for _, own, was_detached in self._following(operands):
             if keeps_weight(name, was_detached):
                 self.followed = [each for each in self.followed if _held(each[0]) is not None] + [
-                    (each if is_compiling() else weakref.ref(each), own, is_detaching(name, was_detached))
+                    (_hold(each), own, is_detaching(name, was_detached))
                     for each in results
                     if has_gradient(each) and not any(own is one[1] for one in self._following(each))
                 ]
