@@ -17,10 +17,11 @@ static bool allocate(size_t bytes, void **workspace, void *context) {
     return *workspace != NULL;
 }
 
-static bool run(const cg_conv *conv, const cg_norm *norm) {
+static bool run(const cg_norm *before, const cg_conv *conv, const cg_norm *after) {
     void *workspace = NULL;
     cg_plan *plan = NULL;
-    const cg_status status = cg_conv_norm_perform(1, &conv, norm, allocate, (void *)&workspace, NULL, &plan);
+    const cg_status status =
+        cg_conv_norm_perform(before, 1, &conv, after, allocate, (void *)&workspace, NULL, &plan);
     if (status != CG_OK)
         (void)fprintf(stderr, "%s\n", cg_last_error());
     cg_plan_destroy(plan);
@@ -43,26 +44,40 @@ int main(void) {
     norm.result = image(z);
     norm.mean = vector(&mean);
     norm.invstd = vector(&invstd);
-    if (!run(&conv, &norm))
+    if (!run(NULL, &conv, &norm))
         return EXIT_FAILURE;
     printf("z: %.0f %.0f %.0f %.0f\n", z[0], z[1], z[2], z[3]);
 
     /* The second block's gradients: of its convolution's output, and along its skip path. */
-    float next[PIXELS] = {1, 1, 2, 2}, skip[PIXELS] = {5, 5, 5, 5}, g[PIXELS] = {0}, dy[PIXELS] = {0},
-          shift = 0;
+    float next[PIXELS] = {1, 1, 2, 2}, skip[PIXELS] = {5, 5, 5, 5}, g[PIXELS] = {0}, dx[PIXELS] = {0},
+          gain = 0, shift = 0;
     conv.pass = CG_GRAD_INPUT;
     conv.grad_output = image(next);
     conv.residual = image(skip);
     conv.relu_output = image(z);
     conv.result = image(g);
 
-    norm.pass = CG_NORM_BACKWARD;
+    norm.pass = CG_NORM_BACKWARD_SUMS;
     norm.activation = CG_NO_ACTIVATION; /* the convolution has gone through it */
     norm.grad_output = conv.result;
-    norm.result = image(dy);
+    norm.residual = (cg_tensor){0};
+    norm.grad_weight = vector(&gain);
     norm.grad_bias = vector(&shift);
-    if (!run(&conv, &norm))
+    if (!run(NULL, &conv, &norm))
         return EXIT_FAILURE;
     printf("behind the ReLU: %.0f %.0f %.0f %.0f, in all %.0f\n", g[0], g[1], g[2], g[3], shift);
+
+    /* The rest of that norm's backward pass goes with the first block's convolution. */
+    float scratch[PIXELS];
+    norm.pass = CG_NORM_BACKWARD_APPLY;
+    norm.result = image(scratch);
+    norm.result_is_scratch = true;
+    conv.grad_output = norm.result;
+    conv.residual = image(g);
+    conv.relu_output = (cg_tensor){0};
+    conv.result = image(dx);
+    if (!run(&norm, &conv, NULL))
+        return EXIT_FAILURE;
+    printf("dx, where z is positive: %.1f %.1f\n", dx[1], dx[3]);
     return EXIT_SUCCESS;
 }

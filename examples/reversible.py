@@ -23,7 +23,7 @@ class Reversible(torch.autograd.Function):
         y = x.clone()
         a, b = y.chunk(2, 1)
         for weight in weights:
-            cg.conv(cg.lazy(b, scale=b > 0), weight, padding=1, out=a, accumulate=True)
+            cg.conv(cg.lazy(b, activation="relu"), weight, padding=1, out=a, accumulate=True)
             a, b = b, a
         ctx.save_for_backward(y, weights)
         return y
@@ -36,7 +36,7 @@ class Reversible(torch.autograd.Function):
         for index in reversed(range(len(weights))):
             weight, changed, kept = weights[index], index % 2, 1 - index % 2
             b, da = halves[kept], gradients[changed]
-            relu = cg.lazy(b, scale=b > 0)
+            relu = cg.lazy(b, activation="relu")
             cg.conv(relu, -weight, padding=1, out=halves[changed], accumulate=True)  # undoes the block
             cg.conv_weight(relu, weight.shape, da, padding=1, out=dweights[index])
             gradients[kept].add_(cg.conv_input(b.shape, weight, da, padding=1, relu_output=b))

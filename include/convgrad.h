@@ -376,7 +376,8 @@ CG_API cg_status cg_magnitudes(const cg_tensor *tensor, cg_magnitude kind, cg_sc
 typedef enum cg_norm_pass {
     /* result = xhat * weight + bias. Writes the mean and invstd that it used, where those are present. In
      * training they are the batch's, and the running statistics move towards it; else they come from those.
-     */
+     * A batch norm in training that writes mean and invstd may leave result absent, for a later
+     * CG_NORM_APPLY. */
     CG_NORM_FORWARD = 0,
     /* Writes those that are present of result (the gradient of input), grad_weight and grad_bias. */
     CG_NORM_BACKWARD = 1,
@@ -440,6 +441,10 @@ typedef struct cg_norm {
     /* Of a backward pass's input: plain, or packed as in cg_edits. A GPU reads the codes. The CPU unpacks
      * them in the workspace, so workspace_limit must hold that. */
     int64_t input_storage; /* a cg_storage */
+
+    /* Of cg_conv_norm_perform's `before`: result is read only as the convolutions' operand, so it may be left
+     * unwritten. */
+    int64_t result_is_scratch;
 } cg_norm;
 
 #define CG_NORM_INIT                                                                                         \
@@ -465,20 +470,29 @@ CG_API cg_status cg_norm_run_in(const cg_norm *norm, void *workspace, size_t wor
 /* Prepares and runs in one step, as cg_plans_perform does. */
 CG_API cg_status cg_norm_perform(const cg_norm *norm, cg_allocator allocate, void *context, void *stream);
 
-/* ---- A convolution and the norm that reads its result ----
+/* ---- A convolution between two norms ----
  *
- * They do what cg_plans_perform and then cg_norm_perform would, up to rounding. The result of convs[0], a
- * CG_FORWARD or CG_GRAD_INPUT, must be the very tensor that is the input of a forward `norm`, or the
- * grad_output of a backward one, and no result may overlap what else the norm reads. Where it pays, the
- * convolution's kernel takes the norm's sums as it stores, which saves reading that tensor once;
- * cg_plan_kernel then says so. The workspace is at most the sum of both limits. `plans` serve only to tell
- * how it runs: destroy each entry, after a failure too. */
-CG_API cg_status cg_conv_norm_perform(int32_t count, const cg_conv *const *convs, const cg_norm *norm,
-                                      cg_allocator allocate, void *context, void *stream, cg_plan **plans);
+ * It runs the norm `before`, the passes of one layer as cg_plans_perform would, and the norm `after`, with
+ * the results of separate calls up to rounding. Either norm may be NULL.
+ *
+ * `before` is a CG_NORM_APPLY or CG_NORM_BACKWARD_APPLY. Its result must be the very tensor that convs[0]
+ * reads, as the input of a CG_FORWARD or else as grad_output. The result of convs[0], a CG_FORWARD or
+ * CG_GRAD_INPUT, must be the very tensor that is the input of a forward `after`, or the grad_output of a
+ * backward one. No result of `convs` may overlap what else the norms read. If `allocate` refuses, `before`
+ * may have run, unless it works in place.
+ *
+ * Where it pays, the convolution's kernel applies the map of `before` as it loads, and takes the sums of
+ * `after` as it stores; cg_plan_kernel then says so. The workspace is at most the sum of the limits. `plans`
+ * serve only to tell how it runs: destroy each entry, after a failure too. */
+CG_API cg_status cg_conv_norm_perform(const cg_norm *before, int32_t count, const cg_conv *const *convs,
+                                      const cg_norm *after, cg_allocator allocate, void *context,
+                                      void *stream, cg_plan **plans);
 
-/* Only plans and compiles, so no tensor needs data. The workspace in `norm_plan` is that of the whole. */
-CG_API cg_status cg_conv_norm_prepare(int32_t count, const cg_conv *const *convs, const cg_norm *norm,
-                                      void *stream, cg_plan **plans, cg_norm_plan *norm_plan);
+/* Only plans and compiles, so no tensor needs data. `norm_plan` is that of `after`, with the workspace of the
+ * whole. */
+CG_API cg_status cg_conv_norm_prepare(const cg_norm *before, int32_t count, const cg_conv *const *convs,
+                                      const cg_norm *after, void *stream, cg_plan **plans,
+                                      cg_norm_plan *norm_plan);
 
 /* ---- The machine ---- */
 

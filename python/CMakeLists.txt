@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26) # for the limited API
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
-    binding/arguments.c binding/arrays.c binding/call.c binding/describe.c binding/errors.c binding/following.c
+    binding/arguments.c binding/arrays.c binding/call.c binding/describe.c binding/errors.c binding/neighbours.c
     binding/layer.c binding/layer_conv.c binding/layer_key.c binding/layer_norm.c binding/layer_shapes.c binding/lazy.c
     binding/magnitudes.c binding/module.c binding/norm.c binding/pack.c binding/results.c
     binding/stand_ins.c binding/torch.c)

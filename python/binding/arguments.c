@@ -44,6 +44,7 @@ static const char *const names[CG_ARG_COUNT] = {
     [CG_ARG_RESIDUAL] = "residual",
     [CG_ARG_RELU_OUTPUT] = "relu_output",
     [CG_ARG_NORM] = "norm",
+    [CG_ARG_SCRATCH] = "scratch",
 };
 
 static PyObject *parameter_by_name; /* a dict */

@@ -46,6 +46,7 @@ typedef enum cg_py_parameter {
     CG_ARG_RESIDUAL,
     CG_ARG_RELU_OUTPUT,
     CG_ARG_NORM,
+    CG_ARG_SCRATCH,
     CG_ARG_COUNT
 } cg_py_parameter;
 

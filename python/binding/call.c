@@ -1,6 +1,7 @@
 #include "call.h"
 
-#include "following.h"
+#include "neighbours.h"
+#include "norm.h"
 #include "stand_ins.h"
 
 /* Names each one `pass`. */
@@ -9,9 +10,10 @@
         if (pass->wanted)
 
 static bool begin(cg_py_call *call, PyObject *const *values, Py_ssize_t positionals, PyObject *keywords) {
+    const cg_py_parameter source = call->signature->pass[0] == CG_FORWARD ? CG_ARG_INPUT : CG_ARG_GRAD_OUTPUT;
     return cg_py_bind(call->signature, values, positionals, keywords, &call->arguments) &&
-           cg_py_describe(call) && cg_py_describe_results(call) &&
-           cg_py_current_stream(&call->arrays, &call->stream);
+           cg_py_take_preceding_norm(call, &call->arguments.of[source]) && cg_py_describe(call) &&
+           cg_py_describe_results(call) && cg_py_current_stream(&call->arrays, &call->stream);
 }
 
 bool cg_py_end(cg_py_call *call) {
@@ -21,7 +23,8 @@ bool cg_py_end(cg_py_call *call) {
         Py_XDECREF(call->passes[i].out);
         Py_XDECREF(call->passes[i].result);
     }
-    return cg_py_release(&call->arrays);
+    const bool released = cg_py_release(&call->arrays);
+    return cg_py_pending_end(call->pending) && released;
 }
 
 static bool allocate_results(cg_py_call *call) {
@@ -54,10 +57,11 @@ static void keep_plans(cg_py_call *call, call_group *wanted) {
 
 static bool plan(cg_py_call *call) {
     call_group wanted = group_of(call);
+    const cg_norm *before = cg_py_pending_description(call->pending);
     PyThreadState *thread = PyEval_SaveThread();
-    const cg_status status = call->norm
-                                 ? cg_conv_norm_prepare(wanted.count, wanted.convs, call->norm, call->stream,
-                                                        wanted.plans, &call->norm_plan)
+    const cg_status status = before || call->norm
+                                 ? cg_conv_norm_prepare(before, wanted.count, wanted.convs, call->norm,
+                                                        call->stream, wanted.plans, &call->norm_plan)
                                  : cg_plans_create(wanted.count, wanted.convs, call->stream, wanted.plans);
     PyEval_RestoreThread(thread);
     keep_plans(call, &wanted);
@@ -86,9 +90,10 @@ cg_status cg_py_perform_with_status(cg_py_call *call) {
     call_group wanted = group_of(call);
     wanted.lender.stream = call->stream;
     wanted.lender.thread = PyEval_SaveThread();
-    const cg_status status = call->norm
-                                 ? cg_conv_norm_perform(wanted.count, wanted.convs, call->norm, warn_and_lend,
-                                                        &wanted, call->stream, wanted.plans)
+    const cg_norm *before = cg_py_pending_description(call->pending);
+    const cg_status status = before || call->norm
+                                 ? cg_conv_norm_perform(before, wanted.count, wanted.convs, call->norm,
+                                                        warn_and_lend, &wanted, call->stream, wanted.plans)
                                  : cg_plans_perform(wanted.count, wanted.convs, warn_and_lend, &wanted,
                                                     call->stream, wanted.plans);
     PyEval_RestoreThread(wanted.lender.thread);
@@ -99,6 +104,8 @@ cg_status cg_py_perform_with_status(cg_py_call *call) {
         if (pass->out && cg_py_may_have_written(status))
             cg_py_mark_written(&call->arrays, pass->out);
     }
+    if (cg_py_may_have_written(status) || status == CG_OUT_OF_MEMORY)
+        cg_py_pending_mark_written(call->pending);
     return status;
 }
 
@@ -143,7 +150,7 @@ PyObject *cg_py_explain_passes(cg_py_call *call) {
     PyObject *list = plan(call) ? PyList_New(0) : NULL;
     FOR_EACH_WANTED_PASS(call) {
         list = with_plan(list, cg_plan_engine(pass->plan), cg_plan_kernel(pass->plan),
-                         cg_plan_workspace(pass->plan));
+                         call->pending ? call->norm_plan.workspace : cg_plan_workspace(pass->plan));
     }
     const cg_norm_plan *norm = &call->norm_plan;
     return call->norm ? with_plan(list, norm->engine, norm->kernel, norm->workspace) : list;
@@ -154,7 +161,7 @@ PyObject *cg_py_explain(const cg_py_signature *signature, PyObject *const *value
     cg_py_call call = {.signature = signature};
     bool ok = begin(&call, values, positionals, keywords);
     FOR_EACH_WANTED_PASS(&call) {
-        if (pass->conv.benchmark &&
+        if (pass->conv.benchmark && !call.pending &&
             !call.arguments.of[CG_ARG_NORM]) /* with every pointer given, planning would run the candidates */
             pass->conv.result.data = NULL;
     }

@@ -23,6 +23,7 @@ typedef struct cg_py_call {
     void *stream;
     const cg_norm *norm; /* NULL, or one that reads the first pass's result, and is planned and run with it */
     cg_norm_plan norm_plan;
+    struct cg_py_pending_norm *pending; /* NULL, or the norm whose result the passes read */
 } cg_py_call;
 
 /* Fills `conv`, and each pass's but for its result. */

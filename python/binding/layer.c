@@ -162,6 +162,8 @@ static PyMethodDef functions[] = {
     FUNCTION(run_conv, "geometry, recipe, input, weight, bias, /", "The output."),
     FUNCTION(run_conv_backward, "geometry, recipes, grad_output, input, weight, /",
              "The three gradients, with None for a recipe that is."),
+    FUNCTION(run_conv_cat, "geometry, recipe, input, weight, bias, other, leads, /",
+             "The output and `other`, side by side along the channels. The output comes first if it leads."),
     FUNCTION(run_conv_norm, "*arguments",
              "Takes run_conv's arguments and then run_norm's, with None for its input, and gives the results "
              "of both. A last one may be (storage, seed, added_seed, input, result, mask) of a cg_saving."),

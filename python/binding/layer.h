@@ -79,6 +79,7 @@ CG_PY_LAYER_FUNCTION(output_size);
 CG_PY_LAYER_FUNCTION(plan_conv);
 CG_PY_LAYER_FUNCTION(run_conv);
 CG_PY_LAYER_FUNCTION(run_conv_backward);
+CG_PY_LAYER_FUNCTION(run_conv_cat);
 CG_PY_LAYER_FUNCTION(run_conv_norm);
 CG_PY_LAYER_FUNCTION(run_conv_norm_backward);
 CG_PY_LAYER_FUNCTION(eager_conv);

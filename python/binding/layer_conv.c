@@ -2,6 +2,8 @@
 #include "call.h"
 #include "layer.h"
 #include "lazy.h"
+#include "neighbours.h"
+#include "stand_ins.h"
 #include "torch.h"
 
 /* The fields of convgrad._torch.eager_conv.ConvRoutine. */
@@ -29,6 +31,13 @@ static PyObject *forward(cg_py_call *call, PyObject *recipe) {
     return output && cg_py_perform(call) ? output : NULL;
 }
 
+static bool copy_tensor(const cg_tensor *source, const cg_tensor *target, void *stream) {
+    PyThreadState *thread = PyEval_SaveThread();
+    const cg_status status = cg_materialize(source, NULL, true, target, stream);
+    PyEval_RestoreThread(thread);
+    return cg_py_check(status);
+}
+
 enum { OPERANDS = 3 };
 #define FORWARD_OPERANDS(conv, sources)                                                                      \
     {                                                                                                        \
@@ -41,7 +50,10 @@ enum { ARGUMENTS = 2 + OPERANDS }; /* of run_conv and run_conv_backward */
 
 /* Returns the output, borrowed and not yet computed. */
 static PyObject *describe_forward(cg_py_call *call, PyObject *const *values) {
-    const cg_py_operand operands[OPERANDS] = FORWARD_OPERANDS(call->conv, values + 2);
+    PyObject *sources[OPERANDS] = {values[2], values[3], values[4]};
+    if (!cg_py_take_preceding_norm(call, &sources[0]))
+        return NULL;
+    const cg_py_operand operands[OPERANDS] = FORWARD_OPERANDS(call->conv, sources);
     const bool ok = cg_py_take_all(&call->arrays, operands, OPERANDS) && read_settings(call, values[0]);
     return ok ? add_pass(call, 0, CG_FORWARD, values[1]) : NULL;
 }
@@ -55,6 +67,35 @@ CG_PY_LAYER_FUNCTION(run_conv) {
     output = output && cg_py_perform(&call) ? Py_NewRef(output) : NULL;
     cg_py_end(&call);
     return output;
+}
+
+static cg_tensor channels_of(cg_tensor whole, int64_t first, int64_t count) {
+    whole.shape[1] = count;
+    if (whole.data)
+        whole.data = (char *)whole.data + first * whole.strides[1] * cg_py_dtype_bytes(whole.dtype);
+    return whole;
+}
+
+/* The recipe is the concatenation's. */
+CG_PY_LAYER_FUNCTION(run_conv_cat) {
+    enum { OTHER = ARGUMENTS, LEADS };
+    (void)module;
+    if (!cg_py_check_count(count, LEADS + 1))
+        return NULL;
+    cg_py_call call = {.conv = CG_CONV_INIT};
+    cg_tensor other = {0}, *result = &call.passes[0].conv.result;
+    PyObject *whole = describe_forward(&call, values);
+    bool ok = whole && cg_py_take(&call.arrays, "other", values[OTHER], CG_PY_READ, &other);
+    if (ok) {
+        const bool leads = values[LEADS] == Py_True;
+        const int64_t own = result->shape[1] - other.shape[1];
+        const cg_tensor copy = channels_of(*result, leads ? own : 0, other.shape[1]);
+        *result = channels_of(*result, leads ? 0 : other.shape[1], own);
+        ok = cg_py_perform(&call) && (cg_py_stand_in_maker() || copy_tensor(&other, &copy, call.stream));
+    }
+    whole = ok ? Py_NewRef(whole) : NULL;
+    cg_py_end(&call);
+    return whole;
 }
 
 /* Runs the call and the norm, whose arguments start at `first`, and returns the norm's results. */
@@ -81,7 +122,8 @@ CG_PY_LAYER_FUNCTION(run_conv_norm) {
 }
 
 static bool take_grad_output(cg_py_call *call, PyObject *operand) {
-    if (!cg_py_take_operand(&call->arrays, "grad_output", operand, &call->conv.grad_output))
+    if (!cg_py_take_preceding_norm(call, &operand) ||
+        !cg_py_take_operand(&call->arrays, "grad_output", operand, &call->conv.grad_output))
         return false;
     if (!cg_py_is_lazy(operand))
         return true;
@@ -159,10 +201,7 @@ static PyObject *round_parameter(cg_py_call *call, PyObject *recipe, PyObject *a
     if (!rounded)
         return NULL;
     const cg_tensor target = as_matrix(*tensor);
-    PyThreadState *thread = PyEval_SaveThread();
-    const cg_status status = cg_materialize(&source, NULL, true, &target, call->stream);
-    PyEval_RestoreThread(thread);
-    return cg_py_check(status) ? rounded : NULL;
+    return copy_tensor(&source, &target, call->stream) ? rounded : NULL;
 }
 
 /* PyTorch rounds the input, as a second derivative needs a graph that leads back to it. */

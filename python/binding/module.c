@@ -151,7 +151,8 @@ static PyObject *query(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     VECTORCALL(conv, "input, weight, bias=None, " GEOMETRY_TEXT IMAGE_TEXT OPTIONS_TEXT,
-               "The 1D, 2D or 3D convolution of input, which may be lazy, with weight.\n\n"
+               "The 1D, 2D or 3D convolution of input with weight. input may be lazy, or a functools.partial "
+               "of batch_norm_apply.\n\n"
                "residual is added to the result, which then becomes zero where relu_output is at most 0. "
                "norm is a norm "
                "function, or a functools.partial of one, that takes the result; the call then gives (result, "
@@ -186,13 +187,14 @@ static PyMethodDef functions[] = {
         "triple, whose first entry may be grad_output, input or output."),
     VECTORCALL(batch_norm_statistics, "input, *, " NORM_TEXT,
                "(mean, var): each channel's mean and biased variance."),
-    VECTORCALL(batch_norm_apply, "input, mean, invstd, weight=None, bias=None, *, " FUSED_TEXT,
+    VECTORCALL(batch_norm_apply, "input, mean, invstd, weight=None, bias=None, *, scratch=None, " FUSED_TEXT,
                "(input - mean) * invstd * weight + bias, channel by channel. out may be input."),
     VECTORCALL(batch_norm_backward_sums, "grad_output, input, weight, mean, invstd, *, " FROM_OUTPUT_TEXT,
                "(grad_weight, grad_bias) in the type of sums, to be added up over devices."),
     VECTORCALL(
         batch_norm_backward_apply,
-        "grad_output, input, weight, mean, invstd, grad_weight, grad_bias, count=None, *, " FROM_OUTPUT_TEXT,
+        "grad_output, input, weight, mean, invstd, grad_weight, grad_bias, count=None, *, "
+        "scratch=None, " FROM_OUTPUT_TEXT,
         "grad_input in training, from sums over count values of each channel (by default, this call's)."),
     VECTORCALL(
         group_norm, "input, num_groups, weight=None, bias=None, eps=1e-05, *, " FUSED_TEXT,

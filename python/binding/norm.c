@@ -37,7 +37,7 @@ static const function functions[] = {
                             "mean and var"},
     [CG_NORM_APPLY] = {{"batch_norm_apply",
                         POSITIONAL(CG_ARG_INPUT, CG_ARG_MEAN, CG_ARG_INVSTD, CG_ARG_WEIGHT, CG_ARG_BIAS),
-                        .keywords = FUSED_OPTIONS},
+                        .keywords = FUSED_OPTIONS | CG_PY_KEYWORD(SCRATCH)},
                        1,
                        {FIELD(result)}},
     [CG_NORM_BACKWARD_SUMS] = {{"batch_norm_backward_sums", POSITIONAL(BACKWARD_OPERANDS),
@@ -48,7 +48,7 @@ static const function functions[] = {
     [CG_NORM_BACKWARD_APPLY] = {{"batch_norm_backward_apply",
                                  POSITIONAL(BACKWARD_OPERANDS, CG_ARG_GRAD_WEIGHT, CG_ARG_GRAD_BIAS,
                                             CG_ARG_VALUES),
-                                 .keywords = BACKWARD_OPTIONS},
+                                 .keywords = BACKWARD_OPTIONS | CG_PY_KEYWORD(SCRATCH)},
                                 1,
                                 {FIELD(result)}},
     [CG_PY_GROUP_NORM] = {{"group_norm", .required = 2, .positionals = 5,
@@ -220,11 +220,13 @@ static bool read_options(call *self) {
 }
 
 static bool read_outs(call *self) {
-    PyObject *out = self->arguments.of[CG_ARG_OUT];
+    PyObject *out = self->arguments.of[CG_ARG_OUT], *scratch = self->arguments.of[CG_ARG_SCRATCH];
     const function *form = &self->function;
+    if (out && scratch)
+        return cg_py_fail(PyExc_ValueError, "scratch stands in for out, so one of them should be None");
     if (out && form->outs)
         return cg_py_read_entries("out", out, form->results, form->outs, self->outs);
-    self->outs[0] = Py_XNewRef(out);
+    self->outs[0] = Py_XNewRef(out ? out : scratch);
     return true;
 }
 
@@ -319,18 +321,33 @@ static PyObject *results(const call *self) {
     return count == 1 ? Py_NewRef(each[0]) : PyTuple_Pack(count, each[0], each[1], each[2], each[3]);
 }
 
+static bool describe(call *self, int number, bool allocates, PyObject *const *values, Py_ssize_t positionals,
+                     PyObject *keywords) {
+    self->function = functions[number];
+    self->by_group = number >= CG_PY_GROUP_NORM;
+    self->norm = (cg_norm)CG_NORM_INIT;
+    self->norm.pass = (cg_norm_pass)(self->by_group ? number - CG_PY_GROUP_NORM : number);
+    return cg_py_bind(&self->function.signature, values, positionals, keywords, &self->arguments) &&
+           check_momentum(&self->function.signature, values, positionals, keywords) && read_settings(self) &&
+           take_operands(self) && read_options(self) &&
+           cg_py_read_mask(self->arguments.of[CG_ARG_MASK],
+                           self->function.results > CG_PY_MAX_PASSES ? CG_PY_MAX_RESULTS : CG_PY_MAX_PASSES,
+                           self->wanted) &&
+           read_outs(self) && find_results(self, allocates);
+}
+
+static bool end(call *self) {
+    for (int i = 0; i < CG_PY_MAX_RESULTS; i++) {
+        Py_XDECREF(self->outs[i]);
+        Py_XDECREF(self->fresh[i]);
+    }
+    return cg_py_release(&self->arrays);
+}
+
 PyObject *cg_py_norm(int number, bool explains, PyObject *const *values, Py_ssize_t positionals,
                      PyObject *keywords, cg_py_call *before) {
-    call self = {functions[number], number >= CG_PY_GROUP_NORM, .norm = CG_NORM_INIT};
-    self.norm.pass = (cg_norm_pass)(self.by_group ? number - CG_PY_GROUP_NORM : number);
-    const bool described =
-        cg_py_bind(&self.function.signature, values, positionals, keywords, &self.arguments) &&
-        check_momentum(&self.function.signature, values, positionals, keywords) && read_settings(&self) &&
-        take_operands(&self) && read_options(&self) &&
-        cg_py_read_mask(self.arguments.of[CG_ARG_MASK],
-                        self.function.results > CG_PY_MAX_PASSES ? CG_PY_MAX_RESULTS : CG_PY_MAX_PASSES,
-                        self.wanted) &&
-        read_outs(&self) && find_results(&self, !explains);
+    call self = {0};
+    const bool described = describe(&self, number, !explains, values, positionals, keywords);
     PyObject *answer = NULL;
     if (before)
         before->norm = &self.norm;
@@ -341,11 +358,55 @@ PyObject *cg_py_norm(int number, bool explains, PyObject *const *values, Py_ssiz
                                (Py_ssize_t)self.plan.workspace);
     else if (described && !explains && perform(&self.arrays, &self.norm, self.outs, before))
         answer = results(&self);
-    for (int i = 0; i < CG_PY_MAX_RESULTS; i++) {
-        Py_XDECREF(self.outs[i]);
-        Py_XDECREF(self.fresh[i]);
-    }
-    if (!cg_py_release(&self.arrays))
+    if (!end(&self))
         Py_CLEAR(answer);
     return answer;
+}
+
+struct cg_py_pending_norm {
+    call call;
+    PyObject *values; /* from which the call borrows */
+};
+
+bool cg_py_pending_begin(int number, PyObject *values, PyObject *keywords, cg_py_pending_norm **self) {
+    *self = PyMem_Calloc(1, sizeof **self);
+    if (!*self) {
+        Py_DECREF(values);
+        return PyErr_NoMemory() != NULL;
+    }
+    (*self)->values = values;
+    call *own = &(*self)->call;
+    PyObject *each[CG_ARG_COUNT];
+    const Py_ssize_t count = PyTuple_Size(values);
+    if (count > CG_ARG_COUNT)
+        return cg_py_fail(PyExc_TypeError, "%s() is given too many arguments", cg_py_norm_name(number));
+    for (Py_ssize_t i = 0; i < count; i++)
+        each[i] = PyTuple_GetItem(values, i);
+    if (!describe(own, number, true, each, count - PyTuple_Size(keywords), keywords))
+        return false;
+    own->norm.result_is_scratch = !own->arguments.of[CG_ARG_OUT];
+    return own->function.results == 1 ||
+           cg_py_fail(PyExc_ValueError, "residual is given, but its gradient could not be returned; call "
+                                        "batch_norm_backward_apply itself");
+}
+
+const cg_norm *cg_py_pending_description(const cg_py_pending_norm *self) {
+    return self ? &self->call.norm : NULL;
+}
+
+PyObject *cg_py_pending_result(const cg_py_pending_norm *self) {
+    return self->call.outs[0] ? self->call.outs[0] : self->call.fresh[0];
+}
+
+bool cg_py_pending_mark_written(const cg_py_pending_norm *self) {
+    return !self || !self->call.outs[0] || cg_py_mark_written(&self->call.arrays, self->call.outs[0]);
+}
+
+bool cg_py_pending_end(cg_py_pending_norm *self) {
+    if (!self)
+        return true;
+    const bool ok = end(&self->call);
+    Py_DECREF(self->values);
+    PyMem_Free(self);
+    return ok;
 }

@@ -14,6 +14,16 @@ const char *cg_py_norm_name(int number);
 PyObject *cg_py_norm(int number, bool explains, PyObject *const *values, Py_ssize_t positionals,
                      PyObject *keywords, cg_py_call *before);
 
+/* A norm's call that is described, and is run with the convolution that reads its one result. */
+typedef struct cg_py_pending_norm cg_py_pending_norm;
+
+/* Takes the tuple `values` over, which is a vectorcall's arguments. The struct is set after a failure too. */
+bool cg_py_pending_begin(int number, PyObject *values, PyObject *keywords, cg_py_pending_norm **self);
+const cg_norm *cg_py_pending_description(const cg_py_pending_norm *self); /* NULL for NULL */
+PyObject *cg_py_pending_result(const cg_py_pending_norm *self);           /* borrowed */
+bool cg_py_pending_mark_written(const cg_py_pending_norm *self);
+bool cg_py_pending_end(cg_py_pending_norm *self);
+
 /* Of the array library's settings, only a CPU's thread count matters. */
 bool cg_py_norm_read_threads(const cg_py_arrays *arrays, cg_norm *norm);
 

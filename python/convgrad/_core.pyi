@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from convgrad._arrays.lazy import Lazy
@@ -60,7 +61,7 @@ class LazyBase: ...
 
 @overload
 def conv(
-    input: _Array | Lazy[_Array],
+    input: _Array | Lazy[_Array] | partial[_Array],
     weight: _Array | Lazy[_Array],
     bias: _Array | None = None,
     stride: _Axes = 1,
@@ -73,7 +74,7 @@ def conv(
 ) -> _Array: ...
 @overload
 def conv(
-    input: _Array | Lazy[_Array],
+    input: _Array | Lazy[_Array] | partial[_Array],
     weight: _Array | Lazy[_Array],
     bias: _Array | None = None,
     stride: _Axes = 1,
@@ -88,7 +89,7 @@ def conv(
 def conv_input(
     input_size: Sequence[int],
     weight: _Array | Lazy[_Array],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -101,7 +102,7 @@ def conv_input(
 def conv_input(
     input_size: Sequence[int],
     weight: _Array | Lazy[_Array],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -113,7 +114,7 @@ def conv_input(
 def conv_weight(
     input: _Array | Lazy[_Array],
     weight_size: Sequence[int],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -123,7 +124,7 @@ def conv_weight(
 def conv_weight_norms(
     input: _Array | Lazy[_Array],
     weight_size: Sequence[int],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -131,13 +132,16 @@ def conv_weight_norms(
     **options: Unpack[_Options],
 ) -> _Array: ...
 def conv_bias(
-    grad_output: _Array | Lazy[_Array], *, batched: bool | None = None, **options: Unpack[_ParameterOptions]
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
+    *,
+    batched: bool | None = None,
+    **options: Unpack[_ParameterOptions],
 ) -> _Array: ...
 @overload
 def conv_backward(
     input: _Array | Lazy[_Array],
     weight: _Array | Lazy[_Array],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -151,7 +155,7 @@ def conv_backward(
 def conv_backward(
     input: _Array | Lazy[_Array],
     weight: _Array | Lazy[_Array],
-    grad_output: _Array | Lazy[_Array],
+    grad_output: _Array | Lazy[_Array] | partial[_Array],
     stride: _Axes = 1,
     padding: _Padding = 0,
     dilation: _Axes = 1,
@@ -190,6 +194,8 @@ def batch_norm_apply(
     invstd: _Array,
     weight: _Array | None = None,
     bias: _Array | None = None,
+    *,
+    scratch: _Array | None = None,
     **options: Unpack[_FusedOptions],
 ) -> _Array: ...
 def batch_norm_backward_sums(
@@ -209,6 +215,8 @@ def batch_norm_backward_apply(
     grad_weight: _Array,
     grad_bias: _Array,
     count: float | None = None,
+    *,
+    scratch: _Array | None = None,
     **options: Unpack[_NormBackwardOptions],
 ) -> _Array | Any: ...
 def group_norm(
@@ -250,6 +258,16 @@ def run_conv(geometry: object, recipe: object, input: object, weight: object, bi
 def run_conv_backward(
     geometry: object, recipes: object, grad_output: object, input: object, weight: object, /
 ) -> tuple[Any, ...]: ...
+def run_conv_cat(
+    geometry: object,
+    recipe: object,
+    input: object,
+    weight: object,
+    bias: object,
+    other: object,
+    leads: bool,
+    /,
+) -> Any: ...
 def run_conv_norm(*arguments: object) -> tuple[Any, Any]: ...
 def run_conv_norm_backward(*arguments: object) -> tuple[Any, Any]: ...
 def eager_conv(

@@ -17,7 +17,7 @@ typedef struct history {
     _Static_assert(offsetof(type, field) + sizeof(((type *)NULL)->field) == sizeof(type),                    \
                    #type " has more at its end")
 ENDS_WITH(cg_conv, relu_output);
-ENDS_WITH(cg_norm, input_storage);
+ENDS_WITH(cg_norm, result_is_scratch);
 ENDS_WITH(cg_edits, seed_tensor);
 
 static const cg_conv conv_defaults = CG_CONV_INIT;

@@ -1,8 +1,8 @@
 #include "conv/problem.h"
 
 _Static_assert(sizeof(cg_problem) == 4 * sizeof(int32_t) + 2 * sizeof(cg_operand) +
-                                         (CG_EPILOGUE_VIEWS + 5) * sizeof(cg_view) + sizeof(void *) +
-                                         14 * sizeof(int64_t) + 8 * sizeof(bool),
+                                         (CG_EPILOGUE_VIEWS + 5) * sizeof(cg_view) + 2 * sizeof(void *) +
+                                         16 * sizeof(int64_t) + 8 * sizeof(bool),
                "cg_problem is compared by its bytes, so it must have no padding");
 
 const cg_view *cg_problem_result(const cg_problem *problem) {
@@ -69,6 +69,17 @@ void cg_problem_views(cg_problem *problem, cg_view *views[CG_PROBLEM_VIEWS]) {
     *views = &problem->fused.bias;
 }
 
+void cg_problem_drop_steps(cg_problem *problem, unsigned steps) {
+    cg_late_steps *late = &problem->epilogue.late;
+    if (steps & CG_EPILOGUE_ELEMENTWISE) {
+        *late = (cg_late_steps){0};
+        problem->relu_output_is_x = false;
+    } else {
+        *late = (cg_late_steps){{late->images[CG_LATE_RESIDUAL], late->images[CG_LATE_RELU_OUTPUT]},
+                                .negative_passes = late->negative_passes};
+    }
+}
+
 static void strip_edits(cg_operand *operand) {
     for (int i = 0; i < CG_COEFFICIENTS; i++)
         operand->coefficients[i].number = 0;
@@ -87,6 +98,7 @@ void cg_problem_strip(cg_problem *problem) {
     for (int i = 0; i < CG_PROBLEM_VIEWS; i++)
         views[i]->data = NULL;
     problem->unstaged = NULL;
+    problem->prologue.norm = NULL;
     strip_edits(&problem->x);
     strip_edits(&problem->y);
 }

@@ -18,6 +18,7 @@
 
 #include "tensor/epilogue.h"
 #include "tensor/operand.h"
+#include "tensor/prologue.h"
 
 typedef enum cg_op {
     CG_OP_FORWARD,     /* writes y from x, w and the epilogue */
@@ -43,6 +44,7 @@ typedef struct cg_problem {
     cg_operand x, y;
     cg_view w;
     cg_epilogue epilogue; /* of a forward or data pass, or of a fused gradient of x */
+    cg_prologue prologue; /* likewise, of the image that it reads */
     cg_view norms;        /* [N, 1, 1, 1, 1] */
     cg_fused_gradients fused;
 
@@ -105,10 +107,25 @@ static inline unsigned cg_problem_late_steps(const cg_problem *problem) {
     return cg_epilogue_steps(&problem->epilogue) & CG_EPILOGUE_LATE;
 }
 
-/* Takes the fused gradients away, and their epilogue with them. */
+/* Takes the sums away, and with CG_EPILOGUE_LATE the other late steps too. */
+void cg_problem_drop_steps(cg_problem *problem, unsigned steps);
+
+/* The view that the prologue is for. */
+static inline const cg_view *cg_problem_source(const cg_problem *problem) {
+    return &(problem->op == CG_OP_FORWARD ? &problem->x : &problem->y)->view;
+}
+
+/* Whether a kernel that applies the prologue must also write what it gives. */
+static inline bool cg_problem_writes_source(const cg_problem *problem) {
+    return problem->prologue.readers > cg_problem_fuses_x(problem);
+}
+
+/* Takes the fused gradients away, and their prologue and epilogue with them. */
 static inline void cg_problem_unfuse(cg_problem *problem) {
-    if (cg_problem_fuses_x(problem))
+    if (cg_problem_fuses_x(problem)) {
+        problem->prologue = (cg_prologue){0};
         problem->epilogue = (cg_epilogue){0};
+    }
     problem->fused = (cg_fused_gradients){0};
     problem->relu_output_is_x = false;
 }
@@ -123,7 +140,7 @@ void cg_problem_strip(cg_problem *problem);
 
 /* The type in which it multiplies. */
 static inline cg_dtype cg_problem_dtype(const cg_problem *problem) {
-    return (problem->op == CG_OP_FORWARD ? &problem->x : &problem->y)->view.dtype;
+    return cg_problem_source(problem)->dtype;
 }
 
 static inline bool cg_problem_is_compact(const cg_problem *problem) {

@@ -99,6 +99,9 @@ static uses forward_uses(const cg_norm *norm, cg_norm_problem *problem) {
     if (norm->pass == CG_NORM_FORWARD) {
         problem->sums = is_training(norm);
         use.vectors[CG_RUNNING_MEANS] = use.vectors[CG_RUNNING_VARS] = problem->sums ? WRITTEN : NEEDS;
+        if (norm->training && !norm->groups && !norm->saving && is_present(&norm->mean) &&
+            is_present(&norm->invstd))
+            use.result = WRITTEN;
     }
     return use;
 }

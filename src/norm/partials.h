@@ -1,5 +1,5 @@
-/* A batch norm's sums, as a convolution's kernel leaves them: [channels][parts], at the start of its
- * workspace. Both the host's C and the GPU's kernels include this file. */
+/* A norm's sums, as a convolution's kernel leaves them: [channels][parts], at the start of its workspace. A
+ * group norm has those for each sample. Both the host's C and the GPU's kernels include this file. */
 #ifndef CG_NORM_PARTIALS_H
 #define CG_NORM_PARTIALS_H
 

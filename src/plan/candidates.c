@@ -73,6 +73,8 @@ cg_status cg_candidates_find(const cg_request *request, cg_candidates *candidate
     memset(candidates->variants, 0, sizeof candidates->variants);
     candidates->any = false;
     CG_TRY(cg_routes_find(request, &candidates->routes));
+    if (request->problem.prologue.images) /* its operand has no values yet; see api/conv_norm.c */
+        return CG_OK;
     if (request->benchmark)
         list_for_benchmark(request, candidates);
     else if (!request->problem.deterministic && cg_compares_engines(request))

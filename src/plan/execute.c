@@ -134,14 +134,21 @@ static cg_status walk_sums(const walk *w, const cg_problem *problem) {
 
 static cg_status walk_late_apart(const walk *w, const cg_problem *problem) {
     cg_problem plain = *problem;
-    plain.epilogue.late = (cg_late_steps){0};
+    const unsigned steps = w->ready->route.late_apart;
+    cg_problem_drop_steps(&plain, steps);
     CG_TRY(walk_sums(w, &plain));
-    return cg_finish_late_steps(problem, &w->queue);
+    return steps & CG_EPILOGUE_ELEMENTWISE ? cg_finish_late_steps(problem, &w->queue) : CG_OK;
 }
 
 static cg_status walk_problem(const walk *w, const cg_problem *problem) {
     if (cg_problem_is_empty(problem))
         return CG_OK;
+    cg_problem mapped;
+    if (problem->prologue.images && w->ready->route.prologue_apart) {
+        mapped = *problem;
+        mapped.prologue = (cg_prologue){0};
+        problem = &mapped;
+    }
     CG_TRY((w->ready->route.late_apart ? walk_late_apart : walk_sums)(w, problem));
     CG_TRY(cg_interrupt_status());
     return cg_finish_indices(problem, &w->queue);
@@ -158,11 +165,12 @@ static void describe(cg_prepared_route *ready, const cg_problem *problem) {
         (void)snprintf(slices, sizeof slices, ", in %" PRId64 " slices", count);
     static const char *const fused[2][2] = {{"", ", with grad_bias"},
                                             {", with grad_input", ", with grad_input and grad_bias"}};
-    const unsigned late = route->late_apart ? 0 : cg_problem_late_steps(problem);
-    (void)snprintf(ready->description, sizeof ready->description, "%s%s%s%s%s%s%s%s%s",
+    const unsigned late = cg_problem_late_steps(problem) & ~route->late_apart;
+    (void)snprintf(ready->description, sizeof ready->description, "%s%s%s%s%s%s%s%s%s%s",
                    route->family ? route->family->name : "fill", detail[0] ? " " : "", detail,
                    route->staging ? ", staged" : "", slices,
                    fused[cg_problem_fuses_x(problem)][cg_problem_fuses_bias(problem)],
+                   problem->prologue.images && !route->prologue_apart ? " + the norm's map" : "",
                    late & CG_EPILOGUE_RESIDUAL ? " + residual" : "",
                    late & CG_EPILOGUE_RELU_GRADIENT ? " + relu" : "",
                    late & CG_EPILOGUE_SUMS ? " + the norm's sums" : "");
@@ -172,7 +180,8 @@ cg_status cg_route_prepare(const cg_request *request, const cg_route *route, int
                            cg_prepared_route *ready) {
     const cg_problem *problem = &request->problem;
     const cg_route fill = {.engine = problem->device.kind == CG_DEVICE_CPU ? CG_ENGINE_CPU : CG_ENGINE_CUDA,
-                           .late_apart = true};
+                           .prologue_apart = true,
+                           .late_apart = CG_EPILOGUE_LATE};
     *ready = (cg_prepared_route){.route = route ? *route : fill};
     const walk w = {ready, cg_queue_for(problem, NULL, true), NULL, ready, ready->route.limit, variant};
     const cg_status status = walk_problem(&w, problem);

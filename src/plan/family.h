@@ -63,6 +63,8 @@ typedef struct cg_family {
     unsigned edits;    /* a set of CG_EDIT_ */
     unsigned epilogue; /* a set of CG_EPILOGUE_ */
 
+    bool applies_prologue;
+
     /* Whether it is offered problems with fused gradients, which come whole and unstaged. */
     bool fuses_gradients;
 
@@ -78,6 +80,7 @@ static inline bool cg_family_estimate(const cg_family *family, const cg_problem 
                                       cg_estimate *estimate) {
     return !(cg_problem_edits(problem) & ~family->edits) &&
            !(cg_epilogue_steps(&problem->epilogue) & ~family->epilogue) &&
+           (!problem->prologue.images || family->applies_prologue) &&
            family->estimate(problem, limit, estimate);
 }
 

@@ -76,6 +76,7 @@ static bool attach(cg_call_group *self, int leader, unsigned followers) {
         } else {
             weight->fused.x = follower->x.view;
             weight->fused.filters = follower->w;
+            weight->prologue = follower->prologue;
             weight->epilogue = follower->epilogue;
             const cg_view *output = &follower->epilogue.late.images[CG_LATE_RELU_OUTPUT];
             weight->relu_output_is_x = output->data && cg_same_bytes(output, &weight->x.view, sizeof *output);

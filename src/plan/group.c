@@ -5,21 +5,28 @@
 #include "tensor/edits.h"
 #include "tensor/overlap.h"
 
-static bool overlaps(const cg_tensor *result, const cg_tensor *operand, const cg_edits *edits) {
+static bool operand_overlaps(const cg_tensor *operand, const cg_edits *edits, const cg_tensor *other,
+                             const cg_tensor *ignored) {
     if (!edits)
-        return cg_tensors_overlap(result, operand);
+        return operand != ignored && cg_tensors_overlap(operand, other);
     const cg_tensor memory = cg_operand_memory(operand, edits);
-    return cg_tensors_overlap(result, &memory);
+    return (operand != ignored && cg_tensors_overlap(&memory, other)) || cg_edits_overlap(edits, other);
+}
+
+bool cg_conv_reads(const cg_conv *conv, const cg_tensor *memory, const cg_tensor *ignored) {
+    const cg_pass pass = conv->pass;
+    return (cg_pass_reads_input(pass) &&
+            operand_overlaps(&conv->input, conv->input_edits, memory, ignored)) ||
+           (cg_pass_reads_weight(pass) &&
+            operand_overlaps(&conv->weight, conv->weight_edits, memory, ignored)) ||
+           (cg_pass_reads_grad_output(pass) &&
+            operand_overlaps(&conv->grad_output, conv->grad_output_edits, memory, ignored)) ||
+           (pass == CG_FORWARD && cg_tensors_overlap(memory, &conv->bias)) ||
+           cg_tensors_overlap(memory, &conv->residual) || cg_tensors_overlap(memory, &conv->relu_output);
 }
 
 static bool spoils(const cg_tensor *result, const cg_conv *other) {
-    const cg_pass pass = other->pass;
-    return cg_tensors_overlap(result, &other->result) ||
-           (cg_pass_reads_input(pass) && overlaps(result, &other->input, other->input_edits)) ||
-           (cg_pass_reads_weight(pass) && overlaps(result, &other->weight, other->weight_edits)) ||
-           (cg_pass_reads_grad_output(pass) &&
-            overlaps(result, &other->grad_output, other->grad_output_edits)) ||
-           cg_tensors_overlap(result, &other->residual) || cg_tensors_overlap(result, &other->relu_output);
+    return cg_tensors_overlap(result, &other->result) || cg_conv_reads(other, result, NULL);
 }
 
 cg_status cg_group_check(int32_t count, const cg_conv *const *convs, cg_call_group *self) {
@@ -71,11 +78,26 @@ cg_status cg_group_plan(cg_call_group *self, void *stream, cg_plan **plans) {
     return status;
 }
 
+/* A plan that applies a prologue runs first, so the others leave its workspace alone. */
+static size_t workspace_at(cg_plan *const *plans, int i) {
+    return plans[i] != plans[0] && cg_plan_applies_prologue(plans[0]) ? cg_plan_workspace(plans[0]) : 0;
+}
+
 size_t cg_group_workspace(const cg_call_group *self, cg_plan *const *plans) {
     size_t bytes = 0;
-    for (int i = 0; i < self->count; i++)
-        bytes = cg_plan_workspace(plans[i]) > bytes ? cg_plan_workspace(plans[i]) : bytes;
+    for (int i = 0; i < self->count; i++) {
+        const size_t end = workspace_at(plans, i) + cg_plan_workspace(plans[i]);
+        bytes = end > bytes ? end : bytes;
+    }
     return bytes;
+}
+
+enum { WRITES_OPERAND, PLAIN, LEAVES_SUMS, ROUNDS };
+
+static int round_of(const cg_plan *plan) {
+    if (cg_plan_applies_prologue(plan))
+        return WRITES_OPERAND;
+    return plan->request.problem.epilogue.late.sums ? LEAVES_SUMS : PLAIN;
 }
 
 cg_status cg_group_run(cg_call_group *self, cg_plan *const *plans, void *workspace, size_t workspace_bytes,
@@ -88,9 +110,11 @@ cg_status cg_group_run(cg_call_group *self, cg_plan *const *plans, void *workspa
         CG_TRY(cg_plan_check_workspace(plans[i], workspace, workspace_bytes));
     }
     CG_TRY(cg_shared_copy_make(self, workspace, stream, false));
-    for (int round = 0; round < 2; round++)
+    for (int round = 0; round < ROUNDS; round++)
         for (int i = 0; i < self->count; i++)
-            if (!cg_set_has(followers, i) && (self->calls[i].problem.epilogue.late.sums != 0) == round)
-                CG_TRY(cg_plan_run_matched(plans[i], &self->calls[i], workspace, stream));
+            if (!cg_set_has(followers, i) && round_of(plans[i]) == round)
+                CG_TRY(cg_plan_run_matched(plans[i], &self->calls[i],
+                                           workspace ? (char *)workspace + workspace_at(plans, i) : NULL,
+                                           stream));
     return CG_OK;
 }

@@ -18,8 +18,11 @@ cg_status cg_group_plan(cg_call_group *self, void *stream, cg_plan **plans);
 
 size_t cg_group_workspace(const cg_call_group *self, cg_plan *const *plans);
 
-/* A call whose epilogue has sums runs last, so that they stay in the workspace. */
+/* The sums of an epilogue stay at the start of the workspace. */
 cg_status cg_group_run(cg_call_group *self, cg_plan *const *plans, void *workspace, size_t workspace_bytes,
                        void *stream);
+
+/* Whether a checked call reads any of `memory`, other than as its operand `ignored`, which may be NULL. */
+bool cg_conv_reads(const cg_conv *conv, const cg_tensor *memory, const cg_tensor *ignored);
 
 #endif

@@ -14,6 +14,10 @@ cg_plan *cg_plan_without_timing(const cg_call *call, void *stream, cg_request *r
 /* A reference to the call's plan, from the cache or new. */
 cg_status cg_plan_call(cg_call *call, void *stream, cg_plan **plan);
 
+static inline bool cg_plan_applies_prologue(const cg_plan *plan) {
+    return plan->request.problem.prologue.images && !plan->ready.route.prologue_apart;
+}
+
 /* Makes the call's problem the planned one with pointers, if that is all that differs. */
 cg_status cg_plan_match(const cg_plan *plan, cg_call *call);
 

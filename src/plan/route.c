@@ -136,9 +136,10 @@ static bool fit(const cg_request *request, cg_route *route) {
 }
 
 static void insert(cg_routes *routes, const cg_route *route) {
-    if (routes->count == CG_MAX_ROUTES)
+    if (routes->count == CG_MAX_ROUTES && routes->list[CG_MAX_ROUTES - 1].seconds <= route->seconds)
         return;
-    int at = routes->count++;
+    routes->count += routes->count < CG_MAX_ROUTES;
+    int at = routes->count - 1;
     for (; at > 0 && routes->list[at - 1].seconds > route->seconds; at--)
         routes->list[at] = routes->list[at - 1];
     routes->list[at] = *route;
@@ -248,7 +249,7 @@ static void add_family(const cg_request *request, cg_engine engine, const cg_fam
     cg_route whole = {
         .engine = engine, .family = family, .limit = request->limit, .slicing = cg_slicing_whole(&problem)};
     const bool fuses = cg_problem_fuses_x(&problem) || cg_problem_fuses_bias(&problem);
-    if (fuses || cg_problem_late_steps(&problem)) {
+    if (fuses || cg_problem_late_steps(&problem) || problem.prologue.images) {
         if ((family->fuses_gradients || !fuses) && judge(request, &whole) == FITS)
             insert(routes, &whole);
         return;
@@ -303,37 +304,71 @@ static void add_families(const cg_request *request, const cg_engine_info *engine
             add_family(request, engine->id, *family, routes);
 }
 
-/* The routes on which the late steps are sweeps of their own. The sums take a second launch, to add their
+/* The routes on which these late steps are sweeps of their own. The sums take a second launch, to add their
  * parts. */
-static void add_late_apart(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+static void add_late_apart(const cg_request *request, const cg_engine_info *engine, unsigned steps,
+                           cg_routes *routes) {
     const cg_problem *problem = &request->problem;
     const cg_late_steps *late = &problem->epilogue.late;
     const cg_queue queue = cg_queue_for(problem, NULL, true);
     const cg_backend *backend = cg_backend_of(queue.device);
     const double bytes = (double)cg_view_bytes(cg_problem_image(problem));
     const int norm_reads = late->sums == CG_EPILOGUE_GRADIENT_SUMS, reads = cg_late_reads(late) - norm_reads;
-    const double changing = reads ? backend->copy_seconds(&queue, (2 + reads) * bytes) : 0,
+    const double changing = reads && steps & CG_EPILOGUE_ELEMENTWISE
+                                ? backend->copy_seconds(&queue, (2 + reads) * bytes)
+                                : 0,
                  summing = late->sums ? 2 * backend->copy_seconds(&queue, (1 + norm_reads) * bytes / 2) : 0;
     cg_request plain = *request;
-    plain.problem.epilogue.late = (cg_late_steps){0};
+    cg_problem_drop_steps(&plain.problem, steps);
     cg_routes found;
     found.count = 0;
     add_families(&plain, engine, &found);
     for (cg_route *route = found.list; route < found.list + found.count; route++) {
-        route->late_apart = true;
+        route->late_apart = steps;
         route->sums_seconds = summing;
         route->seconds += changing + summing;
         insert(routes, route);
     }
 }
 
-/* A family that is forced applies the late steps wherever it can. */
-void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+/* A family that is forced applies the prologue and the late steps wherever it can. */
+static bool tries_apart(const cg_request *request, int routes_with) {
+    return routes_with == 0 || request->overrides.kernel[0] == '\0';
+}
+
+static void add_late_either_way(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
     const int before = routes->count;
     add_families(request, engine, routes);
-    if (cg_problem_late_steps(&request->problem) &&
-        (routes->count == before || request->overrides.kernel[0] == '\0'))
-        add_late_apart(request, engine, routes);
+    const unsigned steps = cg_problem_late_steps(&request->problem);
+    if (steps & CG_EPILOGUE_SUMS && steps & CG_EPILOGUE_ELEMENTWISE &&
+        tries_apart(request, routes->count - before))
+        add_late_apart(request, engine, CG_EPILOGUE_SUMS, routes);
+    if (steps && tries_apart(request, routes->count - before))
+        add_late_apart(request, engine, CG_EPILOGUE_LATE, routes);
+}
+
+/* The routes on which the norm's map is a sweep of its own. */
+static void add_prologue_apart(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+    const cg_problem *problem = &request->problem;
+    const cg_queue queue = cg_queue_for(problem, NULL, true);
+    const double bytes = (1 + problem->prologue.images) * (double)cg_view_bytes(cg_problem_source(problem));
+    cg_request plain = *request;
+    plain.problem.prologue = (cg_prologue){0};
+    cg_routes found;
+    found.count = 0;
+    add_late_either_way(&plain, engine, &found);
+    for (cg_route *route = found.list; route < found.list + found.count; route++) {
+        route->prologue_apart = true;
+        route->seconds += cg_backend_of(queue.device)->copy_seconds(&queue, bytes);
+        insert(routes, route);
+    }
+}
+
+void cg_routes_add_engine(const cg_request *request, const cg_engine_info *engine, cg_routes *routes) {
+    const int before = routes->count;
+    add_late_either_way(request, engine, routes);
+    if (request->problem.prologue.images && tries_apart(request, routes->count - before))
+        add_prologue_apart(request, engine, routes);
 }
 
 /* The reference is forecast by the operations that the problem needs, but it takes many more steps where

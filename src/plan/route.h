@@ -30,7 +30,8 @@ typedef struct cg_route {
     bool offers_whole_limit; /* its copies must leave the family all the workspace that it would like */
     bool crowded;            /* its copies take most of the limit, and its family most of the rest */
     bool transposes_slowly;  /* as in cg_estimate */
-    bool late_apart;         /* its family never sees the epilogue's late steps */
+    bool prologue_apart;     /* its family never sees the prologue, whose norm must have run */
+    unsigned late_apart;     /* nor these of the late steps: none, CG_EPILOGUE_SUMS or CG_EPILOGUE_LATE */
     double sums_seconds;     /* the part of `seconds` that the norm then spends on its own sums */
 } cg_route;
 

@@ -243,6 +243,19 @@ cg_tensor cg_operand_memory(const cg_tensor *tensor, const cg_edits *edits) {
     return memory;
 }
 
+bool cg_edits_overlap(const cg_edits *edits, const cg_tensor *other) {
+    cg_edits widened;
+    if (!edits || cg_current_edits(&edits, &widened) != CG_OK)
+        return false;
+    const cg_tensor *const parts[] = {&edits->scale.tensor,    &edits->shift.tensor, &edits->channels.values,
+                                      &edits->samples.values,  &edits->step.tensor,  &edits->seed_tensor,
+                                      &edits->threshold.tensor};
+    for (size_t i = 0; i < CG_COUNT_OF(parts); i++)
+        if (cg_tensors_overlap(parts[i], other))
+            return true;
+    return false;
+}
+
 cg_status cg_operand_check(const cg_tensor *tensor, const cg_edits *edits, const char *name, cg_site *site) {
     const cg_storage storage = storage_of(edits);
     if (storage == CG_STORED_PLAIN)

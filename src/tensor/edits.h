@@ -29,6 +29,9 @@ cg_status cg_seed_from(const cg_tensor *seed, const char *name, cg_site *site, c
 /* The memory that an operand reads, as a tensor, for one that cg_operand_check has passed. */
 cg_tensor cg_operand_memory(const cg_tensor *tensor, const cg_edits *edits);
 
+/* Whether one of the tensors of checked `edits` (NULL for none) shares memory with `other`. */
+bool cg_edits_overlap(const cg_edits *edits, const cg_tensor *other);
+
 /* Of a dense tensor, once it is packed. */
 cg_blocking cg_blocking_of(const cg_tensor *tensor);
 

@@ -9,8 +9,9 @@ enum {
     CG_EPILOGUE_BIAS = 1,
     CG_EPILOGUE_RESIDUAL = 2,
     CG_EPILOGUE_RELU_GRADIENT = 4,
-    CG_EPILOGUE_STATISTICS = 8,     /* of each channel, for a batch norm that reads the result */
+    CG_EPILOGUE_STATISTICS = 8,     /* of each channel, for a norm that reads the result */
     CG_EPILOGUE_GRADIENT_SUMS = 16, /* likewise, where the result is that norm's grad_output */
+    CG_EPILOGUE_BY_SAMPLE = 32,     /* those sums are a group norm's */
 
     /* No family lists these, or it would claim a step that is added later. */
     CG_EPILOGUE_ELEMENTWISE = CG_EPILOGUE_RESIDUAL | CG_EPILOGUE_RELU_GRADIENT,
@@ -25,9 +26,10 @@ enum { CG_LATE_MEAN, CG_LATE_INVSTD, CG_LATE_WEIGHT, CG_LATE_BIAS, CG_LATE_VECTO
  * unstaged. It leaves the sums as norm/partials.h says; without such a family the norm takes them itself. */
 typedef struct cg_late_steps {
     cg_view images[CG_LATE_IMAGES];   /* each is absent, or has the result's shape and type */
-    cg_view vectors[CG_LATE_VECTORS]; /* for gradient sums: the norm's, shaped as a bias */
+    cg_view vectors[CG_LATE_VECTORS]; /* for gradient sums: the norm's, along CG_N and CG_C */
     int32_t sums;                     /* 0, or one of CG_EPILOGUE_SUMS */
     int32_t activation;               /* for gradient sums, which are taken behind it */
+    int64_t group;                    /* the channels of a group norm's; else 0 */
     double slope;
     int64_t negative_passes; /* whether the ReLU stops only what its output is zero for */
 } cg_late_steps;
@@ -44,7 +46,7 @@ static inline unsigned cg_epilogue_steps(const cg_epilogue *epilogue) {
     return (epilogue->bias.dtype != CG_ABSENT ? CG_EPILOGUE_BIAS : 0U) |
            (images[CG_LATE_RESIDUAL].dtype != CG_ABSENT ? CG_EPILOGUE_RESIDUAL : 0U) |
            (images[CG_LATE_RELU_OUTPUT].dtype != CG_ABSENT ? CG_EPILOGUE_RELU_GRADIENT : 0U) |
-           (unsigned)epilogue->late.sums;
+           (unsigned)epilogue->late.sums | (epilogue->late.group ? CG_EPILOGUE_BY_SAMPLE : 0U);
 }
 
 /* How many tensors of the result's size the late steps read. */

@@ -47,7 +47,8 @@ cg_coefficient_kind cg_coefficient_kind_of(const cg_coefficient *coefficient) {
 }
 
 unsigned cg_operand_edits(const cg_operand *operand) {
-    unsigned edits = cg_operand_is_nonlinear(operand) ? CG_EDIT_NONLINEAR : 0;
+    unsigned edits = cg_operand_is_costly(operand) ? CG_EDIT_COSTLY
+                                                   : (operand->nonlinear.activation ? CG_EDIT_RECTIFIER : 0);
     for (const cg_coefficient *each = operand->coefficients;
          each < operand->coefficients + CG_LINEAR_COEFFICIENTS; each++)
         if (each->kind != CG_COEFFICIENT_NONE)

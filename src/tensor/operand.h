@@ -67,8 +67,10 @@ enum {
     CG_EDIT_PER_PIXEL = 2,       /* any other scale and shift */
     CG_EDIT_PLANE_SELECTION = 8, /* of samples or channels */
     CG_EDIT_WINDOW = 16,
-    CG_EDIT_NONLINEAR = 4, /* an activation, a threshold, a grid, or storage in codes */
+    CG_EDIT_RECTIFIER = 32, /* ReLU, ReLU6 or leaky ReLU, which are cheap enough to repeat */
+    CG_EDIT_COSTLY = 4,     /* another activation, a threshold, a grid, or storage in codes */
 
+    CG_EDIT_NONLINEAR = CG_EDIT_RECTIFIER | CG_EDIT_COSTLY,
     CG_EDIT_COEFFICIENTS = CG_EDIT_PER_PLANE | CG_EDIT_PER_PIXEL,
     CG_EDIT_SELECTIONS = CG_EDIT_PLANE_SELECTION | CG_EDIT_WINDOW
 };
@@ -86,9 +88,13 @@ static inline bool cg_operand_has_selections(const cg_operand *operand) {
     return cg_operand_edits(operand) & CG_EDIT_SELECTIONS;
 }
 
-static inline bool cg_operand_is_nonlinear(const cg_operand *operand) {
-    return operand->storage || operand->nonlinear.activation || operand->nonlinear.grid ||
+static inline bool cg_operand_is_costly(const cg_operand *operand) {
+    return operand->storage || operand->nonlinear.activation > CG_LEAKY_RELU || operand->nonlinear.grid ||
            operand->coefficients[CG_THRESHOLD].kind;
+}
+
+static inline bool cg_operand_is_nonlinear(const cg_operand *operand) {
+    return operand->nonlinear.activation || cg_operand_is_costly(operand);
 }
 
 static inline bool cg_operand_is_stochastic(const cg_operand *operand) {

@@ -28,6 +28,8 @@ for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     # Its blocks pack their own weights, and store runs of whole pixels.
     check ./test_random engine=cuda kernel=dense-image pass=input type=bf16 n=2 c=3 k=16 size=21x38 taps=3 stride=2 pad=1 \
         layout=last
+    # With its depth taps stacked.
+    check ./test_random engine=cuda kernel=dense-image pass=forward type=bf16 n=2 c=8 k=8 size=70x24x64 taps=3 pad=1
     check ./test_random engine=cuda kernel=depthwise-band layer=depthwise count=4 scale=5
     for kernel in dense-image dense-weight direct bias; do
         check ./test_random engine=cuda kernel=$kernel count=6 scale=4

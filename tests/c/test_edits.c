@@ -64,7 +64,7 @@ static bool check_family(const cg_engine_info *engine, cg_family family, const c
     cg_routes_add_engine(&request, &alone, &routes);
     if (routes.count == 0)
         return false;
-    CHECK(!(routes.list[0].staging & CG_STAGING_X) == !!(family.edits & CG_EDIT_NONLINEAR));
+    CHECK(!(routes.list[0].staging & CG_STAGING_X) == !!(family.edits & CG_EDIT_COSTLY));
     CHECK(family.epilogue || routes.list[0].staging & CG_STAGING_EPILOGUE);
     check_route(&request, &routes.list[0], problem);
     return true;

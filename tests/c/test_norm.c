@@ -471,7 +471,8 @@ int main(int argc, char **argv) {
     check_wrong_calls();
     check_lost_input(0, on_gpu);
     check_lost_input(1e-8, on_gpu);
-    static const char *const paths[] = {"rows", "columns", "folded", "1 launch", "2 launches", "3 launches"};
+    static const char *const paths[] = {"rows",       "columns",    "folded", "1 launch",
+                                        "2 launches", "3 launches", "flat"};
     bool taken[COUNT_OF(paths)] = {0};
     for (uint64_t seed = 0; seed < COUNT_OF(forms) * seeds; seed++) {
         const cg_norm_plan plan = run_trial(&forms[seed / seeds], seed, engine);

@@ -74,6 +74,21 @@ add_emulated_test(dense_copied 90 kernel=dense-weight type=bf16 n=2 c=256 k=256 
                   verbose=1)
 set_tests_properties(emulated.dense_packed PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*packed")
 set_tests_properties(emulated.dense_copied PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*staged")
+foreach(kernel dense-image dense-weight gemm depthwise) # the infinities take the exact path
+    string(COMPARE EQUAL ${kernel} dense-weight weight)
+    string(COMPARE EQUAL ${kernel} depthwise narrow)
+    math(EXPR groups "1 + 15 * ${narrow}")
+    math(EXPR activation "1 + ${weight} + 2 * ${narrow}")
+    add_emulated_test(rectified_${kernel} 90 kernel=${kernel} type=bf16 n=2 c=16 k=16 groups=${groups} size=8x8 taps=1
+                      pass=$<IF:${weight},weight,forward> x.scale=channel x.shift=channel x.activation=${activation}
+                      plant=inf verbose=1)
+    set_tests_properties(emulated.rectified_${kernel} PROPERTIES FAIL_REGULAR_EXPRESSION "staged")
+endforeach()
+foreach(pass forward input)
+    add_emulated_test(dense_stacked_${pass} 90 kernel=dense-image type=bf16 n=2 c=16 k=16 pass=${pass} size=23x14x30 taps=3
+                      pad=1 bias=1 plant=nan+inf verbose=1)
+    set_tests_properties(emulated.dense_stacked_${pass} PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*stacked")
+endforeach()
 add_emulated_test(dense_lanes 90 kernel=dense-weight type=bf16 n=16 c=333 k=400 pass=weight size=16x16 taps=1
                   result_type=f32)
 emulate(emulated.dense_lanes CONVGRAD_EMULATED_MULTIPROCESSORS=132)

@@ -25,6 +25,7 @@ static const struct {
     {NULL, "pass=input type=f16 n=8 c=48 k=48 groups=48 size=56x56 taps=5 pad=2 stride=2"},
     {NULL, "pass=forward type=f32 c=32 k=32 groups=32 size=8x16x16 taps=3 pad=1 layout=last x.shift=channel"},
     {NULL, "pass=input type=bf16 n=32 c=64 k=64 groups=64 size=28x28 taps=13 pad=6"},
+    {"dense-image", "pass=forward type=bf16 n=2 c=16 k=16 size=64x64x64 taps=3 pad=1"},
     {NULL, "pass=norms type=bf16 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
 
     {NULL, "pass=weight type=f32 n=8 c=32 k=32 size=28x28 taps=3 pad=1"},
@@ -156,10 +157,40 @@ static void compile_late(const char *kernel, const char *pass, int groups) {
     }
     cg_plan *plan = NULL;
     cg_norm_plan whole;
-    CHECK_OK(cg_conv_norm_prepare(1, (const cg_conv *[]){&c->conv}, &norm, NULL, &plan, &whole));
+    CHECK_OK(cg_conv_norm_prepare(NULL, 1, (const cg_conv *[]){&c->conv}, &norm, NULL, &plan, &whole));
     CHECK(!strstr(cg_plan_kernel(plan), "the norm's sums") == (strcmp(kernel, "cudnn") == 0));
     CHECK_OK(cg_override("kernel", NULL));
     cg_plan_destroy(plan);
+    call_destroy(c);
+}
+
+/* Both gradients of a pointwise layer, and the input's alone, whose load applies a norm's backward map. */
+static void compile_mapped(void) {
+    call *c = call_from("pass=weight type=bf16 n=32 c=64 k=256 size=56x56 taps=1 layout=last");
+    cg_conv input = c->conv;
+    input.pass = CG_GRAD_INPUT;
+    input.weight = c->conv.result;
+    c->conv.result.data = NULL;
+    CHECK_OK(cg_conv_result(&input, &input.result));
+    cg_norm norm = CG_NORM_INIT;
+    norm.pass = CG_NORM_BACKWARD_APPLY;
+    norm.activation = CG_RELU;
+    norm.input = norm.grad_output = norm.result = c->conv.grad_output;
+    norm.input.data = norm.grad_output.data = NULL;
+    norm.mean = cg_dense_tensor(NULL, CG_FLOAT32, 1, (int64_t[]){256});
+    norm.mean.device = device_in_use();
+    norm.invstd = norm.grad_weight = norm.grad_bias = norm.mean;
+    CHECK_OK(cg_override("kernel", "gemm"));
+    for (int count = 1; count <= 2; count++) {
+        cg_plan *plans[2] = {0};
+        cg_norm_plan whole;
+        CHECK_OK(cg_conv_norm_prepare(&norm, count, (const cg_conv *[]){&input, &c->conv}, NULL, NULL, plans,
+                                      &whole));
+        CHECK(strstr(cg_plan_kernel(plans[0]), "the norm's map"));
+        cg_plan_destroy(plans[0]);
+        cg_plan_destroy(plans[1]);
+    }
+    CHECK_OK(cg_override("kernel", NULL));
     call_destroy(c);
 }
 
@@ -264,6 +295,9 @@ int main(void) {
                                "pass=weight type=bf16 n=32 c=64 k=128 size=56x56 taps=1 layout=last"));
         compile_late("gemm", "forward", 1);
         compile_late("gemm", "input", 1);
+        compile_late("dense-image", "forward", 1);
+        compile_late("dense-image", "input", 1);
+        compile_mapped();
         compile_late("depthwise-sliding", "forward", 128);
         compile_late("depthwise-sliding", "input", 128);
     }
@@ -273,7 +307,9 @@ int main(void) {
     compile_packing();
     compile_nonlinear();
     for (size_t i = 0; i < COUNT_OF(spread); i++) {
-        const bool unserved = arch < AMPERE && spread[i].family && strcmp(spread[i].family, "gemm") == 0;
+        const bool unserved =
+            arch < AMPERE && spread[i].family &&
+            (strcmp(spread[i].family, "gemm") == 0 || strcmp(spread[i].family, "dense-image") == 0);
         const bool optional = !spread[i].family && i % 2 != arch % 2;
         if (unserved || (optional && arch != HOPPER)) /* the other cards take turns, for time's sake */
             continue;

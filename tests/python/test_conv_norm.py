@@ -135,3 +135,119 @@ def test_a_result_may_not_overlap_what_else_the_norm_reads():
     with pytest.raises(ValueError, match="overlaps the norm's input"):
         cg.conv_input(x.shape, w, dy, padding=1, out=y, norm=backward)
     assert_close((skip, y), before)
+
+
+@every_engine
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("options", [{}, {"benchmark": True}], ids=str)
+def test_an_operand_may_be_a_norms_map(target, last, options):
+    x, g, y, skip, w = operands(target.device, last)
+    options = {"padding": 1, "engine": target.engine, **options}
+    gain, shift = w[0, :, 0, 0], w[1, :, 0, 0]
+    _, mean, invstd = cg.batch_norm(y, training=True)
+    forward = partial(cg.batch_norm_apply, y, mean, invstd, gain, shift, residual=skip, activation="silu")
+    z = torch.empty_like(y)
+    assert_close(cg.conv(forward, w, **options), cg.conv(forward(), w, **options))
+    found, _ = cg.conv(partial(forward, out=z), w, norm=cg.batch_norm_statistics, **options)
+    assert_close((found, z), (cg.conv(forward(), w, **options), forward()))
+
+    given, activated = (g, y, gain, mean, invstd), {"bias": shift, "activation": "relu"}
+    sums = cg.batch_norm_backward_sums(*given, **activated)
+    backward = partial(cg.batch_norm_backward_apply, *given, *sums, **activated)
+    mask = (True, True, target.engine != "cudnn")
+    expected = cg.conv_backward(x, w, backward(), mask=mask, **options)
+    assert_close(cg.conv_weight(x, w.shape, backward, **options), expected[1])
+    assert_close(cg.conv_backward(x, w, partial(backward, scratch=g), mask=mask, **options), expected)
+
+
+def test_a_wrong_map_writes_nothing():
+    _, z, y, skip, w = operands("cpu", False)
+    _, mean, invstd = cg.batch_norm(y, training=True)
+    apply, before = partial(cg.batch_norm_apply, y, mean, invstd, out=z), (z.clone(), y.clone())
+    following = partial(cg.batch_norm, training=True, residual=z)
+    for operand, keywords, error, words in [
+        (partial(cg.batch_norm, y, training=True), {}, TypeError, "partial of batch_norm_apply"),
+        (torch.relu, {}, TypeError, "partial of batch_norm_apply"),
+        (partial(apply, scratch=skip), {}, ValueError, "stands in for out"),
+        (partial(apply, weight=mean[1:]), {}, ValueError, "weight has shape"),
+        (apply, {"out": y}, ValueError, "overlaps the norm's input"),
+        (partial(apply, out=None, scratch=z), {"residual": z}, ValueError, "scratch overlaps"),
+        (partial(apply, out=None, scratch=z), {"relu_output": z}, ValueError, "scratch overlaps"),
+        (partial(apply, out=None, scratch=z), {"norm": following}, ValueError, "scratch overlaps"),
+        (apply, {"groups": 3}, ValueError, "groups"),
+        (apply, {"engine": "cuda", "benchmark": True}, Exception, "cuda"),
+    ]:
+        with pytest.raises(error, match=words):
+            cg.conv(operand, w, padding=1, **keywords)
+    backward = partial(
+        cg.batch_norm_backward_apply,
+        input=y,
+        weight=None,
+        mean=mean,
+        invstd=invstd,
+        grad_weight=mean,
+        grad_bias=mean,
+    )
+    with pytest.raises(ValueError, match="scratch overlaps"):
+        cg.conv_backward(z, w, partial(backward, skip, scratch=z), padding=1)
+    with pytest.raises(ValueError, match="overlaps the norm's edits"):
+        cg.conv_input(z.shape, w, partial(backward, cg.lazy(skip, scale=z)), padding=1, out=z)
+    assert_close((z, y), before)
+
+
+def test_a_map_is_stored_though_no_gradient_is_wanted():
+    x, g, y, z, w = operands("cpu", False)
+    _, mean, invstd = cg.batch_norm(y, training=True)
+    backward = partial(cg.batch_norm_backward_apply, g, y, None, mean, invstd, mean, invstd)
+    assert cg.conv_backward(x, w, partial(backward, out=z), padding=1, mask=[False] * 3) == (None,) * 3
+    assert_close(z, backward(scratch=g))
+
+
+@pytest.mark.gpu
+def test_a_pointwise_layers_load_applies_a_map(request):
+    request.addfinalizer(lambda: cg._core.override("kernel", None))
+    x, g, y, z, w = operands("cuda", True, torch.bfloat16)
+    w = w[:, :, :1, :1].contiguous()
+    _, mean, invstd = cg.batch_norm(y, training=True)
+    sums = cg.batch_norm_backward_sums(g, y, None, mean, invstd)
+    forward = partial(cg.batch_norm_apply, y, mean, invstd, activation="relu", out=z)
+    backward = partial(cg.batch_norm_backward_apply, g, y, None, mean, invstd, *sums)
+    mask = (True, True, False)
+    expected = cg.conv(forward(out=None), w), cg.conv_backward(x, w, backward(), mask=mask), forward(out=None)
+    cg._core.override("kernel", "gemm")
+    assert "the norm's map" in cg.explain(cg.conv, forward, w).kernel
+    assert "the norm's map" in cg.explain(cg.conv_backward, x, w, backward, mask=mask).kernel
+    found = cg.conv(forward, w), cg.conv_backward(x, w, partial(backward, scratch=g), mask=mask), z
+    assert_close(found, expected, rtol=2e-2, atol=5e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("channels", "stride"), [(16, 1), (32, 1), (32, 2)])
+def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, request):
+    request.addfinalizer(lambda: cg._core.override("kernel", None))
+    layout = torch.channels_last_3d if last else torch.contiguous_format
+    x, y, wide = (
+        torch.randn(3, each, 46, 30, 64, device="cuda").bfloat16().to(memory_format=layout)
+        for each in (channels, channels, 2 * channels)
+    )
+    w = torch.randn(channels, channels, 3, 3, 3, device="cuda").bfloat16() / 16
+    options, gain = {"padding": 1, "stride": stride}, torch.rand(channels, device="cuda") + 0.5
+    forward = partial(cg.group_norm, num_groups=channels, weight=gain, activation="relu")
+    _, mean, invstd = forward(y)
+    backward = partial(
+        cg.group_norm_backward, input=y, weight=gain, mean=mean, invstd=invstd, activation="relu"
+    )
+    cg._core.override("kernel", "dense-image")
+    output, found = cg.conv(x, w, norm=forward, **options)
+    late = {"residual": wide[:, channels:], "norm": backward, **options}
+    dx, gradients = cg.conv_input(x.shape, w, output, **late)
+    assert "the norm's sums" in cg.explain(cg.conv_input, x.shape, w, output, **late).kernel
+    cg._core.override("kernel", None)
+    exact = torch.conv3d(x.double(), w.double(), **options)
+    assert_close(output.double(), exact, rtol=1e-2, atol=1e-2)
+    exact = torch.nn.grad.conv3d_input(x.shape, w.double(), output.double(), **options) + wide[:, channels:]
+    assert_close(dx.double(), exact, rtol=2e-2, atol=5e-2)
+    assert_close(found[1:], forward(output)[1:], rtol=1e-5, atol=1e-6)
+    assert_close(found[0], forward(output)[0])
+    assert_close(gradients, backward(dx), rtol=1e-2, atol=1e-2)

@@ -191,6 +191,8 @@ static const cg_edits *create_operand(call *c, operand *o, const edit_kinds *kin
         o->edits.window[i] = choose_window(c, &o->axes[axis], kinds->window, tensor->shape[axis]);
     create_factor(c, o, kinds->scale, layout, &o->scale, &o->edits.scale);
     create_factor(c, o, kinds->shift, layout, &o->shift, &o->edits.shift);
+    o->edits.activation = (cg_activation)kinds->activation;
+    o->edits.negative_slope = 0.25;
 
     fill(c, &o->data);
     plant(&c->t, &o->data, o == &c->input ? ROLE_INPUT : ROLE_GRAD_OUTPUT, &c->r);
@@ -202,7 +204,7 @@ static const cg_edits *create_operand(call *c, operand *o, const edit_kinds *kin
         next_index(tensor, index);
     }
     place(c, &o->data, layout, channel_axis);
-    return has_choice || kinds->scale || kinds->shift ? &o->edits : NULL;
+    return has_choice || kinds->scale || kinds->shift || kinds->activation ? &o->edits : NULL;
 }
 
 static void create_shapes(call *c) {

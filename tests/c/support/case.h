@@ -44,6 +44,7 @@ enum {
 
 typedef struct edit_kinds {
     int64_t scale, shift, channels, samples, window;
+    int64_t activation; /* a cg_activation, up to CG_LEAKY_RELU */
 } edit_kinds;
 
 typedef struct test_case {

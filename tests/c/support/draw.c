@@ -127,11 +127,12 @@ static int64_t draw_choice(rng *r) {
 }
 
 static edit_kinds draw_edits(rng *r) {
+    const int64_t activation = percent(r, 25) ? random_between(r, CG_RELU, CG_LEAKY_RELU) : CG_NO_ACTIVATION;
     if (percent(r, 15))
-        return (edit_kinds){.scale = FACTOR_CHANNEL, .shift = FACTOR_CHANNEL};
+        return (edit_kinds){.scale = FACTOR_CHANNEL, .shift = FACTOR_CHANNEL, .activation = activation};
     if (percent(r, 12))
         return (edit_kinds){.channels = CHOICE_QUARTER};
-    edit_kinds kinds = {0};
+    edit_kinds kinds = {.activation = activation};
     kinds.scale = percent(r, 50) ? random_between(r, FACTOR_NUMBER, FACTOR_ANY) : FACTOR_NONE;
     kinds.shift = percent(r, 40) ? random_between(r, FACTOR_NUMBER, FACTOR_ANY) : FACTOR_NONE;
     kinds.channels = percent(r, 40) ? draw_choice(r) : CHOICE_ALL;

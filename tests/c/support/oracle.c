@@ -22,6 +22,12 @@ static double factor_at(const operand *o, const array *a, const cg_factor *facto
     return a->values ? a->values[broadcast_position(a, o, index)] : factor->number;
 }
 
+static double rectified(const cg_edits *edits, double value) {
+    if (edits->activation && value < 0)
+        return edits->activation == CG_LEAKY_RELU ? value * edits->negative_slope : 0;
+    return edits->activation == CG_RELU6 && value > 6 ? 6 : value;
+}
+
 static void materialize(const operand *o, oracle_mode mode, double *values, bool *left_out) {
     const cg_dtype dtype = o->data.tensor.dtype;
     int64_t index[CG_MAX_RANK] = {0};
@@ -32,7 +38,8 @@ static void materialize(const operand *o, oracle_mode mode, double *values, bool
         const double scaled = o->data.values[i] * factor_at(o, &o->scale, &o->edits.scale, index);
         const double sum =
             in_mode(scaled, mode) + in_mode(factor_at(o, &o->shift, &o->edits.shift, index), mode);
-        values[i] = round_to(dtype, dtype == CG_FLOAT64 ? sum : (float)sum);
+        const double value = dtype == CG_FLOAT64 ? sum : (float)sum;
+        values[i] = round_to(dtype, mode == ORACLE_MAGNITUDES ? value : rectified(&o->edits, value));
     }
 }
 

@@ -34,9 +34,10 @@ static double largest(const double *values, int64_t count) {
     return most;
 }
 
-/* A staged 16-bit sum may be rounded before the bias or the old result is added to it. */
+/* A staged sum may be rounded to a narrower result before the bias or the old result is added to it. */
 static bool may_round_twice(const call *c, const cg_plan *plan) {
-    return (c->t.bias || c->t.accumulate) && element_bytes(c->result.tensor.dtype) == 2 &&
+    const int64_t sum_bytes = c->t.type == CG_FLOAT64 ? 8 : 4;
+    return (c->t.bias || c->t.accumulate) && (int64_t)element_bytes(c->result.tensor.dtype) < sum_bytes &&
            strstr(cg_plan_kernel(plan), "staged");
 }
 

@@ -32,11 +32,13 @@ static bool find_tiling(const cg_problem *given, int variant, cg_image_tiling *t
     const cg_problem *problem = &folded;
     const cg_selection_lists selected = lists_of(problem);
     if (cg_problem_reduces(problem) || !cg_tile_serves(problem) ||
+        (cg_problem_late_steps(problem) && problem->accumulate) ||
         cg_problem_result(problem)->dtype == CG_FLOAT64 || problem->w.shape[CG_D] > MOST_DEPTH_TAPS ||
         (problem->groups > 1 && selected.lists[0].selection->kind != CG_SELECTION_ALL) ||
         !cg_image_tiling_search(problem, variant, tiling))
         return false;
-    *workspace = cg_selection_lists_bytes(&selected) + tiling->packed_bytes;
+    *workspace = cg_late_sums_bytes(problem, tiling->parts) + cg_selection_lists_bytes(&selected) +
+                 tiling->packed_bytes;
     return true;
 }
 
@@ -61,6 +63,7 @@ static void define_taps(cg_defines *defines, const cg_image_tiling *t, const cg_
     cg_define(defines, "PAD_PHASE_W", layer->columns.pad_phase);
     cg_define(defines, "TAP_PARTS", t->tap_parts);
     cg_define(defines, "FOLDED", t->folded);
+    cg_define(defines, "STACKED", t->planes > 1);
     cg_define(defines, "THIN", t->thin);
     cg_define(defines, "TILE_K", t->tile_k);
     cg_define(defines, "STEPS", t->steps);
@@ -84,6 +87,9 @@ static void define_pixel_tile(cg_defines *defines, const cg_image_tiling *t, con
     cg_define(defines, "OUT_CHANNELS_LAST", layer->out_channels_last);
     cg_define(defines, "OUT_VECTOR", t->out_vector);
     cg_define(defines, "EPILOGUE", cg_epilogue_code(&layer->problem->epilogue));
+    cg_define(defines, "SLICE_CHANNELS", t->slice_channels);
+    cg_define(defines, "SLICE_VECTOR", t->slice_vector);
+    cg_late_define(defines, &layer->problem->epilogue.late);
     cg_define(defines, "ACCUMULATE", layer->problem->accumulate);
 }
 
@@ -112,10 +118,11 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
         return CG_FAIL(CG_UNSUPPORTED, "no tiling keeps its packed weights within workspace_limit");
     CG_TRY(compile(&s, problem));
     CG_TRY(cg_prepared_keep(prepared, &s, sizeof s));
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s%s%s p%dx%d m%d s%d w%d+%d%s",
+    prepared->parts = t->parts;
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s%s%s%s p%dx%d m%d s%d w%d+%d%s",
                    t->tile_k, t->chunk_channels, t->thin ? " thin" : "", t->folded ? " folded" : "",
-                   t->resident ? " resident" : "", t->packs ? " packing" : "",
-                   t->pixel_channels ? " interleaved" : "", t->tile_h, t->tile_w,
+                   t->planes > 1 ? " stacked" : "", t->resident ? " resident" : "",
+                   t->packs ? " packing" : "", t->pixel_channels ? " interleaved" : "", t->tile_h, t->tile_w,
                    t->warp_rows * t->warp_segments, t->ring.stages, t->ring.consumers, t->ring.producers,
                    cg_tf32x3_of(problem).parts > 1 ? " 3xtf32" : "");
     return CG_OK;
@@ -145,6 +152,8 @@ static dense_image_args arguments_for(const cg_image_tiling *t, const cg_image_l
                               .plane_pad = (int32_t)problem->pad[0],
                               .in_row = (int32_t)layer->rows.origin,
                               .in_column = (int32_t)layer->columns.origin,
+                              .plane_runs = (int32_t)cg_ceil_div(shape[CG_D], t->run_planes),
+                              .run_planes = (int32_t)t->run_planes,
                               .splits = (int32_t)t->splits,
                               .weight = problem->w.data,
                               .weight_strides = {group_rows * w[0], w[layer->backward], w[!layer->backward],
@@ -162,6 +171,12 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
     dense_image_args args = arguments_for(t, &layer);
     cg_exact_of(problem, &args.exact);
 
+    args.late = cg_late_args_of(problem, t->parts, workspace);
+    for (int i = 0, next = 0; i < CG_LATE_IMAGES; i++)
+        if (merged.epilogue.late.images[i].dtype != CG_ABSENT)
+            args.late_images[next++] = cg_tile_array(&merged.epilogue.late.images[i]);
+    if (t->parts)
+        workspace = (char *)workspace + cg_late_sums_bytes(problem, t->parts);
     cg_selection_lists selected = lists_of(problem);
     CG_TRY(cg_selection_lists_resolve(s->resolve, &selected, workspace, stream));
     args.in.selected = selected.lists[0].list;
@@ -176,11 +191,13 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
                             &args, stream);
 }
 
-const cg_family cg_cuda_dense_image_family = {.name = "dense-image",
-                                              .wide = true,
-                                              .estimate = estimate,
-                                              .prepare = prepare,
-                                              .run = run,
-                                              .release = free,
-                                              .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_PLANE_SELECTION,
-                                              .epilogue = CG_EPILOGUE_BIAS};
+const cg_family cg_cuda_dense_image_family = {
+    .name = "dense-image",
+    .wide = true,
+    .estimate = estimate,
+    .prepare = prepare,
+    .run = run,
+    .release = free,
+    .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_RECTIFIER | CG_EDIT_PLANE_SELECTION,
+    .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_RESIDUAL | CG_EPILOGUE_RELU_GRADIENT | CG_EPILOGUE_STATISTICS |
+                CG_EPILOGUE_GRADIENT_SUMS | CG_EPILOGUE_BY_SAMPLE};

@@ -6,64 +6,10 @@
  * block's weights fit in shared memory they are RESIDENT instead, and if they are few, the block PACKS them
  * itself. image_taps.cuh tells what is multiplied. */
 #include "engines/cuda/dense/image_exact.cuh"
+#include "engines/cuda/dense/image_late.cuh"
+#include "engines/cuda/dense/image_walk.cuh"
 #include "engines/cuda/dense/image_weights.cuh"
 #include "engines/cuda/device/ring.cuh"
-
-constexpr int TILE_H = CONSUMERS * 4 / WARPS_W * WARP_ROWS, TILE_W = WARPS_W * WARP_SEGMENTS * SEGMENT;
-static_assert(STAGE_TAPS_D <= 32, "one bit a depth tap");
-
-/* The plane of `in` that depth tap d brings to a plane of the result; negative for none. */
-DEVICE int plane_of_tap(const dense_image_args &args, int out_plane, int d) {
-    if (!BACKWARD)
-        return out_plane * STRIDE_D + d * DILATION_D - args.plane_pad;
-    const int spread = out_plane + args.plane_pad - d * DILATION_D;
-    return spread % STRIDE_D == 0 ? spread / STRIDE_D : -1;
-}
-
-/* The block's tiles, one after another. */
-struct tile_walk {
-    const dense_image_args &args;
-    uint32_t weight_tile, index, count;
-    int in_channel, in_channel_end;
-    int chunks; /* the stages of one depth tap: chunk * TAP_PARTS + part */
-    out_corner out;
-    uint32_t taps; /* a bit for each depth tap that has a stage; none for a sample that is not chosen */
-
-    METHOD tile_walk(const dense_image_args &arguments) : args(arguments), index(blockIdx.x) {
-        weight_tile = next_digit(index, args.bundles * args.channel_tiles);
-        count = args.samples * args.out_planes * args.row_tiles * args.column_tiles;
-        const int bundle = weight_tile / args.channel_tiles;
-        const int in_channels = X_GATHERS ? args.in.selected[0] : args.bundle_groups * args.group_in_channels;
-        const int out_channels = args.bundle_groups * args.group_out_channels;
-        in_channel = bundle * in_channels;
-        in_channel_end = lesser(in_channel + in_channels, args.in.channels);
-        chunks = ceil_div(in_channel_end - in_channel, X_CHANNELS) * TAP_PARTS;
-        out.channel = bundle * out_channels + weight_tile % args.channel_tiles * TILE_K;
-        out.channel_end = lesser((bundle + 1) * out_channels, args.out_channels);
-    }
-
-    /* Describes tile `index`; false if there is none. */
-    METHOD bool visit() {
-        if (index >= count)
-            return false;
-        uint32_t rest = index;
-        out.column = next_digit(rest, args.column_tiles) * TILE_W;
-        const uint32_t row_tile = next_digit(rest, args.row_tiles);
-        out.row = row_tile / TILE_ROW_STEP * TILE_ROW_STEP * TILE_H + row_tile % TILE_ROW_STEP;
-        out.plane = next_digit(rest, args.out_planes);
-        out.sample = rest;
-        taps = THIN;
-#pragma unroll
-        for (int d = 0; !THIN && d < TAPS_D; d++)
-            taps |= (uint32_t)((uint32_t)plane_of_tap(args, out.plane, d) < (uint32_t)args.in.planes) << d;
-        if (chunks == 0 || !find_selected<false>(args.selected_samples, rest))
-            taps = 0;
-        return true;
-    }
-
-    METHOD int tap() const { return STAGE_TAPS_D > 1 ? __ffs(taps) - 1 : 0; }
-    METHOD int weight_stage(int chunk) const { return tap() * args.chunks * TAP_PARTS + chunk; }
-};
 
 /* They have landed once the barrier `full` has completed its phase. */
 DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, uint32_t full, int thread) {
@@ -86,29 +32,32 @@ struct stage_cursor {
     static constexpr bool EDITED = loader::EDITED;
 
     tile_walk walk;
-    int chunk;
+    int chunk; /* once the tile has no taps left, its slice */
+
+    METHOD bool has_slices() const { return TILE_SLICES > 0 && walk.stores(); }
+    METHOD bool is_slice() const { return TILE_SLICES > 0 && walk.taps == 0; }
+    METHOD bool done() const { return walk.done(); }
 
     METHOD void find_tile() {
-        while (walk.visit() && walk.taps == 0)
-            walk.index += walk.args.splits;
+        while (!done() && walk.taps == 0 && !has_slices())
+            walk.advance();
     }
 
-    METHOD bool done() const { return walk.index >= walk.count; }
-
     METHOD void advance() {
-        if (++chunk < walk.chunks)
+        const bool was_slice = is_slice();
+        if (++chunk < (was_slice ? TILE_SLICES : walk.chunks))
             return;
         chunk = 0;
         walk.taps &= walk.taps - 1;
-        if (walk.taps == 0) {
-            walk.index += walk.args.splits;
+        if (walk.taps == 0 && (was_slice || !has_slices())) {
+            walk.advance();
             find_tile();
         }
     }
 
     METHOD loader box() const {
         const dense_image_args &args = walk.args;
-        const int first_tap = THIN && BACKWARD ? TAPS_D - 1 : walk.tap();
+        const int first_tap = STACKED ? stacked_tap(0) : (THIN && BACKWARD ? TAPS_D - 1 : walk.tap());
         const int part = BACKWARD ? TAP_PARTS - 1 - chunk % TAP_PARTS : chunk % TAP_PARTS;
         return {args.in,
                 {walk.out.sample, walk.in_channel + chunk / TAP_PARTS * X_CHANNELS, walk.in_channel_end,
@@ -118,12 +67,17 @@ struct stage_cursor {
     }
 
     METHOD void copy(char *stage, uint32_t full, int thread) const {
+        if (is_slice())
+            return copy_slice(walk.args, walk.out, chunk, stage, thread);
         if (!RESIDENT)
             copy_weights(stage + X_BYTES, walk, walk.weight_stage(chunk), WEIGHT_BYTES, full, thread);
         box().copy(stage, thread);
     }
 
-    METHOD void edit(char *stage, int thread) const { box().edit(stage, thread); }
+    METHOD void edit(char *stage, int thread) const {
+        if (!is_slice())
+            box().edit(stage, thread);
+    }
 };
 
 DEVICE void produce(const dense_image_args &args) {
@@ -149,8 +103,9 @@ DEVICE void consume(const dense_image_args &args) {
     if (PACKS)
         pack_weights(args);
     consumer self;
+    late_steps late;
     ring at;
-    for (tile_walk walk(args); walk.visit(); walk.index += args.splits) {
+    for (tile_walk walk(args); !walk.done(); walk.advance()) {
         start_sums(self, args, walk.out);
         for (; walk.taps != 0; walk.taps &= walk.taps - 1) {
 #pragma unroll 1
@@ -161,10 +116,17 @@ DEVICE void consume(const dense_image_args &args) {
                 at.release();
             }
         }
-        if (__any_sync(ALL_LANES, are_suspect(self.sums)))
-            store_sums_exactly(self, args, walk.out);
-        else
-            store_sums(self, args, walk.out);
+        if (!walk.stores())
+            continue;
+        if (has_suspect_sums(self))
+            make_sums_exact(self, args, walk.out);
+        if (NORM_SUMS && walk.begins_sums())
+            late.begin(args, walk.out);
+        if (LATE)
+            late.apply(self, args, walk.out, at);
+        store_sums(self, args, walk.out);
+        if (NORM_SUMS && walk.ends_sums())
+            late.leave(args, walk.out, (int)(walk.summed_index() % args.splits));
     }
 }
 

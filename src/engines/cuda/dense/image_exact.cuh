@@ -1,11 +1,10 @@
-/* How a warp of image.cu writes a tile if some of its sums are not finite: one element at a time, and
- * those from device/exact.cuh. */
+/* How a warp of image.cu replaces the sums of a tile that are not finite by those of device/exact.cuh. */
 #pragma once
 
 #include "engines/cuda/dense/image_store.cuh"
 #include "engines/cuda/device/exact.cuh"
 
-constexpr int SEGMENT_SUMS = PHASES * PHASE_SUMS, THREAD_SUMS = ROW_TILES * SEGMENT_SUMS;
+constexpr int THREAD_SUMS = ROW_TILES * SEGMENT_SUMS;
 
 /* Where a thread's sum belongs, which may be outside the result. */
 DEVICE element_index index_of_sum(const out_corner &corner, int number) {
@@ -32,26 +31,34 @@ DEVICE element_index unmerged(const cg_exact_operand &result, element_index inde
     return index;
 }
 
-DEVICE void store_sums_exactly(const consumer &self, const dense_image_args &args, const out_corner &corner) {
-    float sums[THREAD_SUMS]; /* in local memory, which frees the registers */
+DEVICE bool has_suspect_sums(const consumer &self) {
+    float stored[THREAD_SUMS];
 #pragma unroll
     for (int i = 0; i < THREAD_SUMS; i++)
-        sums[i] = self.sums[i / SEGMENT_SUMS][i % SEGMENT_SUMS];
+        stored[i] = self.sums[i / SEGMENT_SUMS][i % SEGMENT_SUMS];
+    return __any_sync(ALL_LANES, are_suspect(stored));
+}
+
+DEVICE void make_sums_exact(consumer &self, const dense_image_args &args, const out_corner &corner) {
+    const auto own = [&](int i) -> float & {
+        return self.sums[i % THREAD_SUMS / SEGMENT_SUMS][i / THREAD_SUMS * SEGMENT_SUMS + i % SEGMENT_SUMS];
+    };
+    float sums[PLANES * THREAD_SUMS]; /* in local memory, which frees the registers */
+#pragma unroll
+    for (int i = 0; i < PLANES * THREAD_SUMS; i++)
+        sums[i] = own(i);
 #pragma unroll 1
     for (int i = 0; i < THREAD_SUMS; i++) {
         const element_index index = index_of_sum(corner, i);
         const int64_t *at = index.at;
-        if (at[1] >= corner.channel_end || at[3] >= args.out_rows || at[4] >= args.out_columns)
+        if (is_finite(sums[i]) || at[1] >= corner.channel_end || at[3] >= args.out_rows ||
+            at[4] >= args.out_columns)
             continue;
-        const tile_array &out = args.out;
-        const int64_t offset = at[0] * out.sample_stride + at[1] * out.channel_stride +
-                               at[2] * out.plane_stride + at[3] * out.row_stride + at[4] * out.column_stride;
-        float sum = sums[i];
-        if (!is_finite(sum)) {
-            const element_index place = unmerged(BACKWARD ? args.exact.x : args.exact.y, index);
-            sum = (float)epilogue<EPILOGUE>::apply(args.epilogue, at[1],
-                                                   exact_image<BACKWARD>(args.exact, place));
-        }
-        store<OUT_TYPE>((void *)out.data, offset, sum, ACCUMULATE);
+        const element_index place = unmerged(BACKWARD ? args.exact.x : args.exact.y, index);
+        sums[i] =
+            (float)epilogue<EPILOGUE>::apply(args.epilogue, at[1], exact_image<BACKWARD>(args.exact, place));
     }
+#pragma unroll
+    for (int i = 0; i < PLANES * THREAD_SUMS; i++)
+        own(i) = sums[i];
 }

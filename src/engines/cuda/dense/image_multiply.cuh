@@ -32,10 +32,12 @@ struct warp_place {
           column(threadIdx.x / WARP % WARPS_W * WARP_SEGMENTS * SEGMENT) {}
 };
 
-typedef float tile_sums[ROW_TILES][PHASES * PHASE_SUMS];
+/* Of a segment in one plane. The first plane's are those that are stored. */
+constexpr int SEGMENT_SUMS = PHASES * PHASE_SUMS;
+typedef float tile_sums[ROW_TILES][PLANES * SEGMENT_SUMS];
 
 struct consumer {
-    tile_sums sums;
+    tile_sums sums = {};
     uint32_t x_offset;
     uint32_t thin_offsets[THIN ? STEPS : 1][2]
                          [WORD_ELEMENTS]; /* of the thread's summed indices, x_offset included */

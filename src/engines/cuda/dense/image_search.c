@@ -5,7 +5,13 @@
 
 #include <math.h>
 
-enum { MOST_WARP_TILES = 4, WIDEST_BUNDLE = 64, MOST_THIN_CHANNELS = 8, MOST_FOLDED_CHANNELS = 16 };
+enum {
+    MOST_WARP_TILES = 4,
+    WIDEST_BUNDLE = 64,
+    MOST_THIN_CHANNELS = 8,
+    MOST_FOLDED_CHANNELS = 16,
+    MOST_STACKED_COLUMNS = 144
+};
 
 typedef struct search {
     cg_image_layer layer;
@@ -71,6 +77,14 @@ static int fewest_tap_parts(const cg_image_layer *layer) {
     return 1;
 }
 
+static bool can_stack(const cg_image_layer *layer, int tile_k) {
+    const cg_problem *problem = layer->problem;
+    const int64_t taps = problem->w.shape[CG_D];
+    return taps > 1 && taps * tile_k <= MOST_STACKED_COLUMNS && layer->out->shape[CG_D] > taps &&
+           problem->stride[0] == 1 && problem->dilation[0] == 1 && layer->gpu->has_wgmma &&
+           cg_tf32x3_of(problem).parts == 1;
+}
+
 static void try_chunks(search *s, cg_image_tiling t) {
     const cg_image_layer *layer = &s->layer;
     const bool phased = layer->rows.up * layer->columns.up > 1;
@@ -80,6 +94,12 @@ static void try_chunks(search *s, cg_image_tiling t) {
     const int count =
         cg_tile_sizes(channels, CG_STEP_BYTES / (int)cg_dtype_bytes(layer->in->view.dtype), sizes);
     t.tap_parts = fewest_tap_parts(layer);
+    t.planes = (int)layer->problem->w.shape[CG_D];
+    for (int i = 0; !phased && can_stack(layer, t.tile_k) && i < count; i++) {
+        t.chunk_channels = sizes[i];
+        try_warps(s, t);
+    }
+    t.planes = 1;
     for (int folded = 0; folded <= (phased && t.tile_k <= MOST_FOLDED_CHANNELS); folded++) {
         t.folded = folded;
         for (int i = 0; i < count; i++) {

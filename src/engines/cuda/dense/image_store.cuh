@@ -9,7 +9,7 @@
 #include "engines/cuda/device/epilogue.cuh"
 
 typedef stored_t<OUT_TYPE> out_element;
-typedef float sums_of_segment[PHASES * PHASE_SUMS];
+typedef float sums_of_segment[PLANES * SEGMENT_SUMS];
 
 constexpr int UP = columns_axis::UP, SEGMENT_COLUMNS = SEGMENT * UP;
 
@@ -18,7 +18,14 @@ struct out_corner {
     int sample, channel, channel_end, plane, row, column;
 };
 
+/* Those of the last plane. The others each move one place forward. */
 DEVICE void start_sums(consumer &self, const dense_image_args &args, const out_corner &corner) {
+    constexpr int LAST = (PLANES - 1) * SEGMENT_SUMS;
+#pragma unroll
+    for (sums_of_segment &sums : self.sums)
+#pragma unroll
+        for (int i = 0; i < LAST; i++)
+            sums[i] = sums[i + SEGMENT_SUMS];
 #pragma unroll
     for (int column = 0; column < PHASES * TILE_K / 4; column++) {
         const int phase = column % PHASES, i = column / PHASES;
@@ -28,7 +35,7 @@ DEVICE void start_sums(consumer &self, const dense_image_args &args, const out_c
             channel < corner.channel_end ? epilogue<EPILOGUE>::start<float>(args.epilogue, channel) : 0;
 #pragma unroll
         for (int j = 0; j < ROW_TILES * 2; j++)
-            self.sums[j / 2][phase * PHASE_SUMS + i / 2 * 4 + j % 2 * 2 + i % 2] = start;
+            self.sums[j / 2][LAST + phase * PHASE_SUMS + i / 2 * 4 + j % 2 * 2 + i % 2] = start;
     }
 }
 

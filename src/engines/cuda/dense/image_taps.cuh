@@ -4,10 +4,12 @@
  * of the output has sums of its own.
  *
  * A product's rows are 64 values of q, its columns TILE_K out channels, and it sums STEP_CHANNELS in
- * channels. Two variants keep products from being nearly empty:
+ * channels. Three variants keep products from being nearly empty:
  * - FOLDED, for few out channels: the phases lie side by side in the columns, and taps of one reach share a
  *   product.
  * - THIN, for few in channels: the summed index runs over channels and taps together, and UP is 1.
+ * - STACKED, for few out channels of a volume: the depth taps lie side by side in the columns. A plane of the
+ * operand is then loaded once, and adds to the sums of PLANES neighbouring planes of the result.
  *
  * A long filter's taps along the width come in TAP_PARTS parts of PART_TAPS, with a stage each.
  *
@@ -52,8 +54,14 @@ constexpr int PHASES = rows_axis::UP * columns_axis::UP;
 constexpr int MATRIX_BYTES = WIDTH * 32;
 constexpr int WEIGHT_BYTES =
     STEPS * rows_axis::PRODUCTS * columns_axis::PRODUCTS * FACTOR_PARTS * MATRIX_BYTES; /* a stage's */
-constexpr int STAGE_TAPS_D = THIN ? 1 : TAPS_D; /* THIN has all the depth taps in one stage */
-static_assert(WIDTH == (FOLDED ? PHASES : 1) * TILE_K && WIDTH % 8 == 0, "the columns of a product");
+constexpr int STAGE_TAPS_D = THIN || STACKED ? 1 : TAPS_D; /* these have all the depth taps in one stage */
+constexpr int PLANES = STACKED ? TAPS_D : 1;
+
+/* The depth tap of the columns that add to the `plane`-th of those. */
+DEVICE constexpr int stacked_tap(int plane) { return BACKWARD ? plane : TAPS_D - 1 - plane; }
+
+static_assert(!STACKED || (PHASES == 1 && !THIN && STRIDE_D == 1 && DILATION_D == 1));
+static_assert(WIDTH == (FOLDED ? PHASES : PLANES) * TILE_K && WIDTH % 8 == 0, "the columns of a product");
 
 /* Of every 8 * RUN_BLOCKS columns, a thread's are 2 * RUN_BLOCKS neighbouring channels, for one wide store.
  */

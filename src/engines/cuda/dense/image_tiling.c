@@ -2,6 +2,7 @@
 #include "engines/cuda/dense/image_tiling.h"
 
 #include "base/integer.h"
+#include "engines/cuda/dense/image_args.h"
 #include "engines/cuda/dense/search.h"
 
 /* A stage's products are unrolled, so this bounds the code. */
@@ -33,6 +34,18 @@ static int64_t products_along(const cg_image_tiling *t, const cg_tap_axis *axis,
     return t->folded && axis->up > 1 ? axis->span + 1 : taps;
 }
 
+/* What stays from tile to tile: a run's place, and a norm's sums. For the rest the late steps use the
+ * registers of A. */
+static int64_t further_registers(const cg_image_tiling *t, const cg_image_layer *layer) {
+    enum { WARP = 32, FOR_STACKING = 16, FOR_SUMS = 11, FOR_EACH_CHANNEL = 5 };
+    const int32_t sums = layer->problem->epilogue.late.sums;
+    const int64_t stacking = t->planes > 1 ? FOR_STACKING : 0,
+                  summing = sums ? FOR_SUMS + FOR_EACH_CHANNEL * cg_ceil_div(t->tile_k, WARP) : 0;
+    /* Where a tile takes long, a few spills between tiles cost less than a smaller tile. */
+    return sums == CG_EPILOGUE_STATISTICS && layer->group_in > t->tile_k ? cg_max(stacking, summing)
+                                                                         : stacking + summing;
+}
+
 bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
     const cg_view *w = &layer->problem->w;
     const int64_t element = cg_dtype_bytes(w->dtype), phases = layer->rows.up * layer->columns.up;
@@ -41,7 +54,7 @@ bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
     const int64_t steps =
         cg_ceil_div(t->chunk_channels * (t->thin ? cg_view_pixels(w) : 1) * element, CG_STEP_BYTES);
     const int64_t tiles = (int64_t)t->warp_rows * t->warp_segments,
-                  width = (t->folded ? phases : 1) * t->tile_k;
+                  width = (t->folded ? phases : t->planes) * t->tile_k;
     const cg_tf32x3 split = cg_tf32x3_of(layer->problem);
     const double products = (double)steps * (double)rows * (double)columns;
     if (products * (double)tiles > MOST_PRODUCTS || phases > CG_WIDEST_PRODUCT ||
@@ -54,8 +67,9 @@ bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
     t->weight_bytes = (int)(steps * rows * columns * width * CG_STEP_BYTES * split.parts);
     const int64_t offsets = t->thin ? steps * 8 / element : 0;
     const int64_t held =
-        split.parts * (tiles * phases * t->tile_k / 2 + (int64_t)8 * cg_image_tiling_batch(t));
-    return cg_ring_assign_registers(&t->ring, layer->gpu, held + offsets + CONSUMER_REGISTERS, width);
+        split.parts * (tiles * phases * t->planes * t->tile_k / 2 + (int64_t)8 * cg_image_tiling_batch(t));
+    return cg_ring_assign_registers(&t->ring, layer->gpu,
+                                    held + offsets + further_registers(t, layer) + CONSUMER_REGISTERS, width);
 }
 
 static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
@@ -90,8 +104,9 @@ static int64_t lay_out_box(cg_image_tiling *t, const cg_image_layer *layer) {
 static bool has_narrow_pixels(const cg_image_tiling *t, const cg_image_layer *layer) {
     enum { CHANNELS = 3, MOST_ELEMENTS = 1 << 30 };
     cg_view rows = *layer->out;
-    if (!t->folded || layer->columns.up % 2 != 0 || layer->problem->groups > 1 || t->tile_k != 8 ||
-        rows.shape[CG_C] != CHANNELS || rows.strides[CG_C] != 1 || rows.strides[CG_W] != CHANNELS)
+    if (cg_problem_late_steps(layer->problem) || !t->folded || layer->columns.up % 2 != 0 ||
+        layer->problem->groups > 1 || t->tile_k != 8 || rows.shape[CG_C] != CHANNELS ||
+        rows.strides[CG_C] != 1 || rows.strides[CG_W] != CHANNELS)
         return false;
     rows.shape[CG_W] *= CHANNELS;
     rows.strides[CG_W] = 1;
@@ -111,6 +126,39 @@ static void choose_stores(cg_image_tiling *t, const cg_image_layer *layer) {
         t->out_vector = 2;
 }
 
+/* The images of the late steps may have strides of their own, as parts of a concatenation do. False if they
+ * cannot be copied in words along the result's contiguous axis. */
+static bool choose_slice_vector(cg_image_tiling *t, const cg_image_layer *layer) {
+    const int axis = layer->out_channels_last ? CG_C : CG_W;
+    const int64_t element = cg_dtype_bytes(layer->out->dtype);
+    t->slice_vector = layer->out_channels_last ? t->out_vector : (int)(CG_WIDEST_COPY / element);
+    const cg_view *images = layer->problem->epilogue.late.images;
+    for (const cg_view *image = images; image < images + CG_LATE_IMAGES; image++) {
+        if (image->dtype == CG_ABSENT)
+            continue;
+        t->slice_vector = (int)cg_min(t->slice_vector, cg_tile_vector(image, axis));
+        if (t->slice_vector * element < (int64_t)sizeof(uint32_t) ||
+            (image->strides[axis] != 1 && image->shape[axis] > 1))
+            return false;
+    }
+    return true;
+}
+
+/* The largest slices that a stage of so many bytes holds, or else the smallest. Returns the stage's bytes. */
+static int64_t choose_slices(cg_image_tiling *t, const cg_image_layer *layer, int64_t stage_bytes) {
+    t->slice_channels = t->tile_k;
+    if (!cg_late_reads(&layer->problem->epilogue.late))
+        return stage_bytes;
+    const int64_t channel_bytes =
+        t->tile_h * layer->rows.up * t->tile_w * layer->columns.up * cg_dtype_bytes(layer->out->dtype) +
+        (layer->out_channels_last ? 0 : DENSE_IMAGE_SLICE_GAP);
+    const int least = 8 * t->run_blocks;
+    while (t->slice_channels > least &&
+           (t->tile_k % t->slice_channels || t->slice_channels * channel_bytes > stage_bytes))
+        t->slice_channels -= least;
+    return cg_max(stage_bytes, t->slice_channels * channel_bytes);
+}
+
 /* A thread that packs more takes longer than a launch. */
 enum { MOST_PACKED_VECTORS = 4 };
 
@@ -125,7 +173,8 @@ bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
     const int64_t block_weights = cg_image_tiling_stages(t, layer) * t->weight_bytes;
     t->packs = t->resident && block_weights <= (int64_t)MOST_PACKED_VECTORS * CG_WIDEST_COPY *
                                                    t->ring.consumers * CG_WARPGROUP;
-    return cg_ring_assign_stages(&t->ring, layer->gpu, box_bytes + (t->resident ? 0 : t->weight_bytes),
-                                 t->resident ? block_weights : 0) &&
+    const int64_t stage_bytes = choose_slices(t, layer, box_bytes + (t->resident ? 0 : t->weight_bytes));
+    return choose_slice_vector(t, layer) &&
+           cg_ring_assign_stages(&t->ring, layer->gpu, stage_bytes, t->resident ? block_weights : 0) &&
            cg_image_tiling_share(t, layer);
 }

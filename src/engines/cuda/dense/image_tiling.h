@@ -23,6 +23,7 @@ cg_image_layer cg_image_layer_of(const cg_problem *problem);
 typedef struct cg_image_tiling {
     /* The search's choices; also ring.consumers and ring.producers. */
     int tile_k, chunk_channels, bundle_groups, tap_parts;
+    int planes; /* whose sums a warp holds; above 1, the depth taps are stacked */
     bool folded, thin, resident;
     int warps_w, warp_rows, warp_segments;
     cg_ring ring;
@@ -34,7 +35,9 @@ typedef struct cg_image_tiling {
     cg_gathered_box x;
     bool packs; /* each block its own weights, with no kernel before it */
     int tile_h, tile_w, row_step, run_blocks, out_vector, pixel_channels;
-    int64_t row_tiles, column_tiles, bundles, channel_tiles, chunks, splits;
+    int slice_channels, slice_vector; /* see image_slices.cuh */
+    int64_t row_tiles, column_tiles, bundles, channel_tiles, chunks, run_planes, splits;
+    int64_t parts; /* of each channel's sums for a norm */
     size_t packed_bytes;
     double seconds;
 } cg_image_tiling;
@@ -47,7 +50,7 @@ static inline int cg_image_tiling_batch(const cg_image_tiling *t) {
 }
 
 static inline int64_t cg_image_tiling_stages(const cg_image_tiling *t, const cg_image_layer *layer) {
-    return (t->thin ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->tap_parts;
+    return (t->thin || t->planes > 1 ? 1 : layer->problem->w.shape[CG_D]) * t->chunks * t->tap_parts;
 }
 
 /* Each is false if the choices do not fit: in the registers, or in shared memory. */

@@ -27,14 +27,14 @@ struct vector_source {
     DEVICE vector_source of(const dense_image_args &args, uint32_t rest) {
         const int within = next_digit(rest, 8), half = next_digit(rest, 2);
         const int column = next_digit(rest, WIDTH / 8) * 8 + within;
-        const auto [phase, channel] = content_of_column(column / TILE_K, column % TILE_K);
+        const auto [phase, channel] = content_of_column(STACKED ? 0 : column / TILE_K, column % TILE_K);
         const int part = next_digit(rest, FACTOR_PARTS);
         int w = columns_axis::tap_of(next_digit(rest, columns_axis::PRODUCTS), phase % columns_axis::UP);
         const int h = rows_axis::tap_of(next_digit(rest, rows_axis::PRODUCTS), phase / columns_axis::UP);
         int step = next_digit(rest, STEPS);
         w += next_digit(rest, TAP_PARTS) * PART_TAPS;
         step += next_digit(rest, args.chunks) * STEPS;
-        const int d = next_digit(rest, STAGE_TAPS_D);
+        const int d = STACKED ? stacked_tap(column / TILE_K) : next_digit(rest, STAGE_TAPS_D);
         uint32_t member = next_digit(rest, args.channel_tiles) * TILE_K + channel;
         const int out = next_digit(member, args.group_out_channels),
                   group = rest * args.bundle_groups + member;

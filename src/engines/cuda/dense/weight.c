@@ -247,7 +247,8 @@ const cg_family cg_cuda_dense_weight_family = {.name = "dense-weight",
                                                .run = run,
                                                .release = free,
                                                .fuses_gradients = true,
-                                               .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_PLANE_SELECTION};
+                                               .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_RECTIFIER |
+                                                        CG_EDIT_PLANE_SELECTION};
 
 /* ---- Norms ---- */
 
@@ -302,4 +303,4 @@ const cg_family cg_cuda_dense_norms_family = {.name = "dense-norms",
                                               .prepare = prepare_norms,
                                               .run = run_norms,
                                               .release = free,
-                                              .edits = CG_EDIT_COEFFICIENTS};
+                                              .edits = CG_EDIT_COEFFICIENTS | CG_EDIT_RECTIFIER};

@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(DENSE_WEIGHT_PACK_THREADS)
             greater(y.selected[1 + first + e], 0); /* no result depends on those after the last */
         values[e] = load<TYPE>(y.array.data, at.offset_in(y.array, channel));
         if (Y_EDIT != 0)
-            values[e] = edited(values[e], coefficients_at(y.edit, at, channel));
+            values[e] = rectified<Y_EDIT>(y.edit, values[e], coefficients_at(y.edit, at, channel));
     }
     store_packet<TYPE>(args.packed, (int64_t)index * VECTOR, values);
 }

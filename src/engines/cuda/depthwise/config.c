@@ -330,6 +330,8 @@ cg_defines cg_depthwise_defines(const cg_problem *problem, const cg_depthwise_co
     cg_define(&defines, "SOURCE_PIXEL", config->channels * (data ? config->multiplier : 1));
     cg_define(&defines, "PATCHED_PIXEL", config->channels * (data ? 1 : config->multiplier));
     cg_define(&defines, "SOURCE_EDITED", !cg_operand_is_plain(cg_depthwise_source(problem)));
+    cg_define(&defines, "SOURCE_ACTIVATION", cg_depthwise_source(problem)->nonlinear.activation);
+    cg_define(&defines, "PATCHED_ACTIVATION", cg_depthwise_patched(problem)->nonlinear.activation);
     cg_define(&defines, "PATCHED_EDITED", !cg_operand_is_plain(cg_depthwise_patched(problem)));
     cg_define(&defines, "MOST_THREADS", cg_config_most_threads(config));
     for (int s = 0; s < CG_MAX_SPATIAL; s++)

@@ -172,7 +172,8 @@ const cg_family cg_cuda_depthwise_family = {.name = "depthwise",
                                             .run = run,
                                             .release = free,
                                             .fuses_gradients = true,
-                                            .edits = CG_EDIT_PER_PLANE | CG_EDIT_PLANE_SELECTION,
+                                            .edits = CG_EDIT_PER_PLANE | CG_EDIT_RECTIFIER |
+                                                     CG_EDIT_PLANE_SELECTION,
                                             .epilogue = CG_EPILOGUE_BIAS};
 const cg_family cg_cuda_depthwise_band_family = {.name = "depthwise-band",
                                                  .wide = true,
@@ -180,5 +181,6 @@ const cg_family cg_cuda_depthwise_band_family = {.name = "depthwise-band",
                                                  .prepare = prepare_banded,
                                                  .run = run,
                                                  .release = free,
-                                                 .edits = CG_EDIT_PER_PLANE | CG_EDIT_PLANE_SELECTION,
+                                                 .edits = CG_EDIT_PER_PLANE | CG_EDIT_RECTIFIER |
+                                                          CG_EDIT_PLANE_SELECTION,
                                                  .epilogue = CG_EPILOGUE_BIAS};

@@ -6,7 +6,8 @@
  * those same chunks in place. Box sizes are run-time values, so that they can fit any image without a new
  * compile.
  *
- * Constants: TYPE; LAST for channels-last; RANK, the spatial axes in use; SOURCE_EDITED and PATCHED_EDITED.
+ * Constants: TYPE; LAST for channels-last; RANK, the spatial axes in use; SOURCE_EDITED and PATCHED_EDITED,
+ * with SOURCE_ACTIVATION and PATCHED_ACTIVATION.
  */
 #pragma once
 
@@ -199,7 +200,7 @@ template <bool Edited> DEVICE void copy_box(const cg_box_args &box, const tile &
     }
 }
 
-DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base) {
+template <int Activation> DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base) {
     constexpr int PLANES = LAST ? CHUNK : 1;
 #pragma unroll 1
     for (int number = threadIdx.x; number < box.strips; number += blockDim.x) {
@@ -219,7 +220,8 @@ DEVICE void edit_box(const cg_box_args &box, const tile &at, int stage, int base
             for (int k = 0; k < CHUNK; k++) {
                 const plane_edit edit = edits[k % PLANES];
                 const bool kept = LAST ? is_selected(edit) : k < elements;
-                values[k] = kept ? edited<float>(chunk[k], edit) : 0;
+                values[k] =
+                    kept ? cg_activate(Activation, box.edits.edit.slope, edited<float>(chunk[k], edit)) : 0;
             }
             store_packet<TYPE>(dynamic_shared() + self.to, 0, values);
         }
@@ -281,9 +283,9 @@ DEVICE void for_tiles(const cg_depthwise_args &args, job self, Compute compute) 
             fill_table(args.patched, next, stage);
         copies_wait<0>();
         if (SOURCE_EDITED && has_landed)
-            edit_box(args.source, landed, stage ^ 1, landed_base);
+            edit_box<SOURCE_ACTIVATION>(args.source, landed, stage ^ 1, landed_base);
         if (PATCHED_EDITED && has_landed)
-            edit_box(args.patched, landed, stage ^ 1, landed_base);
+            edit_box<PATCHED_ACTIVATION>(args.patched, landed, stage ^ 1, landed_base);
         __syncthreads();
 
         if (has_next) {

@@ -17,7 +17,8 @@ static cg_values_args coefficient_of(const cg_operand *operand, int which) {
 }
 
 cg_edit_args cg_edit_args_of(const cg_operand *operand) {
-    return (cg_edit_args){{coefficient_of(operand, CG_SCALE), coefficient_of(operand, CG_SHIFT)}};
+    return (cg_edit_args){{coefficient_of(operand, CG_SCALE), coefficient_of(operand, CG_SHIFT)},
+                          (float)operand->nonlinear.slope};
 }
 
 cg_nonlinear_args cg_nonlinear_args_of(const cg_operand *operand) {
@@ -45,7 +46,7 @@ cg_nonlinear_args cg_nonlinear_args_of(const cg_operand *operand) {
 int64_t cg_edit_code(const cg_operand *operand, bool tells_planes) {
     if (!cg_operand_changes_values(operand))
         return 0;
-    int64_t code = 0;
+    int64_t code = operand->nonlinear.activation;
     for (int i = CG_LINEAR_COEFFICIENTS - 1; i >= 0; i--) {
         const cg_coefficient *each = &operand->coefficients[i];
         const int64_t kind = tells_planes ? cg_coefficient_kind_of(each) : each->kind;

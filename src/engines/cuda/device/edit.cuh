@@ -4,6 +4,7 @@
 
 #include "engines/cuda/device/edit_args.h"
 #include "engines/cuda/device/types.cuh"
+#include "tensor/activation.h"
 
 /* Those of one element. */
 template <class T> struct coefficients {
@@ -24,6 +25,12 @@ template <class T> DEVICE T value_of(const cg_values_args &values, int type, int
 
 DEVICE constexpr int edit_field(int64_t code, int number) {
     return number == 0 ? (int)(code % CG_EDIT_FIELD) : edit_field(code / CG_EDIT_FIELD, number - 1);
+}
+
+/* `edited`, and then the activation of a kernel that applies no other nonlinear step. */
+template <int64_t Code>
+DEVICE float rectified(const cg_edit_args &args, float value, const coefficients<float> &given) {
+    return cg_activate(edit_field(Code, 2 * CG_LINEAR_COEFFICIENTS), args.slope, edited(value, given));
 }
 
 /* One coefficient, as far as a kernel's constant tells of it. */

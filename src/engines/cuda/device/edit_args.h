@@ -19,9 +19,11 @@ typedef struct cg_values_args {
 
 typedef struct cg_edit_args {
     cg_values_args coefficients[CG_LINEAR_COEFFICIENTS];
+    float slope; /* of a leaky ReLU */
 } cg_edit_args;
 
-/* The steps after the scale and shift, which only the general kernels apply. See nonlinear.cuh. */
+/* The steps after the scale and shift, of which all but the general kernels apply only a rectifier. See
+ * nonlinear.cuh. */
 typedef struct cg_nonlinear_args {
     cg_values_args threshold, step, slope;
     int64_t first_index, index_strides[CG_ARRAY_AXES];
@@ -44,7 +46,7 @@ enum {
 
 /* One constant tells a kernel all that it is compiled for. It is 0 for no edit, or CG_ANY_EDIT for a kernel
  * that looks at the coefficients' types when it runs. Any other has fields of CG_EDIT_FIELD values: for the
- * scale and the shift its cg_coefficient_kind and its array's type. */
+ * scale and the shift its cg_coefficient_kind and its array's type, and then the activation. */
 enum { CG_ANY_EDIT = -1, CG_EDIT_FIELD = 16 };
 
 #endif

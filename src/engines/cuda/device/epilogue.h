@@ -2,10 +2,10 @@
 #ifndef CG_CUDA_DEVICE_EPILOGUE_H
 #define CG_CUDA_DEVICE_EPILOGUE_H
 
+#include "conv/problem.h"
 #include "engines/cuda/device/epilogue_args.h"
 #include "engines/cuda/device/late_args.h"
 #include "engines/cuda/jit/kernel.h"
-#include "tensor/epilogue.h"
 
 static inline cg_epilogue_args cg_epilogue_args_of(const cg_epilogue *epilogue) {
     return (cg_epilogue_args){epilogue->bias.data, epilogue->bias.strides[CG_C],
@@ -17,8 +17,8 @@ static inline int64_t cg_epilogue_code(const cg_epilogue *epilogue) { return epi
 void cg_late_define(cg_defines *defines, const cg_late_steps *late);
 
 /* The sums go to the start of the workspace, which is so large. */
-size_t cg_late_sums_bytes(const cg_late_steps *late, int64_t channels, int64_t parts);
-cg_late_args cg_late_args_of(const cg_late_steps *late, int64_t parts, void *workspace);
+size_t cg_late_sums_bytes(const cg_problem *problem, int64_t parts);
+cg_late_args cg_late_args_of(const cg_problem *problem, int64_t parts, void *workspace);
 
 /* What the norm then takes to merge the parts. */
 double cg_late_seconds(const cg_late_steps *late);

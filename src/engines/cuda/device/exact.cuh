@@ -56,8 +56,14 @@ DEVICE double value_at(const cg_values_args &values, const element_index &index)
 
 template <class T>
 DEVICE T after_nonlinear(const cg_nonlinear_args &args, const element_index &index, T value) {
-    if (NONLINEAR == 0 || args.steps == 0)
+    if (args.steps == 0)
         return value;
+    if (NONLINEAR == 0) { /* a rectifier is all that it can be */
+        const T above = cg_at_least(value, 0);
+        const int activation = args.steps / CG_ACTIVATION_UNIT;
+        return activation == CG_ACT_LEAKY_RELU ? cg_activate(CG_ACT_LEAKY_RELU, (T)args.slope.number, value)
+                                               : (activation == CG_ACT_RELU6 ? cg_at_most(above, 6) : above);
+    }
     return nonlinear_edit(args)(value, (T)value_at(args.threshold, index),
                                 own_step<T>{(T)value_at(args.step, index)},
                                 args.first_index + offset_of(index, args.index_strides));
@@ -89,6 +95,13 @@ DEVICE double edited_value_at(const cg_exact_operand &operand, const element_ind
                              : after_nonlinear(operand.nonlinear, index, edited((float)plain, narrow));
     return round_to_any(operand.edited_type, value);
 }
+
+/* How a sum gets the values of an image, unless a kernel knows better. */
+struct edited_values {
+    METHOD double operator()(const cg_exact_operand &operand, const element_index &index) const {
+        return edited_value_at(operand, index);
+    }
+};
 
 DEVICE bool is_selected(const cg_selection_args &selection, int64_t position) {
     return selection.kind == CG_ARGS_ALL || search_selection(selection, position);
@@ -142,7 +155,8 @@ DEVICE bool next_tap(const cg_exact_args &args, element_index &w) {
 
 /* An element of y or, with Data, of x's gradient, without the bias. One thread sums it. The axes, padding
  * included, must be shorter than 2^31. */
-template <bool Data> DEVICE double exact_image(const cg_exact_args &args, const element_index &result) {
+template <bool Data, class Values = edited_values>
+DEVICE double exact_image(const cg_exact_args &args, const element_index &result, Values values = {}) {
     const cg_exact_operand &source = Data ? args.y : args.x;
     const int channel = (int)result.at[1];
     const int own = (int)(Data ? args.group_x_channels : args.group_y_channels);
@@ -160,7 +174,7 @@ template <bool Data> DEVICE double exact_image(const cg_exact_args &args, const 
 #pragma unroll 1
         do {
             if (Data ? locate_y(args, result, w, from) : locate_x(args, result, w, from))
-                sum = fma(edited_value_at(source, from), value_at(args.weight, w), sum);
+                sum = fma(values(source, from), value_at(args.weight, w), sum);
         } while (sum == sum && next_tap(args, w));
     }
     return sum;
@@ -168,7 +182,9 @@ template <bool Data> DEVICE double exact_image(const cg_exact_args &args, const 
 
 /* An element of the weight's gradient, or with `bias` the sum of y's channel `w.at[0]`. `sample` counts only
  * for per-sample results. The whole warp calls it with the same arguments, and each lane gets the sum. */
-DEVICE double exact_gradient(const cg_exact_args &args, int64_t sample, const element_index &w, bool bias) {
+template <class Values = edited_values>
+DEVICE double exact_gradient(const cg_exact_args &args, int64_t sample, const element_index &w, bool bias,
+                             Values of_y = {}) {
     element_index y = {{-1, w.at[0]}};
     element_index x = {{0, quotient(w.at[0], args.group_rows) * args.group_x_channels + w.at[1]}};
     if (!is_selected(args.y.channels, y.at[1]) || (!bias && !is_selected(args.x.channels, x.at[1])))
@@ -189,7 +205,7 @@ DEVICE double exact_gradient(const cg_exact_args &args, int64_t sample, const el
             selected = is_selected(args.y.samples, rest) && (bias || is_selected(args.x.samples, rest));
         }
         if (exists && selected && (bias || locate_x(args, y, w, x)))
-            sum = fma(bias ? 1 : edited_value_at(args.x, x), edited_value_at(args.y, y), sum);
+            sum = fma(bias ? 1 : edited_value_at(args.x, x), of_y(args.y, y), sum);
         if (__any_sync(ALL_LANES, sum != sum))
             break;
     }

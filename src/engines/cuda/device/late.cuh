@@ -1,15 +1,20 @@
 /* The GPU's late steps (tensor/epilogue.h). A kernel has a constant for each: RESIDUAL, RELU_GRADIENT,
- * STATISTICS and GRADIENT_SUMS, the last with an ACTIVATION; and NEGATIVE_PASSES. */
+ * STATISTICS and GRADIENT_SUMS, the last with an ACTIVATION; NEGATIVE_PASSES; and BY_SAMPLE. */
 #pragma once
 
+#include "engines/cuda/device/index.cuh"
 #include "engines/cuda/device/late_args.h"
 #include "engines/cuda/device/norm_terms.cuh"
 
 constexpr bool ELEMENTWISE = RESIDUAL || RELU_GRADIENT, NORM_SUMS = STATISTICS || GRADIENT_SUMS;
 
+template <class T> DEVICE T before_relu(T gradient, T output) {
+    return (NEGATIVE_PASSES ? output == 0 : output <= 0) ? 0 : gradient;
+}
+
 template <class T> DEVICE T elementwise_steps(T value, T residual, T relu_output) {
     const T total = RESIDUAL ? value + residual : value;
-    return RELU_GRADIENT && (NEGATIVE_PASSES ? relu_output == 0 : relu_output <= 0) ? 0 : total;
+    return RELU_GRADIENT ? before_relu(total, relu_output) : total;
 }
 
 /* The same for the values of a word. Pairs of 16-bit ones take sm_90. */
@@ -31,15 +36,24 @@ DEVICE uint32_t elementwise_steps_on_word(uint32_t word, uint32_t residual, uint
 struct alignas(16) norm_factors {
     float mean, slope, offset;
 
-    DEVICE float read(const cg_late_vector &vector, int64_t channel, float absent) {
-        return vector.type ? load_any<float>(vector.data, vector.type, channel * vector.stride) : absent;
+    DEVICE float read(const cg_late_vector &vector, int64_t sample, int64_t entry, float absent) {
+        const int64_t offset = (BY_SAMPLE ? sample * vector.sample_stride : 0) + entry * vector.stride;
+        return vector.type ? load_any<float>(vector.data, vector.type, offset) : absent;
     }
 
-    DEVICE norm_factors of(const cg_late_args &args, int64_t channel) {
-        return {read(args.mean, channel, 0), read(args.invstd, channel, 1) * read(args.weight, channel, 1),
-                read(args.bias, channel, 0)};
+    DEVICE norm_factors of(const cg_late_args &args, int64_t sample, int64_t channel) {
+        const int64_t set = BY_SAMPLE ? quotient(channel, args.group) : channel;
+        return {read(args.mean, sample, set, 0),
+                read(args.invstd, sample, set, 1) * read(args.weight, 0, channel, 1),
+                read(args.bias, 0, channel, 0)};
     }
 };
+
+/* Where a channel's part goes. */
+DEVICE float4 &part_of(const cg_late_args &args, int64_t sample, int64_t channel, int part) {
+    return (
+        (float4 *)args.partials)[((BY_SAMPLE ? sample * args.channels : 0) + channel) * args.parts + part];
+}
 
 /* A thread's share in a channel's cg_partial_sums. The caller keeps the count. */
 struct channel_sums {
@@ -53,7 +67,7 @@ struct channel_sums {
         second = fmaf(term, centred, second);
     }
 
-    /* Gradient sums. Long ones are more accurate when they grow by a few terms at a time. */
+    /* Long sums are more accurate when they grow by a few terms at a time. */
     METHOD void add(const channel_sums &more) {
         first += more.first;
         second += more.second;
@@ -72,15 +86,22 @@ struct channel_sums {
     template <int Type, int Count, class Value, class Exists>
     METHOD void add_values(float before, float after, Value value, Exists exists) {
         centre = before > 0 ? centre : value(0);
-        float sum = 0, squares = 0;
+        channel_sums more = {0, 0, centre};
 #pragma unroll
-        for (int i = 0; i < Count; i++) {
-            const float distance = exists(i) ? value(i) - centre : 0;
-            sum += distance;
-            squares = fmaf(distance, distance, squares);
-        }
-        first += sum;
-        second += squares;
+        for (int i = 0; i < Count; i++)
+            more.add_distance(exists(i) ? value(i) : centre);
+        add_distances<Type>(more, after);
+    }
+
+    METHOD void add_distance(float value) {
+        const float distance = value - centre;
+        first += distance;
+        second = fmaf(distance, distance, second);
+    }
+
+    /* The same for values that have been summed about its centre. */
+    template <int Type> METHOD void add_distances(const channel_sums &more, float after) {
+        add(more);
         move_to(fmaf(first, cg_reciprocal(greater(after, 1.0F)), centre), after);
         if (Type != FLOAT32)
             first = 0;

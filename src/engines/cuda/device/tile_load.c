@@ -50,9 +50,11 @@ static bool is_pointwise(const cg_problem *problem, int axis) {
 }
 
 void cg_tile_merge_pixels(cg_problem *problem) {
-    cg_view *views[2 * CG_OPERAND_VIEWS];
+    cg_view *views[2 * CG_OPERAND_VIEWS + CG_LATE_IMAGES];
     cg_operand_views(&problem->x, views);
     cg_operand_views(&problem->y, views + CG_OPERAND_VIEWS);
+    for (int i = 0; i < CG_LATE_IMAGES; i++)
+        views[2 * CG_OPERAND_VIEWS + i] = &problem->epilogue.late.images[i];
     for (int axis = CG_H; axis >= CG_D && is_pointwise(problem, axis) && is_pointwise(problem, CG_W);
          axis--) {
         const int64_t width = problem->x.view.shape[CG_W], lines = problem->x.view.shape[axis];
@@ -162,7 +164,8 @@ static cg_box_cost threads_cost(const cg_box *box, const cg_operand *operand, in
                    lines * (by_elements ? ELEMENT_COST : (widest ? COPY_COST : NARROW_COPY_COST));
     if (cg_operand_changes_values(operand))
         item += POSITION_COST + (box->along_channels ? 4 * box->vector : 0) +
-                lines * (EDIT_COST + EDIT_ELEMENT_COST * box->vector);
+                lines * (EDIT_COST +
+                         (EDIT_ELEMENT_COST + 2 * (operand->nonlinear.activation != 0)) * box->vector);
     if (box->realigns)
         item += 2 * POSITION_COST + lines * REALIGN_COST;
     if (by_elements && lines > TILE_LOADS_IN_FLIGHT)

@@ -211,7 +211,7 @@ template <class Box, int THREADS> struct box_loader {
             float values[Box::VECTOR];
 #pragma unroll
             for (int e = 0; e < Box::VECTOR; e++)
-                values[e] = edited(widen<TYPE>(old.at[e]), given.of[e]);
+                values[e] = rectified<Box::EDIT>(source.edit, widen<TYPE>(old.at[e]), given.of[e]);
             store_packet<TYPE>(box + offset, 0, values);
         });
     }

@@ -15,7 +15,9 @@ enum {
     GEMM_SUBTILE_THREADS = 128,
     GEMM_SUM_THREADS = 256,
     GEMM_SUM_LOADS = 10, /* that each of them has under way */
-    GEMM_MOST_IMAGES = 3
+    GEMM_MOST_IMAGES = 3,
+    GEMM_FORWARD_FACTORS = 3, /* of a channel, in a prologue */
+    GEMM_BACKWARD_FACTORS = 5
 };
 
 /* Batches of `length` positions, which start `padded` apart so that no box has parts of two. */
@@ -30,10 +32,23 @@ typedef struct gemm_window {
     int32_t first, step, first_shift, shift;
 } gemm_window;
 
+/* See source.cuh and prologue.cuh. */
+typedef struct gemm_prologue {
+    const char *input, *second;
+    char *result;
+    int64_t pixel_stride;
+    int32_t pixels, channels;
+    cg_late_vector mean, invstd, weight, bias, grad_weight, grad_bias;
+    double share; /* -1 / count */
+    float slope;
+    int32_t overwrites; /* the kernel writes the result, and that is `input` or `second` */
+} gemm_prologue;
+
 typedef struct gemm_args {
     cg_tensor_map a, b, d;
     cg_tensor_map filters;                  /* of backward.cu, whose d is the input's gradient */
     cg_tensor_map images[GEMM_MOST_IMAGES]; /* those that the late steps read */
+    cg_tensor_map second;                   /* the prologue's second image; its first is `a` */
     gemm_axis rows, columns, terms;
     gemm_window windows[CG_EXACT_SPATIAL]; /* the fastest axis first */
     int32_t group_channels;                /* of the operand that they slide over */
@@ -44,11 +59,13 @@ typedef struct gemm_args {
     int32_t tiles, splits, stages, split_stages;
 
     cg_edit_args edit; /* of A */
+    gemm_prologue prologue;
     cg_epilogue_args epilogue;
 
     /* With sums for a norm, or in a pair, a block meets one of the `kinds` of columns in all its items. */
     cg_late_args late;
-    cg_divisor kinds;
+    cg_divisor kinds, sample_tiles;
+    int32_t samples;
 
     /* For sum.cu. */
     float *partials;                     /* [items][subtiles][thread_vectors][GEMM_SUBTILE_THREADS][4] */

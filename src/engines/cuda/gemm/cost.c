@@ -22,6 +22,8 @@ CG_FITTED(GATHERED_LINE_CYCLES, 0.36); /* more, for im2col */
 CG_FITTED(MULTIPLY_WEIGHT, 0.87);
 CG_FITTED(THROUGH_REGISTERS_WEIGHT, 1.11); /* for an A that is edited, or float32 and transposed */
 CG_FITTED(EDITED_SUBTILE_CYCLES, 80);
+CG_FITTED(MAPPED_SUBTILE_CYCLES, 200);
+CG_FITTED(MAPPED_STAGE_CYCLES, 200); /* whose products overlap nothing */
 CG_FITTED(TURN_WEIGHT, 1.18);
 CG_FITTED(SHORT_RING_WEIGHT, 1.04);
 CG_FITTED(PAIRED_WEIGHT, 1.1);       /* each block waits for the other */
@@ -45,6 +47,7 @@ CG_FITTED(CACHE_OVER_MEMORY, 6);
 /* What a consumer's late steps take for each line of D: to sum it, and for each image that they read. */
 CG_FITTED(SUMMED_LINE_CYCLES, 3);
 CG_FITTED(LATE_IMAGE_CYCLES, 3);
+CG_FITTED(SAMPLE_CYCLES, 1500); /* to leave a sample's sums */
 
 CG_FITTED(SUM_SECONDS, 1.58e-06);
 CG_FITTED(PARTIAL_WEIGHT, 1.58);
@@ -107,7 +110,7 @@ static double stage_cycles(const cg_gemm_product *product, const cg_gemm_tiling 
     const double moving = MOVED_LINE_CYCLES * ((double)(subtiles * (GEMM_SUBTILE_ROWS + t->width)) + lines);
     const int64_t gathered =
         product->a.tensor.im2col ? cg_gemm_tile_rows(t) : product->b.tensor.im2col * t->width;
-    const double a_lines = (double)cg_gemm_tile_rows(t),
+    const double a_lines = (double)(cg_max(product->problem->prologue.images, 1) * cg_gemm_tile_rows(t)),
                  b_lines = (lines - a_lines) * (t->paired ? PAIRED_LINE_SHARE : 1);
     const double loading = LOADED_LINE_CYCLES * (a_lines + b_lines) +
                            RAGGED_LINE_CYCLES * (ragged_a * a_lines + ragged_b * b_lines) +
@@ -135,11 +138,17 @@ static double stored_line_cycles(const cg_gemm_product *product, const cg_gemm_t
 static double block_cycles(const cg_gemm_product *product, const cg_gemm_tiling *t) {
     const int64_t element = t->partials ? (int64_t)sizeof(float) : cg_dtype_bytes(product->d.tensor.dtype);
     const int64_t buffers = t->partials ? 0 : t->subtiles * cg_ceil_div(t->width, t->out_columns);
-    const double storing = ITEM_CYCLES + BUFFER_CYCLES * (double)buffers +
+    const double samples = /* that an item ends */
+        t->sample_tiles
+            ? fmin((double)(t->turns * t->blocks) / (double)(cg_gemm_kinds(t) * t->sample_tiles), 1)
+            : 0;
+    const double storing = ITEM_CYCLES + SAMPLE_CYCLES * samples + BUFFER_CYCLES * (double)buffers +
                            stored_line_cycles(product, t) *
                                (double)(cg_gemm_tile_rows(t) * t->width * element) / GEMM_LINE_BYTES;
-    const double editing =
-        cg_gemm_is_edited(product) * EDITED_SUBTILE_CYCLES * (double)cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS;
+    const double subtiles = (double)cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS;
+    const double editing = product->problem->prologue.images
+                               ? MAPPED_STAGE_CYCLES + MAPPED_SUBTILE_CYCLES * subtiles
+                               : cg_gemm_is_edited(product) * EDITED_SUBTILE_CYCLES * subtiles;
     const double products = (double)t->split_stages * (stage_cycles(product, t) + editing);
     const double items = (double)cg_ceil_div(t->tiles * t->splits, t->blocks);
     if (t->turns == 1)
@@ -159,9 +168,16 @@ static double cache_bytes(const cg_gemm_product *product, const cg_gemm_tiling *
     const double b_reads = t->resident_stages && !fused
                                ? (double)(t->blocks * t->row_tiles) / (double)t->tiles
                                : (double)(t->row_tiles + fused) / (1 + t->paired);
-    return bytes_of(product, product->rows, product->terms, dtype) * (double)t->column_tiles +
+    return bytes_of(product, product->rows, product->terms, dtype) *
+               (double)(t->column_tiles * cg_max(product->problem->prologue.images, 1)) +
            bytes_of(product, product->columns, product->terms, dtype) * b_reads +
            bytes_of(product, product->rows, product->columns, product->d.tensor.dtype);
+}
+
+/* Beside the one reading of the source. */
+static double prologue_bytes(const cg_problem *problem) {
+    return (READ_WEIGHT * (problem->prologue.images > 1) + WRITE_WEIGHT * cg_problem_writes_source(problem)) *
+           (double)cg_view_bytes(cg_problem_source(problem));
 }
 
 /* A stride beyond the filter leaves some of x unread. */
@@ -191,7 +207,7 @@ double cg_gemm_seconds(const cg_gemm_product *product, const cg_gemm_tiling *t) 
     const cg_gpu *gpu = cg_gemm_gpu(product);
     const double block = block_cycles(product, t) / (gpu->tensor_share * gpu->cycles_per_second);
     const double cache = cache_bytes(product, t) / (CACHE_OVER_MEMORY * gpu->bytes_per_second),
-                 memory = memory_bytes(problem) / gpu->bytes_per_second;
+                 memory = (memory_bytes(problem) + prologue_bytes(problem)) / gpu->bytes_per_second;
     const bool ragged_tile = t->column_tiles > 1 && t->width % cg_gemm_line(product);
     double seconds = START_SECONDS + t->paired * PAIR_SECONDS +
                      (ragged_tile ? RAGGED_TILE_WEIGHT : 1) * (t->swapped ? SWAPPED_WEIGHT : 1) *

@@ -1,6 +1,6 @@
-/* A's scale and shift, which differ only from channel to channel. They are applied in registers, from a table
- * in shared memory that has EDIT_CHANNELS entries for each group. Entries beyond the last channel are zero.
- * The constant EDIT is as in device/edit_args.h. */
+/* A's scale and shift, which differ only from channel to channel, and its rectifier. They are applied in
+ * registers, from a table in shared memory that has EDIT_CHANNELS entries for each group. Entries beyond the
+ * last channel are zero. The constant EDIT is as in device/edit_args.h. */
 #pragma once
 
 #include "engines/cuda/device/edit.cuh"
@@ -28,7 +28,7 @@ DEVICE void fill_edits(const gemm_args &args, edit_entry *table) {
 
 /* A warp's words of a step (ptx_matrix.cuh). `table` is the address of the entry of the stage's first term,
  * or in a weight gradient of the warp's first row. */
-DEVICE void edit_words(uint32_t (&words)[4], uint32_t table, int step) {
+DEVICE void edit_words(const cg_edit_args &edit, uint32_t (&words)[4], uint32_t table, int step) {
     constexpr int VALUES = sizeof(uint32_t) / ELEMENT, ENTRIES = WEIGHT ? 1 : VALUES;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -37,9 +37,10 @@ DEVICE void edit_words(uint32_t (&words)[4], uint32_t table, int step) {
         const auto value = [&](float plain, int which) {
             const uint32_t at = table + entry * sizeof(edit_entry);
             const int first = which % ENTRIES * CG_LINEAR_COEFFICIENTS;
-            return edited(plain,
-                          edit_entry{{__uint_as_float(shared_word<2 * ENTRIES>(at, first + CG_SCALE)),
-                                      __uint_as_float(shared_word<2 * ENTRIES>(at, first + CG_SHIFT))}});
+            return rectified<EDIT>(
+                edit, plain,
+                edit_entry{{__uint_as_float(shared_word<2 * ENTRIES>(at, first + CG_SCALE)),
+                            __uint_as_float(shared_word<2 * ENTRIES>(at, first + CG_SHIFT))}});
         };
 #if TYPE == FLOAT32
         words[i] = __float_as_uint(value(__uint_as_float(words[i]), 0));

@@ -60,6 +60,13 @@ static void define_ring(cg_defines *defines, const cg_gpu *gpu, const cg_gemm_ti
                     : registers[consumers].consumer);
 }
 
+static void define_prologue(cg_defines *defines, const cg_problem *problem) {
+    const cg_prologue *prologue = &problem->prologue;
+    cg_define(defines, "PROLOGUE_IMAGES", prologue->images);
+    cg_define(defines, "PROLOGUE_BACKWARD", prologue->backward);
+    cg_define(defines, "PROLOGUE_ACTIVATION", prologue->activation);
+}
+
 static cg_status compile(const cg_gemm_product *product, state *self) {
     const cg_problem *problem = product->problem;
     const cg_gpu *gpu = cg_gpu_get(problem->device.index);
@@ -68,8 +75,10 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_defines defines = {0};
     cg_define(&defines, "WEIGHT", problem->op == CG_OP_WEIGHT);
     cg_define(&defines, "DATA", problem->op == CG_OP_DATA);
+    define_prologue(&defines, problem);
     if (t->partials) {
         cg_defines of_sum = defines;
+        cg_define(&of_sum, "TYPE", problem->prologue.images ? product->a.tensor.dtype : CG_FLOAT32);
         cg_define(&of_sum, "RESULT_TYPE", cg_problem_result(problem)->dtype);
         cg_define(&of_sum, "EPILOGUE", cg_epilogue_code(&problem->epilogue));
         cg_define(&of_sum, "ADJACENT", product->a.transposed && product->a.tensor.dtype == CG_FLOAT32);
@@ -95,6 +104,7 @@ static cg_status compile(const cg_gemm_product *product, state *self) {
     cg_define(&defines, "EDIT", cg_edit_code(cg_gemm_left(product), false));
     cg_define(&defines, "EDIT_CHANNELS", t->edit_channels);
     cg_define(&defines, "EDITS_AT", t->edits_at);
+    cg_define(&defines, "WRITES_SOURCE", cg_problem_writes_source(problem));
     cg_define(&defines, "EPILOGUE", stores ? cg_epilogue_code(&problem->epilogue) : 0);
     cg_late_define(&defines, &problem->epilogue.late);
     cg_define(&defines, "RELU_OUTPUT_IS_X", problem->relu_output_is_x);
@@ -134,13 +144,12 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
 }
 
 static cg_status map_operand(const cg_gemm_product *product, const cg_gemm_matrix *matrix, int64_t tile,
-                             bool shared, cg_tensor_map *map) {
+                             bool shared, bool rounds, cg_tensor_map *map) {
     if (!cg_gemm_gpu(product)->has_wgmma) {
         map->plain = cg_plain_map_of(&matrix->tensor);
         return CG_OK;
     }
     const int64_t lines = matrix->transposed ? cg_gemm_line(product) : tile;
-    const bool rounds = matrix != &product->a || !cg_gemm_is_edited(product);
     return cg_tensor_map_encode(&matrix->tensor, GEMM_LINE_BYTES, (int)(shared ? lines / 2 : lines), rounds,
                                 map);
 }
@@ -159,12 +168,24 @@ static cg_status map_result(const cg_gemm_product *product, const cg_gemm_tiling
                                                         GEMM_SUBTILE_ROWS, false, map);
 }
 
+/* Or the images from which the prologue makes it. */
+static cg_status map_left(const cg_gemm_product *product, const cg_gemm_tiling *t, gemm_args *args) {
+    const int images = product->problem->prologue.images;
+    cg_gemm_matrix a = product->a;
+    if (images > 0)
+        a.tensor.data = (char *)args->prologue.input;
+    CG_TRY(map_operand(product, &a, cg_gemm_tile_rows(t), false, images == 0 && !cg_gemm_is_edited(product),
+                       &args->a));
+    a.tensor.data = (char *)args->prologue.second;
+    return images > 1 ? map_operand(product, &a, cg_gemm_tile_rows(t), false, false, &args->second) : CG_OK;
+}
+
 static cg_status map_tensors(const cg_gemm_product *product, const cg_gemm_tiling *t, gemm_args *args) {
-    CG_TRY(map_operand(product, &product->a, cg_gemm_tile_rows(t), false, &args->a));
-    CG_TRY(map_operand(product, &product->b, t->width, t->paired, &args->b));
+    CG_TRY(map_left(product, t, args));
+    CG_TRY(map_operand(product, &product->b, t->width, t->paired, true, &args->b));
     if (cg_problem_fuses_x(product->problem))
-        CG_TRY(
-            map_operand(product, &(cg_gemm_matrix){product->filters, true}, t->width, false, &args->filters));
+        CG_TRY(map_operand(product, &(cg_gemm_matrix){product->filters, true}, t->width, false, true,
+                           &args->filters));
     else if (t->partials)
         return CG_OK;
     CG_TRY(map_result(product, t, product->d.tensor.data, &args->d));
@@ -187,8 +208,10 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
                       .splits = (int32_t)t->splits,
                       .stages = (int32_t)t->term_stages,
                       .split_stages = (int32_t)t->split_stages,
-                      .late = cg_late_args_of(&problem->epilogue.late, cg_gemm_parts(t, problem), workspace),
+                      .late = cg_late_args_of(problem, cg_gemm_parts(t, problem), workspace),
                       .kinds = cg_divisor_of(cg_gemm_kinds(t)),
+                      .sample_tiles = cg_divisor_of(cg_max(t->sample_tiles, 1)),
+                      .samples = (int32_t)problem->y.view.shape[CG_N],
                       .partials =
                           workspace && t->partials ? (float *)((char *)workspace + t->partials_at) : NULL,
                       .subtiles = cg_divisor_of(cg_gemm_tile_rows(t) / GEMM_SUBTILE_ROWS),
@@ -219,8 +242,9 @@ const cg_family cg_cuda_gemm_family = {.name = "gemm",
                                        .prepare = prepare,
                                        .run = run,
                                        .release = free,
-                                       .edits = CG_EDIT_PER_PLANE,
+                                       .edits = CG_EDIT_PER_PLANE | CG_EDIT_RECTIFIER,
                                        .epilogue = CG_EPILOGUE_BIAS | CG_EPILOGUE_RESIDUAL |
                                                    CG_EPILOGUE_RELU_GRADIENT | CG_EPILOGUE_STATISTICS |
-                                                   CG_EPILOGUE_GRADIENT_SUMS,
+                                                   CG_EPILOGUE_GRADIENT_SUMS | CG_EPILOGUE_BY_SAMPLE,
+                                       .applies_prologue = true,
                                        .fuses_gradients = true};

@@ -49,23 +49,23 @@ DEVICE piece piece_of_x(const char *x, int first, int p) {
 }
 
 struct late_steps {
-    const norm_factors *factors;
+    norm_factors *factors; /* FACTORS_BYTES of the consumer's own */
     channel_sums sums[SUBTILE_BUFFERS][OWN_COLUMNS];
     float count = 0;
 
-    /* A consumer's threads call it together, with FACTORS_BYTES of their own. */
-    DEVICE late_steps begin(const gemm_args &args, const item &corner, char *memory, int barrier) {
-        norm_factors *table = (norm_factors *)memory;
+    /* Starts a part of the sums. A consumer's threads call it together. */
+    METHOD void begin(const gemm_args &args, const item &corner, int sample, int barrier) {
+        *this = {factors};
         if (GRADIENT_SUMS) {
 #pragma unroll 1
             for (int column = threadIdx.x % WARPGROUP; column < SUBTILE_BUFFERS * OUT_COLUMNS;
                  column += WARPGROUP)
-                table[column] =
-                    norm_factors::of(args.late, corner.group * args.columns.length +
-                                                    lesser(corner.column + column, args.columns.length - 1));
+                factors[column] =
+                    norm_factors::of(args.late, sample,
+                                     corner.group * args.columns.length +
+                                         lesser(corner.column + column, args.columns.length - 1));
             barrier_sync(barrier, WARPGROUP);
         }
-        return {table};
     }
 
     /* If Whole, all of the pieces are `inside`. */
@@ -128,7 +128,8 @@ struct late_steps {
 
     /* Adds up the sharers' sums as one part, in the buffers. The first sharer has the most values, so moving
      * the others' sums to its centre cancels little. A consumer's threads call it together. */
-    METHOD void leave(const gemm_args &args, const item &corner, int part, char *buffers, int barrier) {
+    METHOD void leave(const gemm_args &args, const item &corner, int sample, int part, char *buffers,
+                      int barrier) {
         struct tables {
             float2 sums[SHARERS][WIDTH];
             float centres[WIDTH], counts[SHARERS];
@@ -165,7 +166,9 @@ struct late_steps {
                 total.w += all.counts[i];
             }
             const int64_t channel = (int64_t)corner.group * args.columns.length + corner.column + column;
-            ((float4 *)args.late.partials)[channel * args.late.parts + part] = total;
+            part_of(args.late, sample, channel, part) = total;
         }
+        if (BY_SAMPLE) /* the buffers are used again */
+            barrier_sync(barrier, WARPGROUP);
     }
 };

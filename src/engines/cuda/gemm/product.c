@@ -4,6 +4,7 @@
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/exact.h"
 #include "engines/cuda/device/index.h"
+#include "norm/problem.h"
 
 enum { MATRIX_RANK = 4, MOST_POSITIONS = 1 << 30, FIRST_ASYNC_ARCH = 80 };
 
@@ -139,7 +140,8 @@ static bool has_suitable_late_steps(const cg_problem *problem) {
     const cg_view *image = cg_problem_image(problem);
     return !cg_problem_late_steps(problem) ||
            (image->dtype == cg_problem_dtype(problem) && cg_late_images_follow(&epilogue->late, image) &&
-            (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT));
+            (epilogue->late.sums != CG_EPILOGUE_GRADIENT_SUMS || epilogue->bias.dtype == CG_ABSENT) &&
+            !(epilogue->late.group && cg_problem_fuses_x(problem)));
 }
 
 /* Only the copy engine brings what late steps and a fused gradient read. */
@@ -242,9 +244,18 @@ static bool has_suitable_edits(const cg_gemm_product *product) {
                                          problem->epilogue.late.sums != CG_EPILOGUE_GRADIENT_SUMS);
 }
 
+/* A subtile must be pixels by channels, of the image as it lies in memory. */
+static bool has_suitable_prologue(const cg_gemm_product *product) {
+    const cg_problem *problem = product->problem;
+    return !problem->prologue.images ||
+           (cg_gemm_engine_stores(product) && problem->groups == 1 && !product->a.tensor.im2col &&
+            product->a.transposed == (problem->op == CG_OP_WEIGHT) &&
+            product->needs_partials == cg_problem_fuses_x(problem));
+}
+
 bool cg_gemm_product_of(const cg_problem *problem, bool swapped, void *workspace, cg_gemm_product *product) {
     return is_of_the_kind(problem) && find_product(problem, swapped, workspace, product) &&
-           has_suitable_edits(product);
+           has_suitable_edits(product) && has_suitable_prologue(product);
 }
 
 bool cg_gemm_make_nominal(cg_gemm_product *product, cg_problem *problem) {
@@ -289,6 +300,32 @@ static gemm_axis axis_of(const cg_gemm_product *product, cg_gemm_extent extent) 
     return (gemm_axis){cg_divisor_of(padded), (int32_t)extent.batches, (int32_t)extent.length};
 }
 
+static cg_late_vector vector_of(const cg_norm_problem *norm, cg_norm_vector which) {
+    const cg_vector *vector = &norm->vectors[which];
+    return (cg_late_vector){vector->data, vector->stride, .type = (int32_t)vector->dtype};
+}
+
+static gemm_prologue prologue_of(const cg_gemm_product *product) {
+    const cg_problem *problem = product->problem;
+    const cg_norm_problem *norm = problem->prologue.norm;
+    const cg_mapped_tensor *a = &product->a.tensor;
+    return (gemm_prologue){norm->x.data,
+                           norm->backward ? norm->dy.view.data : norm->residual.data,
+                           a->data,
+                           a->strides[1],
+                           (int32_t)a->shape[1],
+                           (int32_t)a->shape[0],
+                           vector_of(norm, CG_MEANS),
+                           vector_of(norm, CG_INVSTDS),
+                           vector_of(norm, CG_WEIGHTS),
+                           vector_of(norm, CG_BIASES),
+                           vector_of(norm, CG_WEIGHT_SUMS),
+                           vector_of(norm, CG_BIAS_SUMS),
+                           -1 / norm->count,
+                           (float)norm->slope,
+                           cg_gemm_overwrites(problem)};
+}
+
 void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
     const cg_problem *problem = product->problem;
     args->rows = axis_of(product, product->rows);
@@ -306,6 +343,8 @@ void cg_gemm_describe(const cg_gemm_product *product, gemm_args *args) {
         window->taps = args->taps[s] = cg_divisor_of(problem->w.shape[CG_D + s]);
     }
     args->edit = cg_edit_args_of(cg_gemm_left(product));
+    if (problem->prologue.images)
+        args->prologue = prologue_of(product);
     args->epilogue = cg_epilogue_args_of(&problem->epilogue);
     args->swapped = product->swapped;
     args->accumulate = problem->accumulate;

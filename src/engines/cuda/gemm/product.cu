@@ -6,7 +6,7 @@
  * IN_PAIRS, two blocks are a cluster that loads each B once. With PARTIALS, the sums are left for sum.cu. If
  * SPREAD, the rows are y's pixels and D is x's gradient. Other constants: TYPE; WEIGHT and DATA, which name
  * the pass; A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); REPACKED; EPILOGUE; and those
- * of buffer.cuh, edit.cuh, late.cuh and ring.cuh. */
+ * of buffer.cuh, edit.cuh, late.cuh, prologue.cuh and ring.cuh. */
 #include "engines/cuda/device/epilogue.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
@@ -14,15 +14,19 @@ constexpr int TILE_ROWS = CONSUMERS / TURNS * SUBTILES * GEMM_SUBTILE_ROWS;
 typedef operand<A_TRANSPOSED, TILE_ROWS, A_SPATIAL> left;
 typedef operand<B_TRANSPOSED, WIDTH, B_SPATIAL, IN_PAIRS> right;
 
+/* A stage holds A, then B unless that is resident, and then a prologue's second image. */
+constexpr int SECOND_AT = left::BYTES + (RESIDENT_STAGES ? 0 : right::BYTES),
+              SECOND_BYTES = PROLOGUE_IMAGES > 1 ? left::BYTES : 0;
+
 /* Resident memory holds B, then what the consumers store with, what each one's sums start from, the table
- * of edits from EDITS_AT on, and the turns' barriers. */
+ * of edits or of the prologue from EDITS_AT on, and the turns' barriers. */
 typedef storers<RESIDENT_STAGES * right::BYTES, CONSUMERS> stores;
 constexpr int STARTS_AT = stores::END;
 constexpr int THREAD_STARTS = (WIDTH + WARPGROUP - 1) / WARPGROUP;
 
 static_assert(IN_PAIRS == 0 || RESIDENT_STAGES == 0);
 static_assert(TURNS == 1 || (CONSUMERS == TURNS && !PARTIALS));
-static_assert(STAGE_BYTES == left::BYTES + (RESIDENT_STAGES ? 0 : right::BYTES));
+static_assert(STAGE_BYTES == SECOND_AT + SECOND_BYTES);
 static_assert(PARTIALS || RESIDENT_BYTES >= STARTS_AT + (EPILOGUE ? CONSUMERS * WIDTH * sizeof(float) : 0));
 
 DEVICE uint32_t right_of(uint32_t stage, int number) {
@@ -40,11 +44,15 @@ DEVICE void produce(const gemm_args &args) {
             const position term = position::on(args.terms, stage * LINE);
             const uint32_t to = shared_address(next.claim());
             left::load(args, args.a, to, next.full(), self.group, args.rows, self.row, term);
+            if (SECOND_BYTES > 0)
+                left::load(args, args.second, to + SECOND_AT, next.full(), self.group, args.rows, self.row,
+                           term);
             if (loads_right)
                 right::load(args, args.b, right_of(to, stage), next.full(), self.group, args.columns,
                             self.column, term);
             if constexpr (USE_WGMMA)
-                phase_arrive_after_loads(next.full(), left::BYTES + (loads_right ? right::BYTES : 0));
+                phase_arrive_after_loads(next.full(),
+                                         left::BYTES + SECOND_BYTES + (loads_right ? right::BYTES : 0));
             else
                 phase_arrive_after_copies(next.full());
         }
@@ -77,7 +85,9 @@ DEVICE float exact_sum(const gemm_args &args, float sum, int group, int row, int
 #pragma unroll
         for (int s = 0; SPREAD && s < CG_EXACT_SPATIAL; s++)
             index.at[CG_EXACT_AXES - 1 - s] *= args.windows[s].step;
-        return inside && !is_finite(sum) ? (float)exact_image<DATA>(args.exact, index) : sum;
+        return inside && !is_finite(sum)
+                   ? (float)exact_image<DATA>(args.exact, index, source_values{args.prologue})
+                   : sum;
     }
     uint32_t lanes =
         __ballot_sync(ALL_LANES, !is_finite(sum) && locate_weight(args, group, row, column, index));
@@ -148,12 +158,31 @@ DEVICE void produce_images(const gemm_args &args, int consumer) {
                         first_row_of(consumer) + subtile * GEMM_SUBTILE_ROWS);
 }
 
+/* An item's place among its sample's row tiles, of which a consumer takes every `step`-th. A pair's last tile
+ * may belong to no sample. */
+struct sample_place {
+    int sample, tile, step;
+
+    DEVICE sample_place of(const gemm_args &args, const item &self) {
+        int32_t sample = self.row / TILE_ROWS;
+        const int tile = take_digit(sample, args.sample_tiles);
+        return {sample, tile, TURNS * (int)quotient(gridDim.x, args.kinds)};
+    }
+
+    METHOD bool begins(const gemm_args &args) const { return sample < args.samples && tile < step; }
+    METHOD bool ends(const gemm_args &args) const {
+        return sample < args.samples && tile + step >= args.sample_tiles.value;
+    }
+};
+
 DEVICE void consume(const gemm_args &args) {
     const int consumer = consumer_number(), first_row = first_row_of(consumer);
     storer out = stores::begin(args, item::of(args, block_number(args), TILE_ROWS, WIDTH), consumer);
     float *table = (float *)(resident_memory() + STARTS_AT) + consumer * WIDTH;
     if (EDIT != 0)
         fill_edits(args, (edit_entry *)(resident_memory() + EDITS_AT));
+    if (PROLOGUE_IMAGES > 0)
+        fill_map_table(args, CONSUMER_THREADS);
     const uint32_t edits = EDIT != 0 ? after_barrier(shared_address(resident_memory()) + EDITS_AT) : 0;
     turn own = {consumer, consumer == 0};
     ring next;
@@ -169,11 +198,26 @@ DEVICE void consume(const gemm_args &args) {
             const int entry =
                 self.group * EDIT_CHANNELS + (WEIGHT ? self.row + first_row : (first_stage + count) * LINE);
             return stage_places{stage + first_row * GEMM_LINE_BYTES, right_of(stage, count),
-                                edits + entry * (int)sizeof(edit_entry)};
+                                edits + entry * (int)sizeof(edit_entry), &args.edit};
         };
+        if (const sample_place at = sample_place::of(args, self); BY_SAMPLE && at.begins(args))
+            out.late.begin(args, self, at.sample, out.barrier);
         tile_sums<SUBTILES> sums;
         own.take();
-        sums.add_stages<left, right>(next, self.end_stage - self.first_stage, places_of, [&] { own.pass(); });
+        const auto mapped = [&](const ring &stage, int count) {
+#pragma unroll
+            for (int row = first_row, subtile = 0; subtile < SUBTILES; subtile++, row += GEMM_SUBTILE_ROWS)
+                map_subtile(args, stage.memory() + row * GEMM_LINE_BYTES, SECOND_AT, self.row + row,
+                            count * LINE, self.column == 0);
+            expose_to_stores();
+            barrier_sync(out.barrier, WARPGROUP);
+            return places_of(shared_address(stage.memory()), count);
+        };
+        if constexpr (PROLOGUE_IMAGES > 0)
+            sums.add_mapped_stages<left, right>(next, args.stages, mapped, [&] { own.pass(); });
+        else
+            sums.add_stages<left, right>(next, self.end_stage - self.first_stage, places_of,
+                                         [&] { own.pass(); });
         next.skip((TURNS - 1) * args.stages);
         if constexpr (PARTIALS) {
             sums.leave(args, number, first_row);
@@ -189,6 +233,8 @@ DEVICE void consume(const gemm_args &args) {
             out.store<THREADS_TRANSPOSE<left>>(
                 args, args.rows, sums.at[subtile], self, first_row + subtile * GEMM_SUBTILE_ROWS,
                 [&](float sum, int column) { return EPILOGUE ? sum + table[column] : sum; });
+        if (const sample_place at = sample_place::of(args, self); BY_SAMPLE && at.ends(args))
+            out.leave_sums(args, self, at.sample, at.tile % at.step * (CONSUMERS / TURNS) + consumer / TURNS);
     }
     out.end(args, item::of(args, after_barrier(block_number(args)), TILE_ROWS, WIDTH), consumer, CONSUMERS);
 }

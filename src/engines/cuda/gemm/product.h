@@ -60,6 +60,11 @@ static inline bool cg_gemm_is_edited(const cg_gemm_product *product) {
     return !cg_operand_is_plain(cg_gemm_left(product));
 }
 
+/* Whether the prologue's result replaces one of its images, which one block alone may then read. */
+static inline bool cg_gemm_overwrites(const cg_problem *problem) {
+    return problem->prologue.in_place && cg_problem_writes_source(problem);
+}
+
 /* Whether the copy engine stores D. */
 static inline bool cg_gemm_engine_stores(const cg_gemm_product *product) {
     return cg_gemm_gpu(product)->has_wgmma && !product->spread;

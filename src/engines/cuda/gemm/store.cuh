@@ -103,13 +103,22 @@ struct storer {
         }
     }
 
-    /* Shared memory must outlive the stores. It is the block's storer number `own` of `count`. */
-    METHOD void end(const gemm_args &args, const item &corner, int own, int count) {
+    DEVICE void wait_for_stores() {
         if (ENGINE_STORES && leads())
             stores_wait<0>();
-        if (NORM_SUMS)
-            late.leave(args, corner, (int)quotient(block_number(args), args.kinds) * count + own, buffers,
-                       barrier);
+    }
+
+    METHOD void leave_sums(const gemm_args &args, const item &corner, int sample, int part) {
+        wait_for_stores();
+        late.leave(args, corner, sample, part, buffers, barrier);
+    }
+
+    /* Shared memory must outlive the stores. It is the block's storer number `own` of `count`. */
+    METHOD void end(const gemm_args &args, const item &corner, int own, int count) {
+        if (NORM_SUMS && !BY_SAMPLE)
+            leave_sums(args, corner, 0, (int)quotient(block_number(args), args.kinds) * count + own);
+        else
+            wait_for_stores();
     }
 };
 
@@ -133,7 +142,12 @@ template <int First, int Count> struct storers {
 
     /* A consumer's threads call it together. */
     DEVICE storer begin(const gemm_args &args, const item &corner, int own) {
-        return {resident_memory() + First + own * STORER_BYTES, 1 + own,
-                late_steps::begin(args, corner, table(own) + SLOT_BARRIERS_BYTES, 1 + own), images(own)};
+        storer self = {resident_memory() + First + own * STORER_BYTES,
+                       1 + own,
+                       {(norm_factors *)(table(own) + SLOT_BARRIERS_BYTES)},
+                       images(own)};
+        if (!BY_SAMPLE)
+            self.late.begin(args, corner, 0, self.barrier);
+        return self;
     }
 };

@@ -4,7 +4,7 @@
  * row_of_sum. */
 #include "engines/cuda/device/batches.cuh"
 #include "engines/cuda/device/epilogue.cuh"
-#include "engines/cuda/gemm/place.cuh"
+#include "engines/cuda/gemm/source.cuh"
 
 /* The blocks that a multiprocessor should hold. That bounds the registers of the exact path, which spills. */
 constexpr int RESIDENT_BLOCKS = 4, VECTOR = 4;
@@ -39,7 +39,7 @@ static __device__ __noinline__ float4 made_exact(const gemm_args &args, int32_t 
         if (!__shfl_sync(ALL_LANES, (int)(stores && !is_finite(sums[i % VECTOR])), lane) ||
             !locate(args, __shfl_sync(ALL_LANES, vector, lane), i % VECTOR, index))
             continue;
-        const float exact = (float)exact_gradient(args.exact, 0, index, false);
+        const float exact = (float)exact_gradient(args.exact, 0, index, false, source_values{args.prologue});
         if (threadIdx.x % WARP == lane)
             sums[i % VECTOR] = exact;
     }

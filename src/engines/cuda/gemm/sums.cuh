@@ -5,6 +5,7 @@
 #include "engines/cuda/device/ptx_wgmma.cuh"
 #include "engines/cuda/device/ring.cuh"
 #include "engines/cuda/gemm/edit.cuh"
+#include "engines/cuda/gemm/prologue.cuh"
 
 constexpr int SUBTILE_SUMS = WIDTH / 2; /* of a thread */
 
@@ -51,6 +52,7 @@ DEVICE void round_factors(uint32_t (&words)[4]) {
 /* Where a consumer finds a stage's operands, and its edits (edit_words). */
 struct stage_places {
     uint32_t a, b, edits;
+    const cg_edit_args *edit;
 };
 
 /* Brings a step of a subtile of A into the warp's registers. */
@@ -70,7 +72,7 @@ template <class A> DEVICE void fetch_rows(uint32_t (&words)[4], stage_places fro
         A::template fetch<true>(words, a, first_row, step);
     }
     if (EDIT != 0)
-        edit_words(words,
+        edit_words(*from.edit, words,
                    from.edits + (WEIGHT ? subtile * GEMM_SUBTILE_ROWS + first_row : 0) * sizeof(edit_entry),
                    step);
     if (EDIT != 0 || !USE_WGMMA)
@@ -170,6 +172,24 @@ template <int Subtiles> struct tile_sums {
         products_wait<0>();
         pin_all();
         release_stage(before);
+    }
+
+    /* The same where `places_of` first maps the stage (prologue.cuh). Such stages are large and few, and
+     * memory sets the pace, so each is freed as soon as it can be. */
+    template <class A, class B, class Places, class Started>
+    METHOD void add_mapped_stages(ring &next, int count, Places places_of, Started started) {
+#pragma unroll 1
+        for (int number = 0; number < count; number++, next.advance()) {
+            next.acquire();
+            if (number == count - 1)
+                started();
+            const stage_places from = places_of(next, number);
+            pin_all();
+            add<A, B>(from);
+            products_wait<0>();
+            pin_all();
+            release_stage(next);
+        }
     }
 
     /* If any of the warp's sums may not be finite, each becomes `exact(sum, row, column)`. The whole warp

@@ -7,10 +7,11 @@
 enum {
     MOST_THREAD_COLUMNS = 256, /* of all its subtiles: 128 sums */
     MOST_FUSED_WIDTH = 128,
-    MOST_WIDTH_OF_THREE = 192, /* consumers: the assembler wants room for a product before registers move */
-    MOST_LATE_COLUMNS = 128,   /* of each of three consumers, which have few registers for the late steps */
-    FACTOR_BYTES = 16,         /* of a norm_factors */
-    EDIT_BYTES = 8,            /* of an edit_entry */
+    MOST_WIDTH_OF_THREE = 192,  /* consumers: the assembler wants room for a product before registers move */
+    MOST_LATE_COLUMNS = 128,    /* of each of three consumers, which have few registers for the late steps */
+    MOST_MAPPING_COLUMNS = 192, /* likewise, of those that apply the prologue of a fused gradient */
+    FACTOR_BYTES = 16,          /* of a norm_factors */
+    EDIT_BYTES = 8,             /* of an edit_entry */
     LEAST_SLOTS = 2,
     MOST_SLOTS = 8,
     LEAST_PAIRED_WIDTH = 128,
@@ -70,6 +71,19 @@ static int64_t choose_slots(const cg_gemm_product *product, const cg_gemm_tiling
     return cg_clamp(share / (storers * (slot_bytes + STAGE_BARRIER_BYTES)), LEAST_SLOTS, MOST_SLOTS);
 }
 
+/* Its table, and a barrier for each stage. */
+static int64_t prologue_bytes(const cg_prologue *prologue, int64_t channels) {
+    return channels * (prologue->backward ? GEMM_BACKWARD_FACTORS : GEMM_FORWARD_FACTORS) *
+               (int64_t)sizeof(float) +
+           (int64_t)MOST_STAGES * STAGE_BARRIER_BYTES / 2;
+}
+
+/* Threads are done with a stage as soon as they have read it, and so need one less. A mapped one is freed as
+ * soon. */
+static int64_t least_stages(const cg_gemm_product *product) {
+    return LEAST_STAGES - (!cg_gemm_gpu(product)->has_wgmma || product->problem->prologue.images);
+}
+
 /* Gives the ring what the rest leaves. False if that is too little. */
 static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     const bool fused = cg_problem_fuses_x(product->problem);
@@ -82,19 +96,21 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
                                 ? cg_round_up(t->width, t->out_columns) * FACTOR_BYTES
                                 : 0;
     const bool weight = product->problem->op == CG_OP_WEIGHT;
-    t->edit_channels = !cg_gemm_is_edited(product) ? 0
-                                                   : (weight ? t->row_tiles * cg_gemm_tile_rows(t)
-                                                             : t->term_stages * cg_gemm_line(product));
-    const int64_t edits = t->edit_channels * product->problem->groups * EDIT_BYTES,
+    const cg_prologue *prologue = &product->problem->prologue;
+    t->edit_channels =
+        !cg_gemm_is_edited(product) && !prologue->images
+            ? 0
+            : (weight ? t->row_tiles * cg_gemm_tile_rows(t) : t->term_stages * cg_gemm_line(product));
+    const int64_t edits = prologue->images ? prologue_bytes(prologue, t->edit_channels)
+                                           : t->edit_channels * product->problem->groups * EDIT_BYTES,
                   tables = storers * (starts + factors) + edits,
                   turn_barriers = t->turns > 1 ? STAGE_BARRIER_BYTES : 0;
-    t->stage_bytes = cg_gemm_tile_rows(t) * GEMM_LINE_BYTES + (t->resident_stages && !fused ? 0 : b_bytes);
+    t->stage_bytes = cg_max(prologue->images, 1) * cg_gemm_tile_rows(t) * GEMM_LINE_BYTES +
+                     (t->resident_stages && !fused ? 0 : b_bytes);
     const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_SUBTILE_ROWS * t->out_columns *
                                cg_dtype_bytes(product->d.tensor.dtype);
-    /* Threads are done with a buffer or a stage as soon as they have read it, and so need one less. */
     const bool engine_stores = cg_gemm_engine_stores(product);
-    const int64_t least_buffers = LEAST_BUFFERS - !engine_stores,
-                  least_stages = LEAST_STAGES - !cg_gemm_gpu(product)->has_wgmma;
+    const int64_t least_buffers = LEAST_BUFFERS - !engine_stores;
     for (t->out_buffers = slot_bytes || !engine_stores ? LEAST_BUFFERS : MOST_BUFFERS;; t->out_buffers /= 2) {
         t->resident_bytes = t->resident_stages * b_bytes + storers * t->out_buffers * GEMM_SUBTILE_BYTES +
                             tables + turn_barriers;
@@ -110,19 +126,37 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
         const bool enough = t->stages > LEAST_STAGES &&
                             (t->stages * t->stage_bytes >= ENOUGH_RING_BYTES || t->term_stages < t->stages);
         if (enough || t->out_buffers == least_buffers)
-            return t->stages >= least_stages &&
+            return t->stages >= least_stages(product) &&
                    t->stages * t->stage_bytes + storers * t->slots * slot_bytes >= LEAST_RING_BYTES;
     }
+}
+
+/* For sums of each sample, whose rows must be whole tiles. */
+static bool count_sample_tiles(const cg_gemm_product *product, cg_gemm_tiling *t) {
+    const int64_t samples = product->problem->y.view.shape[CG_N],
+                  rows = padded(product, product->rows) / samples;
+    t->sample_tiles = cg_ceil_div(rows, cg_gemm_tile_rows(t));
+    return samples == 1 || rows % cg_gemm_tile_rows(t) == 0;
+}
+
+static bool suits_prologue(const cg_problem *problem, const cg_gemm_tiling *t) {
+    if (cg_gemm_overwrites(problem) && t->column_tiles > 1)
+        return false;
+    return cg_problem_fuses_x(problem) ? t->subtiles * t->width <= MOST_MAPPING_COLUMNS
+                                       : !t->partials && t->consumers <= 2;
 }
 
 static void try_tiling(search *self, const cg_gemm_product *product, cg_gemm_tiling t) {
     const int64_t tile_sums = cg_gemm_tile_rows(&t) * t.width;
     const cg_problem *problem = product->problem;
+    if (problem->epilogue.late.group && !count_sample_tiles(product, &t))
+        return;
+    if (problem->prologue.images && !suits_prologue(problem, &t))
+        return;
     if (t.blocks == 0 || !lay_out(product, &t) ||
         t.tiles * cg_max(t.splits, t.partials ? tile_sums : 1) > MOST_ELEMENTS)
         return;
-    t.repacked_at = cg_late_sums_bytes(&problem->epilogue.late, product->columns.length * problem->groups,
-                                       cg_gemm_parts(&t, problem));
+    t.repacked_at = cg_late_sums_bytes(problem, cg_gemm_parts(&t, problem));
     t.partials_at =
         t.repacked_at + (size_t)cg_round_up(cg_view_bytes(&product->repacked), CG_WORKSPACE_ALIGNMENT);
     t.workspace = t.partials_at + (t.partials ? (size_t)(t.tiles * t.splits * tile_sums) * sizeof(float) : 0);

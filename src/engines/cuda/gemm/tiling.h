@@ -2,6 +2,7 @@
 #ifndef CG_CUDA_GEMM_TILING_H
 #define CG_CUDA_GEMM_TILING_H
 
+#include "base/integer.h"
 #include "engines/cuda/gemm/product.h"
 
 typedef struct cg_gemm_tiling {
@@ -11,6 +12,7 @@ typedef struct cg_gemm_tiling {
         width;     /* a tile has `subtiles` for each of its consumers, and `width` columns */
     int64_t turns; /* 2 if each consumer has tiles of its own; else 1 */
     int64_t row_tiles, column_tiles, tiles, splits, blocks;
+    int64_t sample_tiles;              /* the row tiles of a sample, if each has sums of its own */
     int64_t term_stages, split_stages; /* that the terms fill: all, and a split's */
     int64_t stages, stage_bytes;       /* of the ring */
     int64_t resident_stages, resident_bytes;
@@ -41,9 +43,10 @@ static inline int64_t cg_gemm_kinds(const cg_gemm_tiling *tiling) {
 
 /* Of each channel's sums for a norm. */
 static inline int64_t cg_gemm_parts(const cg_gemm_tiling *tiling, const cg_problem *problem) {
-    return problem->epilogue.late.sums
-               ? tiling->blocks / cg_gemm_kinds(tiling) * cg_gemm_storers(tiling, problem)
-               : 0;
+    const int64_t blocks = tiling->blocks / cg_gemm_kinds(tiling);
+    if (problem->epilogue.late.group)
+        return cg_min(blocks * tiling->turns, tiling->sample_tiles) * tiling->consumers / tiling->turns;
+    return problem->epilogue.late.sums ? blocks * cg_gemm_storers(tiling, problem) : 0;
 }
 
 /* The one with the best forecast, or for `variant` 1, 2, ... the next ones. Those within `limit` come first.

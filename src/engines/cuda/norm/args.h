@@ -23,6 +23,20 @@ enum { CG_X, CG_RESIDUAL, CG_GRAD_RESIDUAL, CG_OTHER_IMAGES };
 enum { CG_NORM_THREADS = 512, CG_NORM_LEAST_THREADS = 64 /* of set.cu */ };
 enum { CG_NORM_MOST_LANES = 64, CG_NORM_MOST_CHANNELS = 256 }; /* of a tile */
 
+enum { CG_FLAT_THREADS = 128, CG_FLAT_PACKETS = 4, CG_FLAT_FACTORS = 6 };
+enum {
+    CG_MERGED_AT_ONCE = 9
+}; /* by a thread: two parts for each multiprocessor take a warp one round of loads */
+
+/* See flat.cuh and factors.cuh. */
+typedef struct cg_flat_args {
+    cg_map *maps;     /* NULL if the map is not flat */
+    int64_t channels; /* of all samples */
+    cg_divisor span, chunks, row;
+    cg_divisor kinds; /* so many units have factors of their own */
+    int32_t units, unit_packets;
+} cg_flat_args;
+
 /* A cg_vector. */
 typedef struct cg_vector_args {
     char *data;
@@ -63,8 +77,9 @@ typedef struct cg_norm_args {
     const cg_partial_sums *given_sums; /* for merge.cu */
     int32_t given_parts;
 
+    cg_flat_args flat;
     cg_parameter_args parameters;
-    int32_t parameter_blocks; /* the first of norm_map, which add the shares up instead */
+    int32_t parameter_blocks; /* the first of the map, which add the shares up instead */
 
     int32_t sums, maps, from_output;
     double momentum, eps, count, slope;

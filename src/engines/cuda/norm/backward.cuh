@@ -110,8 +110,9 @@ DEVICE void leave(const totals &own, char *pairs, char *wide, int64_t slot) {
         ((cg_gradients *)wide)[slot] = {own.products, own.plain};
 }
 
-DEVICE void leave_partial(const cg_norm_args &args, int64_t channel, int32_t split, totals own) {
-    if (SAMPLES) { /* the map needs the channel's share of its set's sums */
+/* It also leaves the channel's share in the parameters' gradients. */
+DEVICE totals share_of_set(const cg_norm_args &args, int64_t channel, int32_t split, totals own) {
+    if (SAMPLES) {
         const parameters given = parameters::of(args, channel);
         const cg_gradients plain = own.gradients(given.xhat),
                            weighted = cg_add_weighted({}, plain, given.weight);
@@ -121,7 +122,12 @@ DEVICE void leave_partial(const cg_norm_args &args, int64_t channel, int32_t spl
         if (!own.fits())
             own = {weighted.bias, weighted.weight, true};
     }
-    leave(own, args.partials, args.wide_partials, channel * args.splits + split);
+    return own;
+}
+
+DEVICE void leave_partial(const cg_norm_args &args, int64_t channel, int32_t split, const totals &own) {
+    leave(share_of_set(args, channel, split, own), args.partials, args.wide_partials,
+          channel * args.splits + split);
 }
 
 /* Whole warps call it. */

@@ -61,6 +61,20 @@ struct thread_place {
     }
 };
 
+/* What is read for the `Last` time should be the first to leave the caches. */
+template <bool Last, int Type, class Offset>
+DEVICE void read_packet(bool wanted, const char *data, Offset offset, fetched<Type, READ> &packet) {
+    const stored_t<Type> *first = (const stored_t<Type> *)data + offset;
+    if (!wanted) {
+        packet = {};
+    } else if constexpr (Last && sizeof packet == sizeof(uint4)) {
+        const uint4 words = __ldcs((const uint4 *)first);
+        packet = {{{words.x, words.y, words.z, words.w}}};
+    } else {
+        packet = fetched<Type, READ>::from(data, offset);
+    }
+}
+
 /* PACKETS positions of each member of a lane. The loads start in `fetch`, and are waited for when used. */
 template <bool ReadsX> struct batch {
     bool inside[PACKETS];
@@ -68,20 +82,6 @@ template <bool ReadsX> struct batch {
     index_t start[PACKETS]; /* along the packet's axis */
     fetched<TYPE, READ> x[PACKETS];
     fetched<OUTER, READ> dy[PACKETS], residual[PACKETS];
-
-    /* What is read for the `Last` time should be the first to leave the caches. */
-    template <bool Last, int Type>
-    DEVICE void read(bool wanted, const char *data, index_t offset, fetched<Type, READ> &packet) {
-        const stored_t<Type> *first = (const stored_t<Type> *)data + offset;
-        if (!wanted) {
-            packet = {};
-        } else if constexpr (Last && sizeof packet == sizeof(uint4)) {
-            const uint4 words = __ldcs((const uint4 *)first);
-            packet = {{{words.x, words.y, words.z, words.w}}};
-        } else {
-            packet = fetched<Type, READ>::from(data, offset);
-        }
-    }
 
     /* A number outside the batches leaves it empty. */
     template <bool Last>
@@ -107,11 +107,11 @@ template <bool ReadsX> struct batch {
             if (ReadsX && X_STORAGE)
                 codes[p] = packet_codes::at(args, inside[p] ? at[p].in[CG_X] : 0);
             else if (ReadsX)
-                read<Last>(inside[p], args.images[CG_X], at[p].in[CG_X], x[p]);
+                read_packet<Last>(inside[p], args.images[CG_X], at[p].in[CG_X], x[p]);
             if (BACKWARD)
-                read<Last>(at[p].dy.live, args.dy.data, at[p].dy.source, dy[p]);
+                read_packet<Last>(at[p].dy.live, args.dy.data, at[p].dy.source, dy[p]);
             if (RESIDUAL && (BACKWARD || Last))
-                read<Last>(inside[p], args.images[CG_RESIDUAL], at[p].in[CG_RESIDUAL], residual[p]);
+                read_packet<Last>(inside[p], args.images[CG_RESIDUAL], at[p].in[CG_RESIDUAL], residual[p]);
         }
 #pragma unroll
         for (int p = 0; ReadsX && X_STORAGE && p < PACKETS; p++) {

@@ -173,12 +173,17 @@ DEVICE void leave(const totals &own, char *pairs, char *wide, int64_t slot) {
     ((cg_moments *)wide)[slot] = moments;
 }
 
-DEVICE void leave_partial(const cg_norm_args &args, int64_t channel, int32_t split, totals own) {
+DEVICE totals share_of_set(const cg_norm_args &args, int64_t channel, int32_t, totals own) {
     if (SAMPLES && args.group.value > 1) { /* a set's sums are about its first channel's pivot */
         const sum pivot = pivot_of(args, first_of_set(args, channel));
         own.moments.mean += (double)own.pivot - pivot;
         own.pivot = pivot;
     }
+    return own;
+}
+
+DEVICE void leave_partial(const cg_norm_args &args, int64_t channel, int32_t split, const totals &sums) {
+    const totals own = share_of_set(args, channel, split, sums);
     leave(own, args.partials, args.wide_partials, channel * args.splits + split);
     if (split == 0)
         ((sum *)args.pivots)[channel] = own.pivot;

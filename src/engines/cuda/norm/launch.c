@@ -14,6 +14,8 @@ enum { WARP_BITS = 5, WARP = 1 << WARP_BITS };
 /* Of shared memory, in the kernels that pack: an image's next share for each thread, and all else. */
 enum { STAGE_BYTES = CG_NORM_THREADS * CG_BLOCK_ELEMENTS * 2, MOST_STATIC_BYTES = 48 << 10 };
 
+static const char NORM_FILE[] = "engines/cuda/norm/norm.cu", MERGE_FILE[] = "engines/cuda/norm/merge.cu";
+
 typedef struct job {
     const cg_norm_problem *problem;
     cg_norm_tiling tiling;
@@ -163,7 +165,7 @@ static void define(job *self) {
 }
 
 static cg_status launch_from(const job *self, const char *file, const char *entry, const cg_defines *defines,
-                             int64_t blocks, const void *args) {
+                             int64_t blocks, int64_t threads, const void *args) {
     const cg_queue *queue = &self->problem->queue;
     if (blocks > INT32_MAX)
         return CG_FAIL(CG_UNSUPPORTED,
@@ -171,8 +173,7 @@ static cg_status launch_from(const job *self, const char *file, const char *entr
                        cg_norm_samples(self->problem) * self->args.channels);
     const cg_kernel *kernel = NULL;
     CG_TRY(cg_kernel_get(cg_gpu_get(queue->device.index), file, entry, defines, &kernel));
-    const cg_launch shape = {(uint32_t)blocks, (uint32_t)self->tiling.threads, self->shared_bytes,
-                             .early = true};
+    const cg_launch shape = {(uint32_t)blocks, (uint32_t)threads, self->shared_bytes, .early = true};
     return queue->dry_run || blocks == 0 ? CG_OK : cg_kernel_launch(kernel, shape, args, queue->stream);
 }
 
@@ -187,31 +188,66 @@ static cg_status launch_saving(job *self, const char *entry, int64_t blocks) {
     cg_define(&defines, "STORAGE", self->args.saved_input.storage);
     cg_define(&defines, "SAVES_RESULT", self->args.saved_result.count > 0);
     cg_define(&defines, "SAVES_MASK", self->args.saved_mask.count > 0);
-    return launch_from(self, "engines/cuda/norm/norm.cu", entry, &defines, blocks, &self->args);
+    return launch_from(self, NORM_FILE, entry, &defines, blocks, self->tiling.threads, &self->args);
 }
 
 static cg_status launch(const job *self, const char *entry, int64_t blocks, const cg_norm_args *args) {
-    const char *file = self->tiling.by_set ? "engines/cuda/norm/set.cu" : "engines/cuda/norm/norm.cu";
-    return launch_from(self, file, entry, &self->defines, blocks, args);
+    const char *file = self->tiling.by_set ? "engines/cuda/norm/set.cu" : NORM_FILE;
+    return launch_from(self, file, entry, &self->defines, blocks, self->tiling.threads, args);
 }
 
-/* Gives a warp to each set, and has the map read their totals as its one partial sum. */
-static cg_status gather(job *self) {
-    cg_norm_args args = self->args;
-    args.channels = cg_norm_samples(self->problem) * args.channels / cg_max(self->problem->group, 1);
-    args.tile_channels = CG_NORM_THREADS / WARP;
+/* Gives a warp to each of so many channels or sets, or with `alone` a block. Few share a block, so that many
+ * multiprocessors add. */
+static cg_status launch_by_warps(const job *self, const char *file, const char *entry, int64_t count,
+                                 bool alone, cg_norm_args args) {
+    args.channels = count;
+    args.tile_channels = alone ? 1 : CG_FLAT_THREADS / WARP;
     args.team_bits = WARP_BITS;
-    const int64_t blocks = cg_ceil_div(args.channels, args.tile_channels);
-    args.sample_tiles = cg_divisor_of(blocks);
-    self->args.partials = args.totals;
-    self->args.wide_partials = args.wide_totals;
-    self->args.partial_count = 1;
-    if (!self->problem->parts)
-        return launch(self, "norm_gather", blocks, &args);
-    args.partials = args.totals;
-    args.wide_partials = args.wide_totals;
+    const int64_t blocks = cg_ceil_div(count, args.tile_channels);
+    args.sample_tiles = cg_divisor_of(cg_max(blocks, 1));
+    return launch_from(self, file, entry, &self->defines, blocks, CG_FLAT_THREADS << alone, &args);
+}
+
+/* The map then reads each set's total as its one partial sum. */
+static void read_totals(cg_norm_args *args) {
+    args->partials = args->totals;
+    args->wide_partials = args->wide_totals;
+    args->partial_count = 1;
+}
+
+static cg_status merge(job *self) {
+    if (!self->problem->group)
+        read_totals(&self->args);
+    cg_norm_args args = self->args;
     args.splits = 1;
-    return launch_from(self, "engines/cuda/norm/merge.cu", "norm_merge", &self->defines, blocks, &args);
+    return launch_by_warps(self, MERGE_FILE, "norm_merge", cg_norm_samples(self->problem) * args.channels,
+                           args.given_parts > CG_MERGED_AT_ONCE * WARP, args);
+}
+
+static cg_status gather(job *self) {
+    const int64_t sets =
+        cg_norm_samples(self->problem) * self->args.channels / cg_max(self->problem->group, 1);
+    CG_TRY(launch_by_warps(self, NORM_FILE, "norm_gather", sets, false, self->args));
+    read_totals(&self->args);
+    return CG_OK;
+}
+
+static cg_flat_args flat_arguments_of(const cg_norm_problem *problem, const cg_norm_tiling *tiling) {
+    enum { ALIGNED_ROWS = 8 };
+    const int64_t channels = cg_norm_samples(problem) * problem->shape[CG_C];
+    const int64_t row = tiling->across ? problem->shape[CG_C] / tiling->read : 1;
+    const int64_t rows = problem->shape[CG_W] / (tiling->across ? 1 : tiling->read);
+    const int64_t chunks = cg_ceil_div(rows, CG_FLAT_PACKETS * cg_ceil_div(CG_FLAT_THREADS, row));
+    const int64_t span =
+        cg_round_up(cg_ceil_div(rows, chunks * CG_FLAT_PACKETS), ALIGNED_ROWS / cg_gcd(row, ALIGNED_ROWS));
+    return (cg_flat_args){NULL,
+                          channels,
+                          cg_divisor_of(span * row),
+                          cg_divisor_of(cg_ceil_div(rows, span * CG_FLAT_PACKETS)),
+                          cg_divisor_of(row),
+                          cg_divisor_of(tiling->across ? cg_norm_samples(problem) : channels),
+                          (int32_t)(cg_view_count(cg_norm_lead(problem)) / (rows * row * tiling->read)),
+                          (int32_t)(rows * row)};
 }
 
 static void use_workspace(job *self, char *workspace) {
@@ -222,16 +258,26 @@ static void use_workspace(job *self, char *workspace) {
     args->wide_partials = workspace + tiling->wide_partials_at;
     args->wide_totals = workspace + tiling->wide_totals_at;
     args->pivots = workspace + tiling->pivots_at;
-    args->partial_count = args->splits * (int32_t)cg_max(self->problem->group, 1);
+    args->partial_count =
+        (int32_t)(cg_norm_partials(self->problem, tiling) * cg_max(self->problem->group, 1));
     args->parameters.shares = tiling->parts ? (cg_gradients *)(workspace + tiling->shares_at) : NULL;
+    args->flat.maps = tiling->flat ? (cg_map *)(workspace + tiling->maps_at) : NULL;
 }
 
 static int64_t parameter_count(const cg_norm_problem *problem) {
     return problem->shape[CG_C] * (problem->per_sample ? problem->shape[CG_N] : 1);
 }
 
-static int64_t parameter_blocks(const job *self) {
-    return self->tiling.parts ? cg_ceil_div(parameter_count(self->problem), self->tiling.threads / WARP) : 0;
+static int64_t parameter_blocks(const job *self, int64_t threads) {
+    return self->tiling.parts ? cg_ceil_div(parameter_count(self->problem), threads / WARP) : 0;
+}
+
+static cg_status launch_flat_map(job *self) {
+    const cg_flat_args *flat = &self->args.flat;
+    const int64_t blocks = cg_ceil_div(flat->units * flat->chunks.value * flat->span.value, CG_FLAT_THREADS);
+    self->args.parameter_blocks = (int32_t)parameter_blocks(self, CG_FLAT_THREADS);
+    return launch_from(self, MERGE_FILE, "norm_flat_map", &self->defines,
+                       self->args.parameter_blocks + blocks, CG_FLAT_THREADS, &self->args);
 }
 
 static bool has_map_launch(const cg_norm_problem *problem, const cg_norm_tiling *tiling) {
@@ -247,13 +293,17 @@ static cg_status sweep(job *self) {
         return launch(self, tiling->by_set ? "set_whole" : "norm_whole", blocks, &self->args);
     if (cg_norm_sweeps_sums(self->problem))
         CG_TRY(launch(self, "norm_sums", blocks, &self->args));
+    if (self->problem->parts)
+        CG_TRY(merge(self));
     if (tiling->gathers)
         CG_TRY(gather(self));
     if (!cg_norm_maps(self->problem))
         return CG_OK;
     if (self->problem->saved)
         return launch_saving(self, "norm_map", blocks);
-    const int64_t further = parameter_blocks(self);
+    if (tiling->flat)
+        return launch_flat_map(self);
+    const int64_t further = parameter_blocks(self, tiling->threads);
     self->args.parameter_blocks = (int32_t)further;
     return launch(self, "norm_map", further + blocks, &self->args);
 }
@@ -267,7 +317,9 @@ static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspa
     self.args = arguments_of(problem, &self.tiling);
     describe_axes(&self);
     define(&self);
-    if (problem->sums && workspace)
+    if (self.tiling.flat)
+        self.args.flat = flat_arguments_of(problem, &self.tiling);
+    if (workspace)
         use_workspace(&self, workspace);
 
     if (adds_shares(problem) && !self.tiling.parts) /* first, as the result may overwrite an operand */
@@ -276,18 +328,19 @@ static cg_status run(const cg_norm_problem *problem, size_t limit, void *workspa
     if (!self.tiling.parts || has_map_launch(problem, &self.tiling))
         return CG_OK;
     return launch_from(&self, "engines/cuda/norm/parameters.cu", "norm_parameters", &(cg_defines){0},
-                       parameter_blocks(&self), &self.args.parameters);
+                       parameter_blocks(&self, self.tiling.threads), self.tiling.threads,
+                       &self.args.parameters);
 }
 
 static cg_status prepare(const cg_norm_problem *problem, size_t limit, cg_norm_plan *plan) {
     const cg_norm_tiling tiling = cg_norm_tiling_of(problem, limit);
     const char *across = tiling.fold > 1 ? "folded" : "columns", *along = tiling.by_set ? "sets" : "rows";
-    const int launches =
-        (tiling.whole ? 1 : cg_norm_sweeps_sums(problem) + tiling.gathers + cg_norm_maps(problem)) +
-        (adds_shares(problem) && !has_map_launch(problem, &tiling));
-    (void)snprintf(plan->kernel, sizeof plan->kernel, "norm %s, %d bytes, %d x %d blocks, %d launch%s",
+    const int launches = (tiling.whole ? 1 : problem->sums + tiling.gathers + cg_norm_maps(problem)) +
+                         (adds_shares(problem) && !has_map_launch(problem, &tiling));
+    (void)snprintf(plan->kernel, sizeof plan->kernel, "norm %s, %d bytes, %d x %d blocks, %d launch%s%s",
                    tiling.across ? across : along, (int)(tiling.read * cg_dtype_bytes(problem->dtype)),
-                   (int)tiling.tiles, (int)tiling.splits, launches, launches > 1 ? "es" : "");
+                   (int)tiling.tiles, (int)tiling.splits, launches, launches > 1 ? "es" : "",
+                   tiling.flat ? ", flat" : "");
     return run(problem, limit, NULL);
 }
 
@@ -298,7 +351,7 @@ static size_t workspace_of(const cg_norm_problem *problem, size_t limit) {
 static bool takes_parts(const cg_norm_problem *problem, size_t limit) {
     cg_norm_problem given = *problem;
     given.parts = 1;
-    return !problem->group && workspace_of(&given, limit) <= limit;
+    return cg_view_count(cg_norm_lead(problem)) > 0 && workspace_of(&given, limit) <= limit;
 }
 
 /* saving.cuh takes matrices of whole blocks, in tiles whose rows are shared by whole warps. */

@@ -39,37 +39,50 @@ struct factors {
     }
 };
 
+/* The last two are its offsets in the result and in the residual's gradient. */
+DEVICE void map_packet(const cg_norm_args &args, const factors (&own)[OWN], const fetched<TYPE, READ> &x,
+                       sum (&dy)[READ], const fetched<OUTER, READ> &residual, int64_t target, int64_t other) {
+    sum values[READ];
+#pragma unroll
+    for (int k = 0; k < READ; k++)
+        values[k] =
+            own[k % OWN].value(args, MAP_READS_X ? x[k] : 0, RESIDUAL ? residual[k] : (sum)-0.0, dy[k]);
+    if (GRAD_RESIDUAL)
+        store_packet<OUTER>(args.images[CG_GRAD_RESIDUAL], other, dy);
+    if (!GRAD_RESIDUAL || args.result)
+        store_packet<RESULT_TYPE>(args.result, target, values);
+}
+
+/* A channel that has factors gets the bits that map_packet would give it. */
+DEVICE void map_element(const cg_norm_args &args, const channel_map &own, sum x, sum dy, sum residual,
+                        int64_t target, int64_t other) {
+    const bool serve = own.has_factors();
+    double wide_dy = dy;
+    const double value =
+        serve ? factors::of(own).value(args, x, residual, dy) : own.value(args, x, residual, wide_dy);
+    if (GRAD_RESIDUAL)
+        store<OUTER>(args.images[CG_GRAD_RESIDUAL], other, serve ? dy : wide_dy);
+    if (args.result)
+        store<RESULT_TYPE>(args.result, target, value);
+}
+
 DEVICE void map_batch(const cg_norm_args &args, const batch<MAP_READS_X> &packets,
                       const factors (&own)[OWN]) {
 #pragma unroll
     for (int p = 0; p < PACKETS; p++) {
         if (!packets.inside[p])
             continue;
-        sum values[READ], dy[READ] = {};
+        sum dy[READ] = {};
         packets.expand_dy(args, p, dy);
-#pragma unroll
-        for (int k = 0; k < READ; k++)
-            values[k] =
-                own[k % OWN].value(args, MAP_READS_X ? packets.x[p][k] : 0, packets.residual_at(p, k), dy[k]);
-        if (GRAD_RESIDUAL)
-            store_packet<OUTER>(args.images[CG_GRAD_RESIDUAL], packets.at[p].in[CG_GRAD_RESIDUAL], dy);
-        if (!GRAD_RESIDUAL || args.result)
-            store_packet<RESULT_TYPE>(args.result, packets.at[p].dy.target, values);
+        map_packet(args, own, packets.x[p], dy, packets.residual[p], packets.at[p].dy.target,
+                   packets.at[p].in[CG_GRAD_RESIDUAL]);
     }
 }
 
-/* Element by element. A channel that has factors gets the bits that map_batch would give it. */
 DEVICE void map_channel(const cg_norm_args &args, int64_t channel, int64_t first, const channel_map &own) {
-    const bool serve = own.has_factors();
-    const factors narrow = factors::of(own);
     for_each_value<MAP_READS_X>(args, channel, first, [&](element each) {
-        double dy = each.dy;
-        const double value = serve ? narrow.value(args, each.x, each.residual, each.dy)
-                                   : own.value(args, each.x, each.residual, dy);
-        if (GRAD_RESIDUAL)
-            store<OUTER>(args.images[CG_GRAD_RESIDUAL], each.at.in[CG_GRAD_RESIDUAL], serve ? each.dy : dy);
-        if (args.result)
-            store<RESULT_TYPE>(args.result, each.at.dy.target, value);
+        map_element(args, own, each.x, each.dy, each.residual, each.at.dy.target,
+                    each.at.in[CG_GRAD_RESIDUAL]);
     });
 }
 

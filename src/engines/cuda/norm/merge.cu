@@ -1,6 +1,6 @@
-/* Takes the place of norm.cu's norm_sums and norm_gather where a convolution has taken the sums. A warp
- * merges the parts of a channel, in double. Its constants are norm.cu's, and all the values count as one
- * split. */
+/* Takes the place of norm.cu's norm_sums where a convolution has taken the sums, and where a set is one
+ * channel that of norm_gather too. A warp merges the parts of a channel, in double. Its constants are
+ * norm.cu's, and all the values count as one split. The flat map is compiled with it. */
 #include "engines/cuda/device/batches.cuh"
 #include "engines/cuda/device/partials.cuh"
 #if BACKWARD
@@ -8,15 +8,24 @@
 #else
 #include "engines/cuda/norm/forward.cuh"
 #endif
+#include "engines/cuda/norm/flat.cuh"
 
-/* The warp's sums, about `centre`. */
+/* Where a block has one channel, all its warps share the parts. */
+DEVICE bool are_all_helping(const cg_norm_args &args) { return args.tile_channels == 1; }
+
+DEVICE const cg_partial_sums *parts_of(const cg_norm_args &args, const channel_role &task) {
+    return args.given_sums + (are_all_helping(args) ? blockIdx.x : task.channel) * (int64_t)args.given_parts;
+}
+
+/* The channel's sums, about `centre`. */
 DEVICE pair<double> add_parts(const cg_norm_args &args, const channel_role &task, float centre) {
-    constexpr int AT_ONCE = 9; /* two parts for each multiprocessor take one round of loads */
-    const float4 *parts = (const float4 *)args.given_sums + task.channel * args.given_parts;
+    const bool all = are_all_helping(args);
+    const int helper = all ? (int)threadIdx.x : task.helper;
     merged_sums total = {centre};
-    add_in_batches<AT_ONCE>(parts + task.helper, 1, task.real ? args.given_parts - task.helper : 0, WARP,
-                            [&](float4 part) { total.add(part); });
-    return add_lanes({total.first, total.second}, WARP);
+    add_in_batches<CG_MERGED_AT_ONCE>((const float4 *)parts_of(args, task) + helper, 1,
+                                      all || task.real ? args.given_parts - helper : 0,
+                                      all ? (int)blockDim.x : WARP, [&](float4 part) { total.add(part); });
+    return all ? add_block({total.first, total.second}) : add_lanes({total.first, total.second}, WARP);
 }
 
 #if BACKWARD
@@ -29,10 +38,11 @@ DEVICE totals merge_parts(const cg_norm_args &args, const channel_role &task) {
 }
 #else
 DEVICE totals merge_parts(const cg_norm_args &args, const channel_role &task) {
-    const sum centre = task.real ? args.given_sums[task.channel * args.given_parts].centre : 0;
+    const sum centre = task.real || are_all_helping(args) ? parts_of(args, task)->centre : 0;
     const pair<double> sums = add_parts(args, task, centre);
-    const sum mean = (sum)(centre + sums.first / args.count), pivot = fabs(mean) <= 0x1p120F ? mean : 0;
-    cg_moments moments = cg_moments_of_sums(args.count, (double)centre - pivot, sums.first, sums.second);
+    const double count = (double)args.values;
+    const sum mean = (sum)(centre + sums.first / count), pivot = fabs(mean) <= 0x1p120F ? mean : 0;
+    cg_moments moments = cg_moments_of_sums(count, (double)centre - pivot, sums.first, sums.second);
     if (!cg_is_finite(sums.second))
         moments.m2 = CG_NAN;
     if (__syncthreads_or(task.owner && !cg_is_finite(moments.m2))) {
@@ -51,8 +61,11 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS)
         prefetch_vectors(args, task.channel);
     join_stream();
     const totals sums = merge_parts(args, task);
-    if (task.owner && args.maps)
-        leave_partial(args, task.channel, 0, sums);
-    else if (task.owner)
-        conclude(args, task.channel, sums, true);
+    if (!task.owner)
+        return;
+    if (SAMPLES ? args.group.value > 1 || !args.flat.maps : args.maps && !args.flat.maps)
+        return leave_partial(args, task.channel, 0, sums);
+    const cg_map map = conclude(args, task.channel, share_of_set(args, task.channel, 0, sums), true);
+    if (args.maps)
+        leave_map(args, task.channel, map);
 }

@@ -8,7 +8,8 @@
  *
  * norm_whole does both sweeps for a tile. Where several blocks share one, norm_sums leaves partial sums that
  * each block of norm_map adds in the same order; norm_gather adds them first if they are many. The map runs
- * backwards, so that it starts with what the sums left in the caches.
+ * backwards, so that it starts with what the sums left in the caches. Large dense tensors take flat.cuh's
+ * map.
  *
  * forward.cuh and backward.cuh give the same names to what differs between the directions.
  *
@@ -24,7 +25,7 @@
 #else
 #include "engines/cuda/norm/forward.cuh"
 #endif
-#include "engines/cuda/norm/map.cuh"
+#include "engines/cuda/norm/factors.cuh"
 #include "engines/cuda/norm/parameters.cuh"
 #ifdef STORAGE
 #include "engines/cuda/norm/saving.cuh"
@@ -68,7 +69,18 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
         leave_partial(args, task.channel, self.split, sums);
 }
 
-/* Its tiles are a set for each warp, all as if of one sample. Without a map to follow, it concludes. */
+/* The owner's warp shares out the set's channels. */
+DEVICE void conclude_set(const cg_norm_args &args, const channel_role &task, const totals &owners) {
+    __shared__ totals sets[CG_NORM_THREADS / WARP];
+    if (task.owner)
+        sets[task.slot] = owners;
+    __syncthreads();
+#pragma unroll 1
+    for (int i = task.helper; task.real && i < (SAMPLES ? args.group.value : 1); i += WARP)
+        leave_map(args, task.channel + i, conclude(args, task.channel + i, sets[task.slot], true));
+}
+
+/* Its tiles are a set for each warp, all as if of one sample. It concludes, unless norm_map follows. */
 extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
     norm_gather(const __grid_constant__ cg_norm_args args) {
     join_stream();
@@ -76,7 +88,9 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS, BLOCKS)
     const int64_t set = task.channel;
     task.channel *= SAMPLES ? args.group.value : 1;
     const totals sums = add_partials(args, task);
-    if (task.owner && args.maps)
+    if (args.flat.maps)
+        conclude_set(args, task, sums);
+    else if (task.owner && args.maps)
         leave(sums, args.totals, args.wide_totals, set);
     else if (task.owner)
         conclude(args, task.channel, sums, true);

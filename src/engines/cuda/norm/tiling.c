@@ -22,6 +22,9 @@ enum {
     CACHED_TILE_BYTES = 512 << 10, /* up to here, a tile's second sweep finds it in the caches */
     MOST_PARTIALS = 20000,         /* that each block of the map adds for itself */
 
+    FLAT_MAP_BYTES = 128 << 20, /* a map that moves so many gains more by being flat than a launch takes */
+    MOST_FLAT_PACKETS = 1 << 30,
+
     MANY_SETS = 4,           /* for each multiprocessor; smaller blocks then fill each other's pauses */
     LEAST_THREAD_BYTES = 96, /* of a set, for each thread of those */
 };
@@ -134,6 +137,43 @@ static size_t share_bytes(const cg_norm_problem *problem) {
     return problem->group && cg_norm_sums_parameters(problem) ? (size_t)planes * sizeof(cg_gradients) : 0;
 }
 
+static bool suits_flat_map(const cg_norm_problem *problem, const cg_norm_tiling *self) {
+    const cg_view *lead = cg_norm_lead(problem), *views[] = CG_NORM_IMAGES_OF(problem);
+    bool suits = cg_norm_maps(problem) && !self->whole && self->fold == 1 && problem->dtype != CG_FLOAT64 &&
+                 self->read * cg_dtype_bytes(problem->outer) == CG_MAX_ALIGNMENT &&
+                 cg_operand_is_plain(&problem->dy) && !problem->saved && !problem->packed.storage &&
+                 cg_view_count(lead) > 0 && cg_view_count(lead) / self->read < MOST_FLAT_PACKETS;
+    for (size_t i = 0; i < CG_COUNT_OF(views); i++)
+        suits = suits && (views[i]->dtype == CG_ABSENT || cg_views_have_same_strides(views[i], lead));
+    const bool is_matrix = lead->shape[CG_D] == 1 && (lead->shape[CG_H] == 1 || !problem->group);
+    cg_view planes = *lead; /* a batch norm's samples have become its CG_H, if they are not joined */
+    if (!problem->group) {
+        planes.shape[CG_N] = lead->shape[CG_H];
+        planes.strides[CG_N] = lead->strides[CG_H];
+        planes.shape[CG_H] = 1;
+        planes.strides[CG_H] = 0;
+    }
+    return suits && is_matrix && lead->shape[CG_N] == cg_norm_samples(problem) &&
+           cg_view_is_dense(&planes, self->across ? CG_CHANNELS_LAST : CG_CHANNELS_FIRST);
+}
+
+/* It needs a launch before it that concludes. */
+static void try_flat_map(const cg_norm_problem *problem, size_t limit, cg_norm_tiling *self) {
+    const bool merges = problem->parts && problem->group <= 1;
+    const int64_t images = 2 + (problem->backward || problem->residual.dtype != CG_ABSENT);
+    const size_t at = (size_t)cg_round_up((int64_t)self->workspace, CG_MAX_ALIGNMENT),
+                 bytes = (size_t)(cg_norm_samples(problem) * problem->shape[CG_C]) *
+                         (sizeof(cg_map) + CG_FLAT_FACTORS * sizeof(float));
+    if (!(problem->parts || self->gathers ||
+          images * cg_view_bytes(cg_norm_lead(problem)) >= FLAT_MAP_BYTES) ||
+        at + bytes > limit || !suits_flat_map(problem, self))
+        return;
+    self->flat = true;
+    self->gathers = !merges;
+    self->maps_at = at;
+    self->workspace = at + bytes;
+}
+
 /* For norm.cu. With a group it needs its workspace, whatever the limit is. */
 static cg_norm_tiling by_tile(const cg_norm_problem *problem, size_t limit) {
     cg_norm_tiling self = choose_batches(problem, cg_norm_runs_across(problem));
@@ -143,28 +183,30 @@ static cg_norm_tiling by_tile(const cg_norm_problem *problem, size_t limit) {
     self.tiles = samples * cg_ceil_div(problem->shape[CG_C], self.tile_channels);
     self.batches = cg_ceil_div(self.positions, self.members * self.packets);
     self.splits = choose_splits(problem, &self);
-    if (!problem->sums)
-        return self;
 
     /* The workspace holds sums for each split and for the total, as a pair and in double, and the pivot. */
     const size_t pair_bytes = (size_t)(2 * channels * cg_dtype_bytes(cg_dtype_of_sums(problem->dtype)));
     const size_t wide_bytes = (size_t)channels * sizeof(cg_moments), shares = share_bytes(problem);
     const int64_t group = cg_max(problem->group, 1);
-    if (!problem->parts)
+    if (cg_norm_sweeps_sums(problem))
         self.splits = cg_clamp((int64_t)(limit / (pair_bytes + wide_bytes + shares)) - 2, 1, self.splits);
-    const size_t kept = problem->parts ? 0 : (size_t)self.splits;
-    self.whole = kept == 1 && (self.tile_channels % group == 0 || self.tiles == samples);
+    const size_t kept = (size_t)cg_norm_partials(problem, &self);
+    self.whole = cg_norm_sweeps_sums(problem) && kept == 1 &&
+                 (self.tile_channels % group == 0 || self.tiles == samples);
     if (self.whole && !problem->group)
         return self;
-    const bool are_many = problem->parts || self.splits * self.tile_channels * group > MOST_PARTIALS;
-    self.gathers = !self.whole && (cg_norm_maps(problem) ? are_many : !problem->group);
-    self.parts = shares ? self.splits : 0;
-    self.totals_at = kept * pair_bytes;
-    self.wide_partials_at = self.totals_at + pair_bytes;
-    self.wide_totals_at = self.wide_partials_at + kept * wide_bytes;
-    self.shares_at = self.wide_totals_at + wide_bytes;
-    self.pivots_at = self.shares_at + kept * shares;
-    self.workspace = self.pivots_at + pair_bytes / 2;
+    if (problem->sums) {
+        const bool are_many = (int64_t)kept * self.tile_channels * group > MOST_PARTIALS;
+        self.gathers = !self.whole && kept > 0 && (cg_norm_maps(problem) ? are_many : !problem->group);
+        self.parts = shares ? (int64_t)kept : 0;
+        self.totals_at = kept * pair_bytes;
+        self.wide_partials_at = self.totals_at + pair_bytes;
+        self.wide_totals_at = self.wide_partials_at + kept * wide_bytes;
+        self.shares_at = self.wide_totals_at + wide_bytes;
+        self.pivots_at = self.shares_at + kept * shares;
+        self.workspace = self.pivots_at + pair_bytes / 2;
+    }
+    try_flat_map(problem, limit, &self);
     return self;
 }
 
@@ -211,5 +253,6 @@ cg_norm_tiling cg_norm_tiling_of(const cg_norm_problem *problem, size_t limit) {
     if (cg_view_count(cg_norm_lead(problem)) == 0)
         return sets;
     const cg_norm_tiling tiles = by_tile(problem, limit);
-    return tiles.workspace > limit || prefers_sets(problem, &tiles, sets.tiles) ? sets : tiles;
+    return !problem->parts && (tiles.workspace > limit || prefers_sets(problem, &tiles, sets.tiles)) ? sets
+                                                                                                     : tiles;
 }

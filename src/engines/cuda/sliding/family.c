@@ -103,7 +103,7 @@ static cg_status run(const void *opaque, const cg_problem *problem, void *worksp
         .filters = filters->data,
         .filter_strides = {filters->strides[CG_N], filters->strides[CG_H], filters->strides[CG_W]},
         .epilogue = cg_epilogue_args_of(&problem->epilogue),
-        .late = cg_late_args_of(&problem->epilogue.late, t->splits, workspace)};
+        .late = cg_late_args_of(problem, t->splits, workspace)};
     cg_exact_of(problem, &args.exact);
     if (layer.sums)
         cg_gradients_of(problem, (int)t->splits, (char *)workspace + t->gradients_at, &args.weight_gradient,

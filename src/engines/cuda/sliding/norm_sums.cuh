@@ -15,7 +15,7 @@ struct norm_sums {
     METHOD void begin(const sliding_args &args, const thread_place &self) {
 #pragma unroll
         for (int v = 0; GRADIENT_SUMS && v < VECTOR; v++)
-            factors[v] = norm_factors::of(args.late, lesser(self.channel, (args.words - 1) * VECTOR) + v);
+            factors[v] = norm_factors::of(args.late, 0, lesser(self.channel, (args.words - 1) * VECTOR) + v);
     }
 
     /* A row of the result as it is stored, of which the `inside` columns exist. They start with the first. */
@@ -52,9 +52,7 @@ struct norm_sums {
 #pragma unroll 2
             for (int member = 0; member < args.members; member++)
                 total.add(table[member * lanes * VECTOR + i]);
-            const int64_t channel = self.first_word * VECTOR + i;
-            ((float4 *)args.late.partials)[channel * args.late.parts + self.split] =
-                total.as_part(STATISTICS);
+            part_of(args.late, 0, self.first_word * VECTOR + i, self.split) = total.as_part(STATISTICS);
         }
     }
 };

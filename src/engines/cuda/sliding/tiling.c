@@ -201,7 +201,7 @@ static bool share_out(const cg_sliding_layer *layer, size_t limit, cg_sliding_ti
     if (late->sums)
         t->shared_bytes =
             cg_max(t->shared_bytes, t->threads * layer->vector * (int64_t)sizeof(cg_partial_sums));
-    t->gradients_at = cg_late_sums_bytes(late, problem->groups, t->splits);
+    t->gradients_at = cg_late_sums_bytes(problem, t->splits);
     t->workspace = t->gradients_at + (layer->sums ? cg_gradients_workspace(problem, (int)t->splits) : 0);
     return t->workspace <= limit && t->shared_bytes <= gpu->shared_per_block &&
            t->tiles * t->splits < MOST_POSITIONS;

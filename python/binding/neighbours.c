@@ -1,4 +1,4 @@
-#include "following.h"
+#include "neighbours.h"
 
 #include "norm.h"
 
@@ -15,16 +15,15 @@ static int number_of(PyObject *function) {
     return found;
 }
 
-/* Sets `keywords` to a new reference to a partial's. */
-static int number_in_partial(PyObject *partial, PyObject **keywords) {
+/* Sets the last two to new references to a partial's. */
+static int number_in_partial(PyObject *partial, PyObject **positionals, PyObject **keywords) {
     PyObject *function = PyObject_GetAttrString(partial, "func");
-    PyObject *positionals = function ? PyObject_GetAttrString(partial, "args") : NULL;
-    *keywords = positionals ? PyObject_GetAttrString(partial, "keywords") : NULL;
+    *positionals = function ? PyObject_GetAttrString(partial, "args") : NULL;
+    *keywords = *positionals ? PyObject_GetAttrString(partial, "keywords") : NULL;
     const bool fits = *keywords && PyDict_Check(*keywords) && PyDict_Size(*keywords) < CG_ARG_COUNT &&
-                      PyTuple_Check(positionals) && PyTuple_Size(positionals) == 0;
+                      PyTuple_Check(*positionals);
     const int number = fits ? number_of(function) : -1;
     Py_XDECREF(function);
-    Py_XDECREF(positionals);
     return number;
 }
 
@@ -51,12 +50,42 @@ static PyObject *call_norm(cg_py_call *call, bool explains, int number, PyObject
 }
 
 PyObject *cg_py_with_following_norm(cg_py_call *call, bool explains) {
-    PyObject *given = call->arguments.of[CG_ARG_NORM], *keywords = NULL, *answer = NULL;
-    const int number = PyCFunction_Check(given) ? number_of(given) : number_in_partial(given, &keywords);
-    if (number >= 0)
+    PyObject *given = call->arguments.of[CG_ARG_NORM], *positionals = NULL, *keywords = NULL, *answer = NULL;
+    const int number =
+        PyCFunction_Check(given) ? number_of(given) : number_in_partial(given, &positionals, &keywords);
+    if (number >= 0 && (!positionals || PyTuple_Size(positionals) == 0))
         answer = call_norm(call, explains, number, keywords);
     else
         cg_py_raise_wrong_type("norm", given, EXPECTED);
+    Py_XDECREF(positionals);
     Py_XDECREF(keywords);
     return answer;
+}
+
+static bool begin_pending(cg_py_call *call, int number, PyObject *positionals, PyObject *keywords) {
+    PyObject *names = PySequence_Tuple(keywords), *list = names ? PyDict_Values(keywords) : NULL;
+    PyObject *named = list ? PyList_AsTuple(list) : NULL,
+             *values = named ? PySequence_Concat(positionals, named) : NULL;
+    const bool ok = values && cg_py_pending_begin(number, values, names, &call->pending);
+    Py_XDECREF(named);
+    Py_XDECREF(list);
+    Py_XDECREF(names);
+    return ok;
+}
+
+bool cg_py_take_preceding_norm(cg_py_call *call, PyObject **operand) {
+    if (!*operand || !PyCallable_Check(*operand))
+        return true;
+    PyObject *positionals = NULL, *keywords = NULL;
+    const int number = number_in_partial(*operand, &positionals, &keywords);
+    bool ok = number == CG_NORM_APPLY || number == CG_NORM_BACKWARD_APPLY;
+    if (!ok)
+        cg_py_raise_wrong_type("an operand that is callable", *operand,
+                               "a functools.partial of batch_norm_apply or batch_norm_backward_apply");
+    ok = ok && begin_pending(call, number, positionals, keywords);
+    if (ok)
+        *operand = cg_py_pending_result(call->pending);
+    Py_XDECREF(positionals);
+    Py_XDECREF(keywords);
+    return ok;
 }
