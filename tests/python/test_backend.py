@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import convgrad as cg
 import convgrad.nn
-from convgrad._backend import FUSIONS, kernels
+from convgrad import _core
+from convgrad._backend import FUSIONS, kernels, loads, rewrite
+from convgrad._backend import steps as backend_steps
 from convgrad._backend.graph import name_of
 from convgrad._torch import precompile
 from support.backend import DEVICES, Traced, step
@@ -25,6 +27,11 @@ def _fresh(caplog):
     torch.compiler.reset()
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, "convgrad.backend")
+
+
+@pytest.fixture
+def _every_map_moves(monkeypatch):
+    monkeypatch.setattr(loads, "may_pay", lambda *_: True)
 
 
 def check(model, *inputs, backend=None, converted=False, steps=1, **keywords):
@@ -59,6 +66,11 @@ class Block(nn.Module):
 
 def image(device="cpu"):
     return torch.randn(3, 4, 5, 6, device=device)
+
+
+def image_like_outputs(device, layout=torch.channels_last):
+    """On a GPU, a convolution's output in float64 always has its channels first."""
+    return image(device).to(memory_format=layout if device == "cpu" else torch.contiguous_format)
 
 
 def _unassigned(y):
@@ -102,14 +114,17 @@ def random_chain(rng, converted):
     def body(self, x):
         y = self.norm(self.conv(x))
         y = activation(y if add is None else add(y, self.other(x)))
-        return self.other(F.pad(y, padding)) if any(padding) else self.conv(y) + y
+        return self.other(F.pad(y, padding)) if any(padding) else self.last(self.conv(y)) + y
 
-    model = Block(body, norm, rank, bias=rng.random() < 0.6).train(rng.random() < 0.7)
+    model = Block(body, norm, rank, bias=rng.random() < 0.6)
+    model.last = rng.choice([nn.Identity(), getattr(nn, f"BatchNorm{rank}d")(4)])
+    model.train(rng.random() < 0.7)
     x = torch.randn(3, 4, *(5, 6, 2)[:rank])
     return model, x.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.5 else x
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_every_map_moves")
 @pytest.mark.parametrize("seed", range(10 + 2 * len(FUSIONS)))
 def test_random_chains_match_float64(seed, device):
     model, x = random_chain(random.Random(seed), seed % 2)
@@ -170,6 +185,57 @@ def test_each_convolution_is_joined_with_the_norm_that_reads_it(forbid, device, 
     assert caplog.text.count("skip + relu") == 2 * (last or "statistics" in forbid)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_every_map_moves")
+@pytest.mark.parametrize("forbid", [(), ["map"], ["gradient_map"], ["gradient_sums"]], ids=str)
+def test_a_map_goes_with_the_convolution_that_reads_it(forbid, device, caplog):
+    x = image_like_outputs(device)
+    check(two_blocks().to(device), x, backend=Traced(forbid), steps=2)
+    assert caplog.text.count("map + convolution") == 6 * ("map" not in forbid)
+    assert caplog.text.count("map + input's gradient") == 8 * ("gradient_map" not in forbid)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_large_network_is_as_close_to_float64_with_its_maps_on_the_loads(autocast, caplog):
+    resnet = pytest.importorskip("torchvision").models.resnet
+    model = (
+        nn.Sequential(*[resnet.Bottleneck(256, 64) for _ in range(2)])
+        .cuda()
+        .to(memory_format=torch.channels_last)
+    )
+    x = torch.randn(48, 256, 56, 56, device="cuda").to(memory_format=torch.channels_last)
+    models = [copy.deepcopy(model) for _ in range(3)]
+    exact = step(models[0].double(), models[0], x.double())
+    x = x.bfloat16() if autocast else x
+    usual = step(models[1], models[1], x, autocast=autocast)
+    found = step(models[2], torch.compile(models[2], backend=Traced(), fullgraph=True), x, autocast=autocast)
+    assert "map + convolution" in caplog.text
+    assert "map + input's gradient" in caplog.text
+    for ours, theirs, right in zip(found, usual, exact, strict=True):
+        error, usual_error = ((each.double() - right).norm() for each in (ours, theirs))
+        assert error <= 2 * usual_error + 1e-3 * right.double().norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("body", "joins"),
+    [
+        (lambda self, x: torch.cat([self.conv(z := self.norm(x)), z], 1), 1),
+        (lambda self, x: torch.cat([x, self.conv(x)], -3), 1),
+        (lambda self, x: torch.cat([self.conv(x), self.other(x)], 1), 1),
+        (lambda self, x: torch.cat([self.conv(x), x], 2), 0),
+        (lambda self, x: torch.cat([y := self.conv(x), self.norm(y)], 1), 0),
+        (lambda self, x: torch.cat([self.conv(x), x.cos()], 1), 0),
+    ],
+)
+def test_a_convolution_writes_into_a_concatenation(body, joins, layout, device):
+    model = Block(body, bias=True).to(device, memory_format=layout)
+    traced = check(model, image_like_outputs(device, layout), dynamic=True)
+    assert traced.operators.count("convgrad.conv_cat.default") == joins
+
+
 def _norm_of_itself(self, x):
     y = self.conv(x)
     return F.batch_norm(y, None, None, y.mean((0, 2, 3)), training=True)
@@ -191,8 +257,16 @@ def _crossed(self, x):
     return (self.norm(one) + other).relu() * (F.batch_norm(other, None, None, training=True) + gate).relu()
 
 
+def _own_residual(self, x):
+    z = self.norm(self.conv(x)).relu()
+    return F.batch_norm(self.other(z), None, None, z.mean((0, 2, 3)), training=True) + z
+
+
+@pytest.mark.usefixtures("_every_map_moves")
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("body", [_norm_of_itself, _three_readers, _broadcast_gradient, _crossed])
+@pytest.mark.parametrize(
+    "body", [_norm_of_itself, _three_readers, _broadcast_gradient, _crossed, _own_residual]
+)
 def test_joining_keeps_every_other_reader(body, dynamic):
     check(Block(body), image(), dynamic=dynamic)
 
@@ -310,6 +384,18 @@ def test_nearest_upsampling_is_a_repetition(shape, last, keywords, repeats, devi
     model = Block(lambda self, x: F.interpolate(self.conv(x), **keywords).relu_(), rank=len(shape) - 2)
     check(model.to(device), x.contiguous(memory_format=torch.channels_last) if last else x)
     assert ("upsampling by repetition" in caplog.text) == repeats
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_norm_reads_a_global_pools_gradient_as_it_is_expanded(dynamic, device, monkeypatch):
+    strides, run = [], _core.run_norm_backward
+    monkeypatch.setattr(
+        _core, "run_norm_backward", lambda *each: strides.append(each[2].stride()) or run(*each)
+    )
+    model = Block(lambda self, x: F.adaptive_avg_pool2d(F.silu(self.norm(self.conv(x))), 1)).to(device)
+    check(model, image(device), backend="convgrad", dynamic=dynamic)
+    assert strides[-1][2:] == (0, 0)
 
 
 def test_a_loss_may_be_part_of_the_graph():
@@ -526,9 +612,36 @@ def test_a_graphs_calls_are_planned_without_tensors(device):
         "conv",
         "conv_batch_norm",
         "conv_norm_backward",
-        "group_norm",
+        "conv_group_norm",
         "frozen_batch_norm",
     }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_every_map_moves")
+def test_calls_with_a_map_are_planned_without_tensors(device):
+    backend = _Planned()
+    backend.kinds = set()
+    check(two_blocks().to(device), image(device).to(memory_format=torch.channels_last), backend=backend)
+    assert backend.kinds >= {"norm_conv_batch_norm", "norm_conv_backward", "norm_conv_norm_backward"}
+
+
+def test_a_dropout_that_drops_nothing_leaves_a_group_norm_in_16_bits():
+    model = nn.Sequential(
+        nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Dropout(0), nn.Conv2d(4, 4, 1)
+    )
+    dtypes = []
+
+    def backend(module, _):
+        rewrite(module, set(FUSIONS))
+        dtypes.extend(
+            each.kwargs["dtype"] for each in module.graph.nodes if each.target is backend_steps.norm
+        )
+        assert not any("dropout" in name_of(each) for each in module.graph.nodes)
+        return module
+
+    step(model, torch.compile(model, backend=backend), image(), autocast=True)
+    assert dtypes == [torch.bfloat16]
 
 
 def test_an_unknown_fusion_is_refused():
@@ -552,12 +665,14 @@ def test_through_inductor_and_its_caches(device, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_every_map_moves")
 def test_inductor_takes_the_joined_calls_after_a_pass_of_the_users(device, caplog):
     seen = []
     options = {"post_grad_custom_post_pass": seen.append}
-    x = image(device).to(memory_format=torch.channels_last)
+    x = image_like_outputs(device)
     check(two_blocks().to(device), x, backend="convgrad", options=options, dynamic=True, steps=2)
     assert len(seen) == 2
+    assert caplog.text.count("the norm's map") == 6 + 8
     assert caplog.text.count("skip + relu") == 2
 
 

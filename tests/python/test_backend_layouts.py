@@ -1,7 +1,6 @@
 """The backend runs a channels-first network in channels-last, and nobody can tell."""
 
 import copy
-import itertools
 import logging
 
 import pytest
@@ -182,4 +181,4 @@ def test_a_converted_norm_reads_channels_last_in_place():
     ours = convgrad.nn.convert(copy.deepcopy(model))
     found = step(ours, torch.compile(ours, backend=backend), x)
     torch.testing.assert_close(found, step(model, model, x), rtol=1e-4, atol=1e-4)
-    assert ("convgrad.conv.default", "convgrad.group_norm.default") in itertools.pairwise(backend.operators)
+    assert backend.has("conv_group_norm")

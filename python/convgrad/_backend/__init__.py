@@ -1,7 +1,7 @@
 """The backend "convgrad" of torch.compile, which finds it through the package's entry point.
 
 It rewrites the graph that Dynamo captured into calls of `steps`, and hands that to Inductor, whose
-graphs for each direction then go through `stores`.
+graphs for each direction then go through `join_calls`.
 """
 
 import functools
@@ -13,10 +13,12 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from convgrad._backend import (
+    concatenation,
     convolutions,
     graph,
     kernels,
     layouts,
+    loads,
     norms,
     resampling,
     statistics,
@@ -37,7 +39,10 @@ FUSIONS = (
     "statistics",
     "gradient_sums",
     "skip",
+    "map",
+    "gradient_map",
     "packing",
+    "concatenation",
 )
 _FORBID = "convgrad.forbid"
 
@@ -80,6 +85,13 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     module.recompile()
 
 
+def join_calls(graph: Graph, allowed: set[str]) -> None:
+    stores.join(graph, allowed)
+    loads.move_maps(graph, allowed)
+    if "concatenation" in allowed:
+        concatenation.join(graph)
+
+
 class _LastPass(private.graph_pass_base()):  # type: ignore[misc]
     """Runs after those of the user's."""
 
@@ -90,7 +102,7 @@ class _LastPass(private.graph_pass_base()):  # type: ignore[misc]
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
-        stores.join(graph, self.allowed)
+        join_calls(graph, self.allowed)
         kernels.precompile_all(graph)
 
     def uuid(self) -> Any:

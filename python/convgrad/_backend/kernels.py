@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from convgrad._torch import conv, conv_norm, norm, precompile, private
+from convgrad._backend import concatenation
+from convgrad._torch import conv, conv_norm, norm, norm_conv, precompile, private
 from convgrad._torch.operation import Operation
 
 # Their routines draw no seed, and so leave no trace when they are only planned.
@@ -15,9 +16,14 @@ _PLANNED: dict[Any, type[Operation]] = {
     for each in (
         conv.Forward,
         conv.Backward,
+        concatenation.Forward,
         conv_norm.Forward,
+        conv_norm.Grouped,
         conv_norm.Backward,
         conv_norm.Late,
+        norm_conv.Forward,
+        norm_conv.Backward,
+        norm_conv.BackwardBetween,
         norm.Training,
         norm.Frozen,
         norm.Grouped,

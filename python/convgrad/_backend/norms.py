@@ -95,6 +95,10 @@ class _Chain:
             self.nodes += following
             self.fused.append(activation if isinstance(activation, str) else activation[0])
 
+    def take_idle_dropouts(self) -> None:
+        """They would hide who reads the result."""
+        self._following()
+
     def take_counter(self) -> None:
         """A module adds 1 to its count of batches just before, which would take a launch of its own."""
         norm, increment = self.norm, self.nodes[0].prev
@@ -170,6 +174,7 @@ def replace(graph: Graph, allowed: set[str]) -> None:
             chain.take_residual()
         if "activation" in allowed:
             chain.take_activation()
+        chain.take_idle_dropouts()
         if "counter" in allowed:
             chain.take_counter()
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])

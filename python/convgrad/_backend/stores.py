@@ -5,69 +5,27 @@ each direction, which are functional, and which it sorts afterwards.
 """
 
 import operator
-from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
 
 from convgrad._backend.graph import LOG, label
+from convgrad._backend.joins import (
+    add_call,
+    are_alike,
+    can_join,
+    is_call,
+    own_notes,
+    replace_by_result,
+    results_of,
+)
 from convgrad._torch import conv, conv_norm, norm, packing, private
 from convgrad._torch.graph import behind
 from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
-
-
-def _is_call(value: Any, *targets: Any) -> bool:
-    return isinstance(value, Node) and value.op == "call_function" and value.target in targets
-
-
-def _are_alike(one: Any, other: Node) -> bool:
-    tensor, model = one.meta.get("val") if isinstance(one, Node) else None, other.meta["val"]
-    return (
-        isinstance(tensor, torch.Tensor)
-        and (tensor.dtype, tensor.device) == (model.dtype, model.device)
-        and private.are_same_sizes(tensor.shape, model.shape)
-    )
-
-
-def _can_join(chain: list[Node]) -> bool:
-    """Whether they run on one stream, and none reads what comes of the first by a way outside the chain.
-
-    Earlier joins have put the nodes out of order, so the search cannot stop at the first one's place.
-    """
-    outside = [each for node in chain[1:] for each in node.all_input_nodes if each not in chain]
-    if not set(chain).isdisjoint(behind(outside, lambda node: node.all_input_nodes)):
-        return False
-    return len({node.meta.get("custom", {}).get("stream") for node in chain}) == 1
-
-
-def _own_notes(node: Node) -> dict[str, Any]:
-    """Those that still hold with other arguments."""
-    return {name: each for name, each in node.meta.items() if name not in private.OPERAND_NOTES}
-
-
-def _add_call(place: Node, target: Any, arguments: Iterable[Any], keywords: Any, results: Any) -> Node:
-    with place.graph.inserting_before(place):
-        node = place.graph.call_function(target, tuple(arguments), keywords)
-    node.meta = _own_notes(place)
-    node.meta["val"] = results
-    return node
-
-
-def _replace_by_result(value: Node, call: Node, index: int) -> None:
-    with call.graph.inserting_after(call):
-        result = call.graph.call_function(operator.getitem, (call, index))
-    result.meta = _own_notes(value)
-    result.meta["val"] = call.meta["val"][index]
-    value.replace_all_uses_with(result)
-    value.graph.erase_node(value)
-
-
-def _results(node: Node) -> list[tuple[Any, Node]]:
-    return [(each.args[1], each) for each in node.users]
 
 
 # ---- Forward ----
@@ -77,54 +35,57 @@ def _encoding(value: Node | None, operator: Any, number: Any) -> Node | None:
     """The call that packs it, or keeps its mask, in its own layout."""
     if value is None:
         return None
-    aliases = behind([value], lambda node: [each for each in node.users if _is_call(each, *_ALIASES)])
+    aliases = behind([value], lambda node: [each for each in node.users if is_call(each, *_ALIASES)])
     wanted = (is_channels_last(value.meta["val"]), number)
     readers = (each for alias in aliases for each in alias.users)
-    return next((each for each in readers if _is_call(each, operator) and each.args[1:] == wanted), None)
+    return next((each for each in readers if is_call(each, operator) and each.args[1:] == wanted), None)
 
 
 def _encodings(image: Node, node: Node, given: dict[str, Any]) -> list[Node | None]:
     """Those of a norm's input, output and mask. Without the first there are none."""
-    output, bits = dict(_results(node)).get(0), given.get("bits")
+    output, bits = dict(results_of(node)).get(0), given.get("bits")
     found = [_encoding(each, packing.Pack.operator, bits) for each in (image, output)]
     return [*found, _encoding(output, packing.SaveMask.operator, given.get("activation"))] if found[0] else []
 
 
 def _join_forward(node: Node, may_save: bool) -> None:
-    is_wrapped = node.target is not norm.Training.operator
+    is_wrapped = node.target is not private.operator_of(node)
     given: dict[str, Any] = dict(node.kwargs) if is_wrapped else private.arguments_of(node)
     image = given.pop("input")
-    if not _is_call(image, conv.Forward.operator) or not _can_join([image, node]):
+    if not is_call(image, conv.Forward.operator) or not can_join([image, node]):
         return
     if any(each is image for each in private.flatten(given)):
         return
     own = list(private.arguments_of(image).values())[:-1]  # without the bits in which it saved
-    encodings = _encodings(image, node, given) if may_save else []
+    by_group = node.target is norm.Grouped.operator
+    encodings = _encodings(image, node, given) if may_save and not by_group else []
     codes = [each.meta["val"] if each else encodings[0].meta["val"].new_empty(0) for each in encodings]  # type: ignore[union-attr]
     results = (*node.meta["val"][:2], image.meta["val"], *codes, *node.meta["val"][2:])
-    joined = (conv_norm.Saving if encodings else conv_norm.Forward).operator
+    joined = (
+        conv_norm.Grouped if by_group else conv_norm.Saving if encodings else conv_norm.Forward
+    ).operator
     if encodings:
         given["saved"] = [each is not None for each in encodings]
     if is_wrapped:
         keywords = dict(zip(private.parameter_names(joined), own, strict=False)) | given
-        call = _add_call(node, node.target, [joined], keywords, results)
+        call = add_call(node, node.target, [joined], keywords, results)
     else:
-        call = _add_call(node, joined, [*own, *given.values()], {}, results)
+        call = add_call(node, joined, [*own, *given.values()], {}, results)
     LOG.info("%s: convolution + the norm's statistics%s", label(image), " + packing" if encodings else "")
     for index, encoding in enumerate(encodings, 3):
         if encoding:
-            _replace_by_result(encoding, call, index)
-    for index, each in _results(node):
-        _replace_by_result(each, call, index if index < 2 else index + 1 + len(encodings))
+            replace_by_result(encoding, call, index)
+    for index, each in results_of(node):
+        replace_by_result(each, call, index if index < 2 else index + 1 + len(encodings))
     node.graph.erase_node(node)
-    _replace_by_result(image, call, 2)
+    replace_by_result(image, call, 2)
 
 
 # ---- Backward ----
 
 
 def _is_zero(value: Any) -> bool:
-    if _is_call(value, _aten.scalar_tensor.default, _aten.full.default):
+    if is_call(value, _aten.scalar_tensor.default, _aten.full.default):
         value = value.args[value.target is _aten.full.default]
     return isinstance(value, int | float) and value == 0
 
@@ -133,33 +94,33 @@ def _before_relu(value: Node) -> tuple[Node, Node] | None:
     """The gradient that has been taken through a ReLU, and the ReLU's output."""
     gradient: Any
     output: Any
-    if _is_call(value, packing.ApplyMask.operator):
+    if is_call(value, packing.ApplyMask.operator):
         gradient, mask, _, slope = cast("tuple[Any, ...]", value.args)
-        rebuilt = [each for each in mask.users if _is_call(each, packing.UnpackRelu.operator) and not slope]
+        rebuilt = [each for each in mask.users if is_call(each, packing.UnpackRelu.operator) and not slope]
         output = min(rebuilt, default=None)
-    elif _is_call(value, _aten.where.self):
+    elif is_call(value, _aten.where.self):
         test, zero, gradient = cast("tuple[Any, ...]", value.args)
-        is_relu = _is_call(test, _aten.eq.Scalar) and _is_zero(test.args[1]) and _is_zero(zero)
+        is_relu = is_call(test, _aten.eq.Scalar) and _is_zero(test.args[1]) and _is_zero(zero)
         output = test.args[0] if is_relu else None
     else:
         return None
-    return (gradient, output) if _are_alike(gradient, value) and _are_alike(output, value) else None
+    return (gradient, output) if are_alike(gradient, value) and are_alike(output, value) else None
 
 
 def _is_input_gradient(value: Any) -> bool:
-    if not (_is_call(value, operator.getitem) and _is_call(value.args[0], conv.Backward.operator)):
+    if not (is_call(value, operator.getitem) and is_call(value.args[0], conv.Backward.operator)):
         return False
-    return [index for index, _ in _results(value.args[0])].count(0) == 1 and value.args[1] == 0
+    return [index for index, _ in results_of(value.args[0])].count(0) == 1 and value.args[1] == 0
 
 
 def _terms(value: Node) -> tuple[Node, Node] | None:
     """Of a sum: a convolution's gradient that nothing else reads, and the other. Few stores of a strided one
     can add."""
-    if not _is_call(value, _aten.add.Tensor) or value.kwargs or len(value.all_input_nodes) != 2:
+    if not is_call(value, _aten.add.Tensor) or value.kwargs or len(value.all_input_nodes) != 2:
         return None
     terms = value.all_input_nodes
     gradients = [each for each in terms if _is_input_gradient(each) and len(each.users) == 1]
-    if not gradients or not all(_are_alike(each, value) for each in terms):
+    if not gradients or not all(are_alike(each, value) for each in terms):
         return None
     own = max(
         gradients, key=lambda each: (-max(private.arguments_of(each.all_input_nodes[0])["stride"]), each)
@@ -170,12 +131,12 @@ def _terms(value: Node) -> tuple[Node, Node] | None:
 def _join_late_steps(source: Node, chain: list[Node], skip: Node | None, relu_output: Node | None) -> None:
     """`chain` leads from the last step back to the convolution's gradient."""
     arguments = [*private.arguments_of(source).values(), skip, relu_output]
-    call = _add_call(chain[0], conv_norm.Late.operator, arguments, {}, source.meta["val"])
-    _replace_by_result(chain[0], call, 0)
+    call = add_call(chain[0], conv_norm.Late.operator, arguments, {}, source.meta["val"])
+    replace_by_result(chain[0], call, 0)
     for each in chain[1:]:
         source.graph.erase_node(each)
-    for index, each in _results(source):
-        _replace_by_result(each, call, index)
+    for index, each in results_of(source):
+        replace_by_result(each, call, index)
     source.graph.erase_node(source)
 
 
@@ -193,7 +154,7 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     if not _is_input_gradient(value) or any(each is image for each in given.values()):
         return
     source, chain = value.args[0], [*between, value]
-    if not _can_join([source, *chain, node]):
+    if not can_join([source, *chain, node]):
         return
     gradients = source.meta["val"]
     if not private.are_same_sizes(gradients[0].stride(), image.meta["val"].stride()):
@@ -208,36 +169,36 @@ def _join_backward(node: Node, takes_skip: bool) -> None:
     own = [index for index, each in enumerate(gradients) if each is not None and (index > 0 or keeps)]
     arguments = [*private.arguments_of(source).values(), skip, relu_output, keeps, *given.values()]
     results = [*[gradients[index] for index in own], *node.meta["val"]]
-    call = _add_call(node, conv_norm.Backward.operator, arguments, {}, results)
+    call = add_call(node, conv_norm.Backward.operator, arguments, {}, results)
     LOG.info("%s: %s", label(source), " + ".join(["input's gradient", *steps, "the norm's sums"]))
-    for index, each in _results(node):
-        _replace_by_result(each, call, len(own) + index)
+    for index, each in results_of(node):
+        replace_by_result(each, call, len(own) + index)
     node.graph.erase_node(node)
     if keeps:
-        _replace_by_result(chain.pop(0), call, 0)
+        replace_by_result(chain.pop(0), call, 0)
     for each in chain:
         node.graph.erase_node(each)
-    for index, each in _results(source):
-        _replace_by_result(each, call, own.index(index))
+    for index, each in results_of(source):
+        replace_by_result(each, call, own.index(index))
     node.graph.erase_node(source)
 
 
 def _deliver_wide(node: Node) -> None:
     """Has the parameters' gradients stored in float32, if they are only cast to that."""
-    results = [(index, each) for index, each in _results(node) if index > 0]
+    results = [(index, each) for index, each in results_of(node) if index > 0]
     casts = [user for _, each in results for user in each.users]
-    if not casts or not all(_is_call(each, *private.CASTS) and _is_wide_twin(each) for each in casts):
+    if not casts or not all(is_call(each, *private.CASTS) and _is_wide_twin(each) for each in casts):
         return
     node.args, node.kwargs = (
         tuple((private.arguments_of(node) | {"parameter_dtype": torch.float32}).values()),
         {},
     )
     input, *parameters = node.meta["val"]
-    node.meta = _own_notes(node)
+    node.meta = own_notes(node)
     node.meta["val"] = (input, *[each if each is None else each.float() for each in parameters])
     for index, each in results:
         for user in list(each.users):
-            _replace_by_result(user, node, index)
+            replace_by_result(user, node, index)
         node.graph.erase_node(each)
 
 
@@ -245,6 +206,26 @@ def _is_wide_twin(node: Node) -> bool:
     value, source = node.meta["val"], node.all_input_nodes[0].meta["val"]
     same_place = value.device == source.device and private.are_same_sizes(value.stride(), source.stride())
     return bool(same_place and value.dtype == torch.float32 and source.dtype.itemsize == 2)
+
+
+def _keep_expanded(node: Node) -> None:
+    """The gradient of a global average pool is one value for each plane, and a norm reads any strides."""
+    quotient = node.all_input_nodes[0]
+    if not is_call(quotient, _aten.div.Scalar) or len(quotient.users) > 1:
+        return
+    expanded, count = cast("tuple[Any, ...]", quotient.args)
+    if not is_call(expanded, _aten.expand.default) or not are_alike(expanded, quotient):
+        return
+    means, size = expanded.args
+    small = add_call(quotient, _aten.div.Scalar, (means, count), {}, means.meta["val"] / 1)
+    wide = add_call(
+        quotient, _aten.expand.default, (small, size), {}, small.meta["val"].expand_as(quotient.meta["val"])
+    )
+    node.replace_input_with(quotient, wide)
+    node.meta = own_notes(node)
+    node.graph.erase_node(quotient)
+    if not expanded.users:
+        node.graph.erase_node(expanded)
 
 
 def _unpack_once(graph: Graph) -> None:
@@ -262,8 +243,14 @@ def join(graph: Graph, allowed: set[str]) -> None:
     if "rounding" in allowed:
         for node in graph.find_nodes(op="call_function", target=conv.Backward.operator):
             _deliver_wide(node)
+    if "pool" in allowed:
+        for node in graph.find_nodes(op="call_function", target=norm.Backward.operator):
+            _keep_expanded(node)
     for node in list(graph.nodes):
-        if "statistics" in allowed and private.operator_of(node) is norm.Training.operator:
+        if "statistics" in allowed and private.operator_of(node) in (
+            norm.Training.operator,
+            norm.Grouped.operator,
+        ):
             _join_forward(node, "packing" in allowed)
-        elif "gradient_sums" in allowed and _is_call(node, norm.Backward.operator):
+        elif "gradient_sums" in allowed and is_call(node, norm.Backward.operator):
             _join_backward(node, "skip" in allowed)

@@ -6,7 +6,7 @@ The compiler's backend puts them into graphs that are differentiated already, so
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -18,23 +18,28 @@ from convgrad._torch.operation import Operation
 from convgrad._torch.outline import Outline, Outlines, recipe_of
 
 
-def _parameters(kind: type[Operation]) -> list[str]:
+def parameters_of(kind: type[Operation]) -> list[str]:
     return kind.schema.partition(") -> ")[0][1:].split(", ")
 
 
 _CONV_FORWARD = 4 + len(Geometry._fields)  # how many arguments are the convolution's
-_CONV_BACKWARD = len(_parameters(conv.Backward))
+_CONV_BACKWARD = len(parameters_of(conv.Backward))
+
+
+def _forward_schema(second: type[norm.Forward]) -> str:
+    return (
+        f"(Tensor conv_input, Tensor conv_weight, Tensor? conv_bias, {SCHEMA}, bool channels_last, "
+        f"{', '.join(parameters_of(second)[1:])}) -> (Tensor, Tensor, Tensor)"
+    )
 
 
 class Forward(Operation):
     """Gives the batch norm's results, and then the convolution's. The norm's arguments keep their names."""
 
     name = "conv_batch_norm"
-    positions = (0, 1, 2, *range(_CONV_FORWARD, _CONV_FORWARD + 6))
-    schema = (
-        f"(Tensor conv_input, Tensor conv_weight, Tensor? conv_bias, {SCHEMA}, bool channels_last, "
-        f"{', '.join(_parameters(norm.Training)[1:])}) -> (Tensor, Tensor, Tensor)"
-    )
+    positions: ClassVar[Sequence[int | None]] = (0, 1, 2, *range(_CONV_FORWARD, _CONV_FORWARD + 6))
+    NORM: ClassVar[type[norm.Forward]] = norm.Training
+    schema = _forward_schema(NORM)
 
     def __init__(self, first: conv.Forward, second: norm.Forward) -> None:
         self.first, self.second = first, second
@@ -42,14 +47,18 @@ class Forward(Operation):
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
         own, others = arguments[:_CONV_FORWARD], arguments[_CONV_FORWARD:]
-        return cls(conv.Forward.parse(*own), norm.Training.parse(None, *others))
+        return cls(conv.Forward.parse(*own), cls.NORM.parse(None, *others))
 
     def outlines(self, *tensors: Any) -> Outlines:
         image: Any = self.first.outlines(*tensors[:2], None, tensors[2])[0]
         return *self.second.outlines(image.empty(tensors[0].new_empty(0, device="meta"))), image
 
     def prepared(self, *tensors: Any) -> Callable[..., Any]:
-        *recipes, recipe = map(recipe_of, self.outlines(*tensors)[:3])
+        return self.routine(*self.outlines(*tensors)[:3])
+
+    def routine(self, *outlines: Outline | None) -> Callable[..., Any]:
+        """Without the first outline, the norm gives its statistics alone."""
+        *recipes, recipe = map(recipe_of, outlines)
         before, between = (self.first.geometry, recipe), (tuple(recipes), self.second.kind, None)
         numbers = (self.second.momentum, self.second.eps)
 
@@ -60,6 +69,12 @@ class Forward(Operation):
             return *results, image
 
         return run
+
+
+class Grouped(Forward):
+    name, NORM = "conv_group_norm", norm.Grouped
+    positions = (*Forward.positions[:6], None, None, None)
+    schema = _forward_schema(NORM).replace("residual, SymInt groups", "residual, SymInt norm_groups")
 
 
 class Saving(Forward):
@@ -143,8 +158,8 @@ class Backward(Operation):
         *[_CONV_BACKWARD + 2 + (each or 0) for each in norm.Backward.positions[1:]],
     )
     schema = "({}, Tensor? skip, Tensor? relu_output, bool keeps, {}) -> Tensor[]".format(
-        ", ".join(_parameters(conv.Backward)),
-        ", ".join(re.sub(" ", " norm_", each) for each in _parameters(norm.Backward)[1:]),
+        ", ".join(parameters_of(conv.Backward)),
+        ", ".join(re.sub(" ", " norm_", each) for each in parameters_of(norm.Backward)[1:]),
     )
 
     def __init__(self, first: conv.Backward, keeps: bool, second: norm.Backward) -> None:

@@ -82,6 +82,11 @@ def _stand_in(size: Any, strides: Any, dtype: torch.dtype, device: torch.device)
     return tensor
 
 
+def empty_like(tensor: Tensor) -> Tensor:
+    """For a routine. A stand-in also stands for a tensor like it."""
+    return tensor if hasattr(tensor, "planned_strides") else torch.empty_like(tensor)
+
+
 def plan_call(kind: Any, arguments: Sequence[Any]) -> None:
     """The arguments are those of the operation's operator, with an Operand for each tensor."""
 

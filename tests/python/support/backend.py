@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.pattern_matcher import stable_topological_sort
 
-from convgrad._backend import FUSIONS, rewrite, stores
+from convgrad._backend import FUSIONS, join_calls, rewrite
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -21,7 +21,7 @@ class Traced:
         return aot_autograd(fw_compiler=self._note, keep_inference_input_mutations=True)(module, inputs)
 
     def _note(self, module, _):
-        stores.join(module.graph, self.allowed)
+        join_calls(module.graph, self.allowed)
         stable_topological_sort(module.graph)
         module.recompile()
         calls = [each for each in module.graph.nodes if each.op == "call_function"]

@@ -1,0 +1,139 @@
+"""Operators in which a batch norm's map goes with the convolution that reads its result, not with its sums.
+
+Like those of `conv_norm`, they stand in graphs that are differentiated already.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
+
+from convgrad import _core
+from convgrad._torch import conv, conv_norm, precompile
+from convgrad._torch.conv_norm import parameters_of
+from convgrad._torch.operation import Operation
+from convgrad._torch.outline import Outline, Outlines, outline_of
+
+FORWARD_TENSORS = ("mean", "invstd", "weight", "bias", "residual")
+BACKWARD_TENSORS = ("input", "weight", "mean", "invstd", "grad_weight", "grad_bias", "bias")
+
+
+def _schema(inner: type[Operation], tensors: Sequence[str], flag: str, results: str) -> str:
+    own = [f"Tensor? map_{name}=None" for name in tensors]
+    settings = ["str? map_activation=None", "float map_slope=0.", f"bool {flag}"]
+    return f"({', '.join([*parameters_of(inner), *own, *settings])}) -> {results}"
+
+
+def _positions(inner: type[Operation], tensors: Sequence[str]) -> Sequence[int | None]:
+    first = len(parameters_of(inner))
+    return *inner.positions, *range(first, first + len(tensors))
+
+
+def _activation(name: str | None = None, slope: float = 0.0) -> Any:
+    return (name, slope) if name == "leaky_relu" else name
+
+
+class Forward(Operation):
+    """`conv_norm.Forward`, whose input may be that of an earlier norm. It then also gives that norm's output.
+
+    Unless it `maps`, its own norm leaves its output to a later call. An output that is not given is empty.
+    """
+
+    name = "norm_conv_batch_norm"
+    positions = _positions(conv_norm.Forward, FORWARD_TENSORS)
+    schema = _schema(conv_norm.Forward, FORWARD_TENSORS, "maps=True", "(Tensor, Tensor, Tensor, Tensor)")
+    _INNER = len(conv_norm.Forward.positions)
+
+    def __init__(self, inner: conv_norm.Forward, settings: Sequence[Any]) -> None:
+        self.inner, self.activation, self.maps = inner, _activation(*settings[:2]), all(settings[2:])
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        count = len(parameters_of(conv_norm.Forward))
+        return cls(conv_norm.Forward.parse(*arguments[:count]), arguments[count + len(FORWARD_TENSORS) :])
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        output, *rest = self.inner.outlines(*tensors[: self._INNER])
+        nothing = Outline((0,), tensors[0].dtype)
+        return (
+            output if self.maps else nothing,
+            *rest,
+            nothing if tensors[self._INNER] is None else outline_of(tensors[0]),
+        )
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        output, statistics, image, _ = self.outlines(*tensors)
+        inner = self.inner.routine(output if self.maps else None, statistics, image)
+        count, activation = self._INNER, self.activation
+
+        def run(input: Any, *rest: Any) -> Any:
+            *vectors, residual = rest[count - 1 :]
+            if vectors[0] is None:
+                operand, mapped = input, input.new_empty(0)
+            else:
+                mapped = precompile.empty_like(input)
+                operand = partial(
+                    _core.batch_norm_apply,
+                    input,
+                    *vectors,
+                    residual=residual,
+                    activation=activation,
+                    out=mapped,
+                )
+            output, *others = inner(operand, *rest[: count - 1])
+            return input.new_empty(0) if output is None else output, *others, mapped
+
+        return run
+
+
+class _Backward(Operation):
+    """The operation `INNER`, whose grad_output is that of a norm which has given its sums.
+
+    If it `overwrites`, nothing else reads that tensor.
+    """
+
+    INNER: ClassVar[type[Operation]]
+
+    def __init__(self, inner: Operation, settings: Sequence[Any]) -> None:
+        self.inner, self.activation, self.overwrites = inner, _activation(*settings[:2]), any(settings[2:])
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> Self:
+        count = len(parameters_of(cls.INNER))
+        return cls(cls.INNER.parse(*arguments[:count]), arguments[count + len(BACKWARD_TENSORS) :])
+
+    def outlines(self, *tensors: Any) -> Outlines:
+        return self.inner.outlines(*tensors[: -len(BACKWARD_TENSORS)])
+
+    def prepared(self, *tensors: Any) -> Callable[..., Any]:
+        first = -len(BACKWARD_TENSORS)
+        inner, activation, overwrites = (
+            self.inner.prepared(*tensors[:first]),
+            self.activation,
+            self.overwrites,
+        )
+
+        def run(grad_output: Any, *rest: Any) -> Any:
+            scratch = grad_output if overwrites else precompile.empty_like(grad_output)
+            operand = partial(
+                _core.batch_norm_backward_apply,
+                grad_output,
+                *rest[first:-1],
+                bias=rest[-1],
+                activation=activation,
+                scratch=scratch,
+            )
+            return inner(operand, *rest[:first])
+
+        return run
+
+
+class Backward(_Backward):
+    name, INNER = "norm_conv_backward", conv.Backward
+    positions = _positions(INNER, BACKWARD_TENSORS)
+    schema = _schema(INNER, BACKWARD_TENSORS, "overwrites=False", "(Tensor?, Tensor?, Tensor?)")
+
+
+class BackwardBetween(_Backward):
+    name, INNER, returns_list = "norm_conv_norm_backward", conv_norm.Backward, True
+    positions = _positions(INNER, BACKWARD_TENSORS)
+    schema = _schema(INNER, BACKWARD_TENSORS, "overwrites=False", "Tensor[]")
