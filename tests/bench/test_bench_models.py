@@ -58,7 +58,7 @@ def test_the_memory_chart_shows_each_setting(tmp_path):
 def in_threads(monkeypatch):
     """Threads start at once, and see a test's patches."""
     monkeypatch.setattr(steps, "own_process", lambda _: ThreadPoolExecutor(1))
-    monkeypatch.setattr(Side, "prepare", lambda _: None)  # or the threads would share PyTorch's flags
+    monkeypatch.setattr(Side, "prepare", lambda _: 1.0)  # or the threads would share PyTorch's flags
     yield
     Side._built.cache_clear()
 

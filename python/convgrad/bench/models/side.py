@@ -79,13 +79,22 @@ class Side:
             model, backend=self.backend, mode=self.compile_mode
         ) if self.backend else model, x
 
-    def prepare(self) -> None:
-        """Compiles while others use the card. cuDNN's choices under `deterministic` serve no later step."""
+    def prepare(self) -> float:
+        """Compiles while others use the card, and returns the first step's time.
+
+        cuDNN's choices under `deterministic` serve no later step.
+        """
+        built, start = self._built(), time.perf_counter()
         with flags(
             self.work, autotune=False, deterministic=not self.converted and self.backend != "convgrad"
         ):
-            self.work.step(*self._built())
+            self.work.step(*built)
+        self.work.wait()
+        seconds = time.perf_counter() - start
+        if self.compile_mode:  # a CUDA graph must warm up again, as cuDNN cannot be tuned while it records
+            torch.compiler.reset()
         self.release()
+        return seconds
 
     def release(self) -> None:
         self._built()[0].zero_grad()
@@ -164,8 +173,9 @@ class Side:
         for start, end in sorted((each.time_range.start, each.time_range.end) for each in events):
             busy, reached = busy + max(end - max(start, reached), 0), max(reached, end)
         kernels = [(each.key, each.self_device_time_total / 1e6) for each in trace.key_averages()]
-        return {
+        # A CUDA graph's replay allocates nothing.
+        peak = {} if self.compile_mode else {"peak_bytes": torch.cuda.max_memory_allocated()}
+        return peak | {
             "card_seconds": busy / 1e6,
-            "peak_bytes": torch.cuda.max_memory_allocated(),
             "kernels": dict(sorted((each for each in kernels if each[1] > 0), key=lambda each: -each[1])),
         }

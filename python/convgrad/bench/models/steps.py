@@ -117,15 +117,19 @@ class Row:
     def measure(self, repeats: int) -> dict[str, Any]:
         """Raises WrongResultError before any time is taken. No other row may be at work."""
         try:
-            for each in self.prepared:
-                each.result()
+            firsts = dict(zip(self.sides, [each.result() for each in self.prepared], strict=True))
             found = self._checked_errors()
             # They take turns, as the host's speed drifts.
             rounds = [[self._ask(name, Side.time) for name in self.sides] for _ in range(repeats)]
             row: dict[str, Any] = {"model": self.work.model, "mode": self.work.mode, "input": self.work.shape}
             for name, times in zip(self.sides, zip(*rounds, strict=True), strict=True):
                 wall, host = map(statistics.median, zip(*times, strict=True))
-                row[name] = {"seconds": wall, "host_seconds": host, "errors": found.get(name)}
+                row[name] = {
+                    "seconds": wall,
+                    "host_seconds": host,
+                    "first_seconds": firsts[name],
+                    "errors": found.get(name),
+                }
                 row[name] |= self._ask(name, Side.profile) if self.work.device == "cuda" else {}
             return row
         finally:
@@ -136,10 +140,16 @@ class Row:
 def describe(row: dict[str, Any]) -> str:
     def compared(label: str, key: str, peer: str, ours: str) -> str:
         theirs, own = row[peer][key], row[ours][key]
-        unit, scale = ("MiB", 2**-20) if key.endswith("bytes") else ("ms", 1e3)
+        unit, scale = {"peak": ("MiB", 2**-20), "first": ("s", 1)}.get(label, ("ms", 1e3))
         return f"{label} {own * scale:.1f}/{theirs * scale:.1f} {unit} = {theirs / own:.2f}x"
 
-    keys = {"wall": "seconds", "host": "host_seconds", "card": "card_seconds", "peak": "peak_bytes"}
+    keys = {
+        "wall": "seconds",
+        "host": "host_seconds",
+        "card": "card_seconds",
+        "peak": "peak_bytes",
+        "first": "first_seconds",
+    }
     return "".join(
         f"\n  {kind:22}"
         + ", ".join(compared(label, key, *pair) for label, key in keys.items() if key in row[pair[0]])
