@@ -3,7 +3,6 @@
 #include "base/integer.h"
 #include "plan/group.h"
 #include "plan/links.h"
-#include "tensor/overlap.h"
 
 typedef struct chain {
     cg_call_group group;
@@ -111,13 +110,8 @@ static bool awaits_timing(const cg_call_group *group, cg_plan *const *plans) {
 /* Timing needs values in the operand, so the norm runs at once. But the call may still be refused, and a norm
  * that works in place could not run again. There, the values that it will replace serve. */
 static cg_status plan_timed(chain *self, void *stream, cg_plan **plans) {
-    const cg_norm *norm = self->before.norm;
-    const bool is_in_place =
-        cg_tensors_overlap(&norm->result, &norm->input) ||
-        cg_tensors_overlap(&norm->result, &norm->residual) ||
-        (self->before.problem.backward && cg_tensors_overlap(&norm->result, &norm->grad_output));
-    self->maps_apart = is_in_place;
-    if (!is_in_place)
+    self->maps_apart = cg_norm_is_in_place(&self->before.problem);
+    if (!self->maps_apart)
         CG_TRY(cg_norm_call_run_allocating(&self->before));
     return cg_group_plan(&self->group, stream, plans);
 }
@@ -125,9 +119,7 @@ static cg_status plan_timed(chain *self, void *stream, cg_plan **plans) {
 static cg_status plan_after_map(chain *self, void *stream, cg_plan **plans) {
     cg_call_group *group = &self->group;
     for (int i = 0; i < group->count; i++)
-        if (group->calls[i].site.unbound)
-            return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL",
-                           group->calls[i].site.unbound);
+        CG_TRY(cg_site_check_bound(&group->calls[i].site));
     CG_TRY(plan_within_limit(group, stream, plans));
     if (!awaits_timing(group, plans))
         return CG_OK;

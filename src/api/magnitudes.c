@@ -22,9 +22,7 @@ static cg_status check(const cg_tensor *tensor, cg_scope scope, const cg_tensor 
     if (result->rank != 1 || result->shape[0] != entries)
         return CG_FAIL(CG_INVALID_VALUE, "out has shape %s, but must have shape [%lld]",
                        cg_shape_text(result->rank, result->shape).text, (long long)entries);
-    if (site->unbound)
-        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
-    return CG_OK;
+    return cg_site_check_bound(site);
 }
 
 /* With the axis that has results as the channels. All of a dense tensor is one row. */

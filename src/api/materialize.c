@@ -25,8 +25,7 @@ static cg_status check(const cg_tensor *tensor, const cg_edits *edits, bool batc
                        cg_shape_text(result->rank, result->shape).text,
                        cg_shape_text(tensor->rank, tensor->shape).text);
     CG_TRY(cg_operand_from(tensor, edits, batched, &names, site, &copy->source));
-    if (site->unbound)
-        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
+    CG_TRY(cg_site_check_bound(site));
     copy->target = cg_tensor_view(result, batched);
     return CG_OK;
 }

@@ -6,8 +6,7 @@
 #include "tensor/packing_job.h"
 
 static cg_status run(const cg_packing *job, const cg_site *site, void *stream) {
-    if (site->unbound)
-        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
+    CG_TRY(cg_site_check_bound(site));
     if (job->count == 0)
         return CG_OK;
     const cg_backend *backend = cg_backend_of(site->device);

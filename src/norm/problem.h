@@ -82,6 +82,12 @@ typedef struct cg_norm_problem {
     double count;           /* the values in a set */
 } cg_norm_problem;
 
+/* Whether the result replaces the input or grad_output. The checks allow it no other overlap. */
+static inline bool cg_norm_is_in_place(const cg_norm_problem *problem) {
+    const char *result = problem->result.data;
+    return result && (result == problem->x.data || result == problem->dy.view.data);
+}
+
 static inline bool cg_norm_has(const cg_norm_problem *problem, cg_norm_vector vector) {
     return problem->vectors[vector].dtype != CG_ABSENT;
 }

@@ -41,7 +41,7 @@ static const char *read_by(const cg_norm *norm, const cg_tensor *linked, const c
                  {"grad_weight", applies_sums ? &norm->grad_weight : NULL},
                  {"grad_bias", applies_sums ? &norm->grad_bias : NULL}};
     for (size_t i = 0; i < CG_COUNT_OF(parts); i++)
-        if (parts[i].tensor && parts[i].tensor->data && cg_tensors_overlap(parts[i].tensor, memory))
+        if (parts[i].tensor && cg_tensors_overlap(parts[i].tensor, memory))
             return parts[i].name;
     const bool backward = applies_sums || linked == &norm->grad_output;
     return backward && cg_edits_overlap(norm->grad_output_edits, memory) ? "edits" : NULL;
@@ -139,14 +139,13 @@ void cg_link_offer_map(const cg_norm_call *before, cg_call_group *group, const c
         !cg_pass_reads_weight(group->calls[0].conv->pass) || !is_plain_map(problem) || has_edits(group) ||
         is_read_otherwise(&norm->result, group, after))
         return;
-    const char *result = problem->result.data;
     group->calls[0].problem.prologue =
         (cg_prologue){problem,
                       problem->activation,
                       (uint8_t)(1 + (problem->backward || problem->residual.dtype != CG_ABSENT)),
                       (uint8_t)(group->count - (norm->result_is_scratch != 0)),
                       problem->backward,
-                      result && (result == problem->x.data || result == problem->dy.view.data)};
+                      cg_norm_is_in_place(problem)};
 }
 
 /* ---- The sums ---- */

@@ -147,8 +147,7 @@ static cg_status enter_and_perform(cg_norm_call *self, char *workspace, cg_norm_
 
 cg_status cg_norm_call_check_run(const cg_norm *norm, void *stream, cg_norm_call *self) {
     CG_TRY(cg_norm_call_check(norm, stream, self));
-    if (self->site.unbound)
-        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", self->site.unbound);
+    CG_TRY(cg_site_check_bound(&self->site));
     return self->site.device.kind == CG_DEVICE_CPU ? cg_norm_check_output(&self->problem) : CG_OK;
 }
 

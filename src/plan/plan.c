@@ -77,8 +77,7 @@ static void restore_numbers(const cg_operand *planned, cg_operand *operand) {
 }
 
 cg_status cg_plan_match(const cg_plan *plan, cg_call *call) {
-    if (call->site.unbound)
-        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", call->site.unbound);
+    CG_TRY(cg_site_check_bound(&call->site));
     cg_problem planned = plan->request.problem, *problem = &call->problem;
     cg_view *planned_views[CG_PROBLEM_VIEWS], *views[CG_PROBLEM_VIEWS];
     cg_problem_views(&planned, planned_views);

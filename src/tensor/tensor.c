@@ -110,6 +110,12 @@ cg_status cg_tensor_check(const cg_tensor *tensor, const char *name, cg_site *si
     return CG_OK;
 }
 
+cg_status cg_site_check_bound(const cg_site *site) {
+    if (site->unbound)
+        return CG_FAIL(CG_INVALID_VALUE, "%s has elements, but its data is NULL", site->unbound);
+    return CG_OK;
+}
+
 cg_status cg_tensor_check_floats(const cg_tensor *tensor, const char *name, cg_site *site) {
     CG_TRY(cg_tensor_check(tensor, name, site));
     if (!cg_dtype_is_float(tensor->dtype))

@@ -33,6 +33,9 @@ typedef struct cg_site {
     const cg_tensor *result; /* set once it is checked: no tensor checked later may overlap it */
 } cg_site;
 
+/* For a call that is about to run: each tensor with elements must have data. */
+cg_status cg_site_check_bound(const cg_site *site);
+
 /* Checks a tensor that is read or written. The first one sets the site's device. */
 cg_status cg_tensor_check(const cg_tensor *tensor, const char *name, cg_site *site);
 

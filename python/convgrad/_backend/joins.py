@@ -60,3 +60,20 @@ def replace_by_result(value: Node, call: Node, index: int) -> None:
 
 def results_of(node: Node) -> list[tuple[Any, Node]]:
     return [(each.args[1], each) for each in node.users]
+
+
+def source_of(value: Any, *operators: Any) -> Node | None:
+    """The call of one of them, if this is the one node for a result of it."""
+    if not is_call(value, operator.getitem) or private.operator_of(value.args[0]) not in operators:
+        return None
+    call: Node = value.args[0]
+    return call if [index for index, _ in results_of(call)].count(value.args[1]) == 1 else None
+
+
+def is_wrapped(node: Node) -> bool:
+    """As the call of an operator that writes to an argument is, to make it functional."""
+    return node.target is not private.operator_of(node)
+
+
+def arguments_by_name(node: Node) -> dict[str, Any]:
+    return dict(node.kwargs) if is_wrapped(node) else private.arguments_of(node)

@@ -11,7 +11,16 @@ import torch
 from torch.fx import Graph, Node
 
 from convgrad._backend.graph import LOG, label
-from convgrad._backend.joins import add_call, are_alike, can_join, is_call, own_notes, results_of
+from convgrad._backend.joins import (
+    add_call,
+    are_alike,
+    arguments_by_name,
+    can_join,
+    is_wrapped,
+    own_notes,
+    results_of,
+    source_of,
+)
 from convgrad._torch import conv, conv_norm, edits, norm, norm_conv, private
 from convgrad._torch.outline import is_channels_last
 
@@ -44,17 +53,9 @@ def _is_twin(one: Any, other: Node) -> bool:
     )
 
 
-def _is_wrapped(node: Node) -> bool:
-    return node.target is not private.operator_of(node)
-
-
-def _arguments(node: Node) -> dict[str, Any]:
-    return dict(node.kwargs) if _is_wrapped(node) else private.arguments_of(node)
-
-
 def _rewrite(node: Node, target: Any, changes: dict[str, Any]) -> None:
-    given = _arguments(node) | changes
-    if _is_wrapped(node):
+    given = arguments_by_name(node) | changes
+    if is_wrapped(node):
         node.args, node.kwargs = (target,), given
     else:
         node.target, node.args, node.kwargs = target, (), given
@@ -66,14 +67,6 @@ def _result(call: Node, index: int) -> Node:
     return dict(results_of(call)).get(index) or add_call(
         call, operator.getitem, (call, index), {}, call.meta["val"][index]
     )
-
-
-def _source_of(value: Any, *operators: Any) -> Node | None:
-    """The call of one of them, if this is the one node for a result of it."""
-    if not is_call(value, operator.getitem) or private.operator_of(value.args[0]) not in operators:
-        return None
-    call: Node = value.args[0]
-    return call if [index for index, _ in results_of(call)].count(value.args[1]) == 1 else None
 
 
 # ---- Forward ----
@@ -94,16 +87,16 @@ def _set_result(node: Node, index: int, value: torch.Tensor) -> None:
 
 
 def _move_forward(node: Node) -> None:
-    given = _arguments(node)
+    given = arguments_by_name(node)
     output = given.pop("conv_input")
-    source = _source_of(output, *_FORWARD)
+    source = source_of(output, *_FORWARD)
     if (
         not source
         or output.args[1] != 0
         or not may_pay(output.meta["val"], given["conv_weight"].meta["val"], given)
     ):
         return
-    earlier, image = _arguments(source), _result(source, 2)
+    earlier, image = arguments_by_name(source), _result(source, 2)
     residual = earlier["residual"]
     are_twins = _is_twin(image, output) and (residual is None or _is_twin(residual, output))
     if (
@@ -156,14 +149,14 @@ def _leave_map_out(source: Node, prefix: str, given: dict[str, Any]) -> tuple[No
 
 
 def _move_backward(node: Node) -> None:
-    own = _arguments(node)
+    own = arguments_by_name(node)
     gradient, weight = own.pop("grad_output"), own["weight"]
-    source = _source_of(
+    source = source_of(
         gradient, norm.Backward.operator, conv_norm.Backward.operator, norm_conv.BackwardBetween.operator
     )
     if not source or len(gradient.users) > 1 or any(each is gradient for each in own.values()):
         return
-    given, prefix = _arguments(source), "" if source.target is norm.Backward.operator else "norm_"
+    given, prefix = arguments_by_name(source), "" if source.target is norm.Backward.operator else "norm_"
     of_norm = {name.removeprefix(prefix): each for name, each in given.items() if name.startswith(prefix)}
     mask, gain = [*of_norm["mask"], False], of_norm["weight"]
     is_edited = (

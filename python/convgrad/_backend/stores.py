@@ -4,7 +4,6 @@ In the backward pass those two belong to different layers. So this works on the 
 each direction, which are functional, and which it sorts afterwards.
 """
 
-import operator
 from typing import Any, cast
 
 import torch
@@ -14,11 +13,14 @@ from convgrad._backend.graph import LOG, label
 from convgrad._backend.joins import (
     add_call,
     are_alike,
+    arguments_by_name,
     can_join,
     is_call,
+    is_wrapped,
     own_notes,
     replace_by_result,
     results_of,
+    source_of,
 )
 from convgrad._torch import conv, conv_norm, norm, packing, private
 from convgrad._torch.graph import behind
@@ -49,8 +51,7 @@ def _encodings(image: Node, node: Node, given: dict[str, Any]) -> list[Node | No
 
 
 def _join_forward(node: Node, may_save: bool) -> None:
-    is_wrapped = node.target is not private.operator_of(node)
-    given: dict[str, Any] = dict(node.kwargs) if is_wrapped else private.arguments_of(node)
+    given = arguments_by_name(node)
     image = given.pop("input")
     if not is_call(image, conv.Forward.operator) or not can_join([image, node]):
         return
@@ -66,7 +67,7 @@ def _join_forward(node: Node, may_save: bool) -> None:
     ).operator
     if encodings:
         given["saved"] = [each is not None for each in encodings]
-    if is_wrapped:
+    if is_wrapped(node):
         keywords = dict(zip(private.parameter_names(joined), own, strict=False)) | given
         call = add_call(node, node.target, [joined], keywords, results)
     else:
@@ -108,9 +109,7 @@ def _before_relu(value: Node) -> tuple[Node, Node] | None:
 
 
 def _is_input_gradient(value: Any) -> bool:
-    if not (is_call(value, operator.getitem) and is_call(value.args[0], conv.Backward.operator)):
-        return False
-    return [index for index, _ in results_of(value.args[0])].count(0) == 1 and value.args[1] == 0
+    return source_of(value, conv.Backward.operator) is not None and value.args[1] == 0
 
 
 def _terms(value: Node) -> tuple[Node, Node] | None:

@@ -34,9 +34,8 @@ DEVICE uint32_t after_barrier(uint32_t address) {
     return address;
 }
 
-/* Comes before any access to global memory in a kernel that is launched early (jit/kernel.h). It waits for
- * the stream's earlier work, and only then lets the next kernel be launched. So a kernel may read earlier
- * what its predecessor does not write. */
+/* For a kernel that is launched early (jit/kernel.h). It waits for the stream's earlier work, and only then
+ * lets the next kernel be launched. Before it, a kernel may only read what its predecessor does not write. */
 DEVICE void join_stream() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

@@ -360,8 +360,7 @@ static bool saves(const cg_norm_problem *problem, size_t limit) {
     const cg_packing *input = &problem->saved[CG_SAVED_INPUT];
     const int64_t channels = problem->shape[CG_C], rows = cg_norm_values(problem);
     if (problem->group || input->count == 0 || input->blocking.columns != channels ||
-        rows % CG_BLOCK_ELEMENTS || cg_dtype_bytes(problem->outer) != 2 ||
-        (problem->x.data && problem->result.data == problem->x.data) ||
+        rows % CG_BLOCK_ELEMENTS || cg_dtype_bytes(problem->outer) != 2 || cg_norm_is_in_place(problem) ||
         problem->activation > CG_ACT_LEAKY_RELU ||
         !cg_views_have_same_strides(&problem->x, &problem->result) ||
         (problem->residual.dtype != CG_ABSENT &&
