@@ -376,8 +376,8 @@ CG_API cg_status cg_magnitudes(const cg_tensor *tensor, cg_magnitude kind, cg_sc
 typedef enum cg_norm_pass {
     /* result = xhat * weight + bias. Writes the mean and invstd that it used, where those are present. In
      * training they are the batch's, and the running statistics move towards it; else they come from those.
-     * A batch norm in training that writes mean and invstd may leave result absent, for a later
-     * CG_NORM_APPLY. */
+     * A norm in training that writes mean and invstd may leave result absent, for a later CG_NORM_APPLY or
+     * the caller's own map. */
     CG_NORM_FORWARD = 0,
     /* Writes those that are present of result (the gradient of input), grad_weight and grad_bias. */
     CG_NORM_BACKWARD = 1,

@@ -99,8 +99,7 @@ static uses forward_uses(const cg_norm *norm, cg_norm_problem *problem) {
     if (norm->pass == CG_NORM_FORWARD) {
         problem->sums = is_training(norm);
         use.vectors[CG_RUNNING_MEANS] = use.vectors[CG_RUNNING_VARS] = problem->sums ? WRITTEN : NEEDS;
-        if (norm->training && !norm->groups && !norm->saving && is_present(&norm->mean) &&
-            is_present(&norm->invstd))
+        if (problem->sums && !norm->saving && is_present(&norm->mean) && is_present(&norm->invstd))
             use.result = WRITTEN;
     }
     return use;
@@ -229,7 +228,8 @@ static cg_status check_images(checker *self, const uses *use) {
                                : check_image(self, &norm->input, name, use->input, &problem->x));
     CG_TRY(check_image(self, &norm->grad_output, dy_names.tensor, problem->backward ? NEEDS : 0,
                        &problem->dy.view));
-    CG_TRY(check_image(self, &norm->result, "out", use->result, &problem->result));
+    CG_TRY(check_image(self, &norm->result, norm->result_is_scratch ? "scratch" : "out", use->result,
+                       &problem->result));
     CG_TRY(check_image(self, &norm->residual, "residual", use->residual, &problem->residual));
     CG_TRY(check_image(self, &norm->grad_residual, "grad_residual", use->grad_residual,
                        &problem->grad_residual));

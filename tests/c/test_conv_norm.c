@@ -25,7 +25,9 @@ enum {
     MAP_IN_PLACE = 4096,
     MAP_SCRATCH = 8192,
     MAP_HUGE = 16384,
-    NO_NORM_AFTER = 32768
+    NO_NORM_AFTER = 32768,
+
+    UNMAPPED = 65536 /* a forward norm after has no result */
 };
 
 typedef struct chain_case {
@@ -160,7 +162,7 @@ static void describe(chain *c) {
     norm->activation = t->activation;
     norm->input = c->of[t->backward ? NORM_INPUT : IMAGE].tensor;
     norm->grad_output = c->of[IMAGE].tensor;
-    norm->result = c->of[NORM_RESULT].tensor;
+    norm->result = t->flags & UNMAPPED ? (cg_tensor){0} : c->of[NORM_RESULT].tensor;
     norm->weight = c->of[GAIN].tensor;
     norm->bias = c->of[SHIFT].tensor;
     norm->mean = c->of[MEAN].tensor;
@@ -309,7 +311,7 @@ static void check_forward(const chain *c, int64_t set) {
                  second = round_to(CG_FLOAT32, t->flags & ONLY_SUMS ? variance : invstd);
     expect_near(c->of[MEAN].values[set], mean, 2e-7 * fabs(mean) + 2e-6 * sqrt(variance), "mean", set);
     expect_near(c->of[INVSTD].values[set], second, 2e-5 * second, "invstd or variance", set);
-    for (int64_t i = 0; !(t->flags & ONLY_SUMS) && i < count; i++) {
+    for (int64_t i = 0; !(t->flags & (ONLY_SUMS | UNMAPPED)) && i < count; i++) {
         const int64_t at = index_of(t, set, i), channel = channel_at(t, at);
         const double z = (y[at] - mean) * invstd * c->of[GAIN].values[channel] + c->of[SHIFT].values[channel];
         expect_near(c->of[NORM_RESULT].values[at], t->activation && z < 0 ? 0 : z,
@@ -453,6 +455,7 @@ static const chain_case known[] = {
     {true, CG_FLOAT16, 6, 32, 16, 9, 3, 1, 0, CG_SILU},
     {false, CG_BFLOAT16, 3, 40, 24, 9, 1, 1, SKIP | EDITED, CG_RELU},
     {false, CG_BFLOAT16, 3, 40, 16, 32, 1, 1, 0, CG_RELU, .group = 5},
+    {false, CG_BFLOAT16, 3, 40, 16, 32, 1, 1, UNMAPPED, CG_RELU, .group = 5},
     {true, CG_FLOAT16, 3, 48, 8, 16, 3, 1, SKIP, CG_SILU, .group = 1},
 };
 
@@ -462,6 +465,7 @@ static const chain_case ragged_samples = {
 
 static const chain_case dense[] = {
     {false, CG_BFLOAT16, 3, 20, 5, 38, 3, 1, FIRST, CG_RELU, .group = 1},
+    {false, CG_BFLOAT16, 3, 20, 5, 38, 3, 1, FIRST | UNMAPPED, CG_RELU, .group = 1},
     {false, CG_FLOAT32, 2, 44, 9, 13, 3, 1, SKIP | FAR},
     {true, CG_FLOAT16, 3, 24, 16, 22, 3, 1, SKIP | RELU | FIRST | BROKEN, CG_RELU, .halved = 1, .group = 4},
     {true, CG_BFLOAT16, 2, 64, 8, 18, 3, 2, 0, CG_SILU},
@@ -537,6 +541,8 @@ static chain_case draw(rng *r) {
         t.flags |= (unsigned)ONE_OF(r, 0, RELU, RELU | RELU_IS_INPUT);
     if (t.backward && t.dtype != CG_FLOAT32 && !(t.flags & (FAR | BROKEN)) && percent(r, 70))
         t.flags |= WITH_WEIGHT;
+    if (!t.backward && percent(r, 25))
+        t.flags |= UNMAPPED;
     t.activation = (cg_activation)ONE_OF(r, CG_NO_ACTIVATION, CG_RELU, t.backward ? CG_SILU : CG_RELU);
     if (t.activation == CG_SILU)
         t.flags &= ~(unsigned)BROKEN;

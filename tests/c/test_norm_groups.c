@@ -20,6 +20,7 @@ typedef struct form {
     int64_t layout;
     bool backward, residual, wide, lazy;
     bool any_call; /* else only those that share one compile */
+    bool unmapped; /* a forward pass gives its statistics alone */
 } form;
 
 static const form forms[] = {
@@ -32,6 +33,8 @@ static const form forms[] = {
     {CG_FLOAT32, 3, {1, 128, 2600}, 2, CG_NO_ACTIVATION, LAYOUT_LAST, true},
     {CG_FLOAT64, 4, {3, 6, 5, 7}, 3, CG_RELU6, LAYOUT_SLICED, true, .lazy = true},
     {CG_BFLOAT16, 4, {40, 8, 7, 7}, 0, CG_RELU, 0, true, true},
+    {CG_FLOAT32, 3, {1, 4, 60000}, 2, CG_LEAKY_RELU, .unmapped = true},
+    {CG_FLOAT16, 3, {2, 16, 30}, 4, CG_NO_ACTIVATION, LAYOUT_LAST, .unmapped = true},
 };
 
 typedef struct trial {
@@ -68,6 +71,7 @@ static form draw_form(rng *r) {
     f.shape[0] = percent(r, 3) ? 0 : random_between(r, f.groups ? 1 : 2, 4);
     f.wide = f.dtype >= CG_BFLOAT16 && percent(r, 30);
     f.layout = ONE_OF(r, 0, LAYOUT_LAST);
+    f.unmapped = !f.backward && percent(r, 20);
     return f;
 }
 
@@ -100,6 +104,8 @@ static bool is_given(trial *t, int which) {
     const form *f = &t->form;
     if (which == RESIDUAL || which == GRAD_RESIDUAL)
         return f->residual && (which == RESIDUAL || (f->backward && (!f->any_call || percent(&t->r, 80))));
+    if (which == RESULT && f->unmapped)
+        return false;
     if (which == GRAD_OUTPUT || which >= GRAD_WEIGHT)
         return f->backward && (which == GRAD_OUTPUT || percent(&t->r, 80));
     return which == WEIGHT || which == BIAS || (which == RESULT && f->backward && f->any_call)

@@ -169,6 +169,7 @@ def test_a_wrong_map_writes_nothing():
         (partial(cg.batch_norm, y, training=True), {}, TypeError, "partial of batch_norm_apply"),
         (torch.relu, {}, TypeError, "partial of batch_norm_apply"),
         (partial(apply, scratch=skip), {}, ValueError, "stands in for out"),
+        (partial(apply, out=None, scratch=z[:1]), {}, ValueError, "scratch has shape"),
         (partial(apply, weight=mean[1:]), {}, ValueError, "weight has shape"),
         (apply, {"out": y}, ValueError, "overlaps the norm's input"),
         (partial(apply, out=None, scratch=z), {"residual": z}, ValueError, "scratch overlaps"),

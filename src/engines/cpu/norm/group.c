@@ -127,29 +127,40 @@ static void add_up(const group_job *job, span *self, set_totals *sets) {
     }
 }
 
-static cg_map map_of(const cg_norm_problem *problem, int64_t channel, const set_totals *set, bool publishes) {
+static double invstd_of(const cg_norm_problem *problem, const set_totals *set) {
+    return cg_invstd_of(set->moments.m2 / problem->count, problem->eps);
+}
+
+static void store_statistics(const span *self, const set_totals *sets) {
+    const cg_norm_problem *problem = &self->problem;
+    const int64_t first = self->channels.first / problem->group, end = self->channels.end / problem->group;
+    for (int64_t set = first; set < end && !cg_interrupted(); set++) {
+        cg_norm_store(problem, CG_MEANS, set, sets[set - first].moments.mean);
+        cg_norm_store(problem, CG_INVSTDS, set, invstd_of(problem, &sets[set - first]));
+    }
+}
+
+static cg_map map_of(const cg_norm_problem *problem, int64_t channel, const set_totals *set) {
     const double weight = cg_norm_load(problem, CG_WEIGHTS, channel, 1);
     if (problem->backward)
         return problem->training ? cg_group_backward_map(cg_channel_xhat(problem, channel), set->weighted,
                                                          problem->count, weight)
                                  : cg_eval_backward_map(1); /* only grad_residual is written */
-    const double invstd = cg_invstd_of(set->moments.m2 / problem->count, problem->eps);
-    if (publishes && channel % problem->group == 0) {
-        cg_norm_store(problem, CG_MEANS, channel / problem->group, set->moments.mean);
-        cg_norm_store(problem, CG_INVSTDS, channel / problem->group, invstd);
-    }
-    return cg_forward_map(set->moments.mean, invstd, weight, cg_norm_load(problem, CG_BIASES, channel, 0));
+    return cg_forward_map(set->moments.mean, invstd_of(problem, set), weight,
+                          cg_norm_load(problem, CG_BIASES, channel, 0));
 }
 
 /* Of the tasks that share a span, the `first` does what is done once. */
 static void map_pieces(span *self, const set_totals *sets, cg_range range, bool first) {
     const cg_norm_problem *problem = &self->problem;
+    if (first && !problem->backward)
+        store_statistics(self, sets);
     if (!cg_norm_maps(problem))
         return;
     FOR_EACH_BLOCK(self) {
         cg_channels_begin(&self->pieces, NULL, block, &self->state);
         for (int64_t c = block.first; c < block.end; c++) {
-            const cg_map map = map_of(problem, c, &sets[(c - self->channels.first) / problem->group], first);
+            const cg_map map = map_of(problem, c, &sets[(c - self->channels.first) / problem->group]);
             if (!cg_channel_set_map(&self->pieces, c, map, &self->state) && first)
                 cg_exact_map(problem, c, map);
         }

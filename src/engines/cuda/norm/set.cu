@@ -168,6 +168,8 @@ extern "C" __global__ void __launch_bounds__(CG_NORM_THREADS *BLOCKS)
     const totals found = sum_set(args, first);
     if (threadIdx.x == 0)
         sums = found;
+    if (!BACKWARD && !args.maps && threadIdx.x == 0)
+        conclude(args, first, found, true);
 #pragma unroll 1
     for (index_t done = 0; args.maps && done < (index_t)args.group.value; done += CHUNK) {
         const int count = chunk_at(args, done);

@@ -197,7 +197,8 @@ static cg_norm_tiling by_tile(const cg_norm_problem *problem, size_t limit) {
         return self;
     if (problem->sums) {
         const bool are_many = (int64_t)kept * self.tile_channels * group > MOST_PARTIALS;
-        self.gathers = !self.whole && kept > 0 && (cg_norm_maps(problem) ? are_many : !problem->group);
+        const bool concludes = !problem->group || !problem->backward; /* else only the shares are wanted */
+        self.gathers = !self.whole && kept > 0 && (cg_norm_maps(problem) ? are_many : concludes);
         self.parts = shares ? (int64_t)kept : 0;
         self.totals_at = kept * pair_bytes;
         self.wide_partials_at = self.totals_at + pair_bytes;
