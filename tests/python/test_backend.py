@@ -19,7 +19,7 @@ from convgrad._backend import FUSIONS, kernels, loads, rewrite
 from convgrad._backend import steps as backend_steps
 from convgrad._backend.graph import name_of
 from convgrad._torch import precompile
-from support.backend import DEVICES, Traced, step
+from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes, step
 
 
 @pytest.fixture(autouse=True)
@@ -32,45 +32,6 @@ def _fresh(caplog):
 @pytest.fixture
 def _every_map_moves(monkeypatch):
     monkeypatch.setattr(loads, "may_pay", lambda *_: True)
-
-
-def check(model, *inputs, backend=None, converted=False, steps=1, **keywords):
-    """Against eager PyTorch in float64, element by element. On a GPU its hardswish has a float32 constant, so
-    it runs on the CPU."""
-    backend = backend or Traced()
-    model, inputs = model.double(), [each.double() for each in inputs]
-    with torch.no_grad():
-        for each in (*model.parameters(), *(each for each in model.buffers() if each.is_floating_point())):
-            each.uniform_(0.5, 1.5) if each.ndim == 1 else each.normal_()
-    ours = convgrad.nn.convert(copy.deepcopy(model)) if converted else copy.deepcopy(model)
-    compiled = torch.compile(ours, backend=backend, **{"fullgraph": True} | keywords)
-    for _ in range(steps):
-        found, expected = (
-            step(ours, compiled, *inputs),
-            step(model.cpu(), model, *(each.cpu() for each in inputs)),
-        )
-        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8, check_device=False)
-    return backend
-
-
-class Block(nn.Module):
-    def __init__(self, body, norm=None, rank=2, bias=False):
-        super().__init__()
-        conv = getattr(nn, f"Conv{rank}d")
-        self.conv, self.other = conv(4, 4, 3, padding=1, bias=bias), conv(4, 4, 1)
-        self.norm, self.body = norm or nn.BatchNorm2d(4), body
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def image(device="cpu"):
-    return torch.randn(3, 4, 5, 6, device=device)
-
-
-def image_like_outputs(device, layout=torch.channels_last):
-    """On a GPU, a convolution's output in float64 always has its channels first."""
-    return image(device).to(memory_format=layout if device == "cpu" else torch.contiguous_format)
 
 
 def _unassigned(y):
@@ -88,6 +49,7 @@ ACTIVATIONS = [
     *(lambda y: y.relu(), lambda y: y * y.sigmoid(), lambda y: torch.sigmoid(y).mul(y)),
     lambda y: F.relu(F.dropout(y, 0.0), True),
 ]
+INDUCTORS_ACTIVATIONS = [nn.ELU(inplace=True), nn.Mish(), torch.tanh, lambda y: y * F.softplus(y).tanh()]
 SUMS = [operator.add, operator.iadd, torch.add, lambda y, r: y.add_(r), lambda y, r: r + y]
 
 
@@ -106,7 +68,7 @@ def random_chain(rng, converted):
         ]
     )
     activation, add, padding = (
-        rng.choice(ACTIVATIONS),
+        rng.choice(ACTIVATIONS + INDUCTORS_ACTIVATIONS),
         rng.choice([None, *SUMS]),
         rng.choice([(0, 0), rng.choices(range(3), k=2)]),
     )
@@ -332,10 +294,10 @@ def _shared_convolution(self, x):
         (_reshaped, "norm: batch norm; no activation"),
         (_shared_convolution, "norm: batch norm + residual + relu"),
         (lambda self, x: self.norm(x) + x.mean(0), "no residual, as it is broadcast"),
-        (lambda self, x: self.norm(x).add(x, alpha=2), "norm: batch norm\n"),
+        (lambda self, x: self.norm(x).add(x, alpha=2), "norm: batch norm; its map is inlined"),
         (lambda self, x: (y := self.norm(x)) + y, "no residual, as it is broadcast, or the norm's own"),
-        (lambda self, x: F.gelu(self.norm(x), approximate="tanh"), "norm: batch norm\n"),
-        (lambda self, x: F.hardtanh(self.norm(x)), "norm: batch norm\n"),
+        (lambda self, x: F.gelu(self.norm(x), approximate="tanh"), "norm: batch norm; its map is inlined"),
+        (lambda self, x: F.hardtanh(self.norm(x)), "norm: batch norm; its map is inlined"),
         (lambda self, x: self.conv(x[0]), "conv: convolution\n"),
         (lambda self, x: torch.vmap(lambda each: self.conv(each))(x[:, None]), "left to Inductor"),
     ],
@@ -361,10 +323,7 @@ def test_a_pool_lets_go_of_the_norms_output(pool, last, gathers, device):
     x = x.contiguous(memory_format=torch.channels_last) if last else x
     assert check(model, x).has("with_indices_backward") != gathers
     model.to(device)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda each: saved.append(each.shape) or each, lambda each: each
-    ):
+    with saved_shapes() as saved:
         torch.compile(model, backend=Traced())(x.double().requires_grad_())
     assert saved.count(x.shape) == 1
 
@@ -384,6 +343,31 @@ def test_nearest_upsampling_is_a_repetition(shape, last, keywords, repeats, devi
     model = Block(lambda self, x: F.interpolate(self.conv(x), **keywords).relu_(), rank=len(shape) - 2)
     check(model.to(device), x.contiguous(memory_format=torch.channels_last) if last else x)
     assert ("upsampling by repetition" in caplog.text) == repeats
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize(
+    ("pixels", "last", "keywords", "gathers"),
+    [
+        ((3, 5, 2), True, {"scale_factor": 2, "mode": "trilinear"}, True),
+        ((4, 6), False, {"scale_factor": (1.5, 1), "mode": "bilinear"}, True),
+        ((1, 7), True, {"size": (5, 57), "mode": "bilinear"}, True),
+        ((9,), False, {"size": 10, "mode": "linear"}, True),
+        ((5,), False, {"scale_factor": 1.5, "mode": "linear"}, False),
+        ((4, 6), False, {"size": (8, 3), "mode": "bilinear"}, False),
+        ((4, 6), False, {"scale_factor": 2, "mode": "bicubic"}, False),
+    ],
+)
+def test_linear_upsampling_gathers_its_gradient(
+    pixels, last, keywords, gathers, align_corners, device, caplog
+):
+    def body(self, x):
+        return F.interpolate(self.conv(x), align_corners=align_corners, **keywords).relu_()
+
+    x = torch.randn(2, *pixels, 4, device=device).movedim(-1, 1)
+    check(Block(body, rank=len(pixels)).to(device), x if last else x.contiguous())
+    assert ("whose gradient is gathered" in caplog.text) == gathers
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -567,17 +551,10 @@ def test_a_gated_input_is_computed_again(device):
     def gated(self, x):
         return self.conv(x * self.other(x.mean((2, 3), keepdim=True)).sigmoid())
 
-    exact, model, x, saved = (
-        Block(gated).double(),
-        Block(gated).double().to(device),
-        image(device).double(),
-        [],
-    )
+    exact, model, x = Block(gated).double(), Block(gated).double().to(device), image(device).double()
     model.load_state_dict(exact.state_dict())
     compiled = torch.compile(model, backend="convgrad", fullgraph=True)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda each: saved.append(each.shape) or each, lambda each: each
-    ):
+    with saved_shapes() as saved:
         found = step(model, compiled, x)
     torch.testing.assert_close(found, step(exact, exact, x.cpu()), check_device=False)
     assert saved.count(x.shape) == 2  # the input, and the weights of the loss

@@ -1,7 +1,7 @@
 """The backend "convgrad" of torch.compile, which finds it through the package's entry point.
 
-It rewrites the graph that Dynamo captured into calls of `steps`, and hands that to Inductor, whose
-graphs for each direction then go through `join_calls`.
+It rewrites the graph that Dynamo captured into calls of `steps`, and hands that to Inductor, whose graph of
+both directions then goes through `share_saved`, and whose graphs for each go through `join_calls`.
 """
 
 import functools
@@ -21,6 +21,7 @@ from convgrad._backend import (
     loads,
     norms,
     resampling,
+    slices,
     statistics,
     steps,
     stores,
@@ -30,6 +31,7 @@ from convgrad._torch import private
 FUSIONS = (
     "activation",
     "residual",
+    "inlining",
     "counter",
     "rounding",
     "gate",
@@ -43,6 +45,7 @@ FUSIONS = (
     "gradient_map",
     "packing",
     "concatenation",
+    "slices",
 )
 _FORBID = "convgrad.forbid"
 
@@ -85,6 +88,11 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     module.recompile()
 
 
+def share_saved(graph: Graph, allowed: set[str]) -> None:
+    if "slices" in allowed:
+        slices.share(graph)
+
+
 def join_calls(graph: Graph, allowed: set[str]) -> None:
     stores.join(graph, allowed)
     loads.move_maps(graph, allowed)
@@ -92,18 +100,22 @@ def join_calls(graph: Graph, allowed: set[str]) -> None:
         concatenation.join(graph)
 
 
+def _join_and_precompile(graph: Graph, allowed: set[str]) -> None:
+    join_calls(graph, allowed)
+    kernels.precompile_all(graph)
+
+
 class _LastPass(private.graph_pass_base()):  # type: ignore[misc]
     """Runs after those of the user's."""
 
-    def __init__(self, allowed: set[str], earlier: Any) -> None:
-        self.allowed = allowed
+    def __init__(self, own: Callable[[Graph, set[str]], None], allowed: set[str], earlier: Any) -> None:
+        self.own, self.allowed = own, allowed
         self.earlier = [each for each in private.flatten(earlier) if each is not None]
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
-        join_calls(graph, self.allowed)
-        kernels.precompile_all(graph)
+        self.own(graph, self.allowed)
 
     def uuid(self) -> Any:
         """None keeps the graph out of Inductor's caches."""
@@ -124,5 +136,7 @@ def backend(
         allowed.discard("layout")
     rewrite(module, allowed)
     cacheable = {f"{steps.__name__}.{name}": _fingerprint() for name in steps.__all__}
-    last_pass = functools.partial(_LastPass, allowed)
-    return private.compile_with_inductor(module, inputs, mode, options, cacheable, last_pass)
+    last_passes = [
+        functools.partial(_LastPass, each, allowed) for each in (share_saved, _join_and_precompile)
+    ]
+    return private.compile_with_inductor(module, inputs, mode, options, cacheable, last_passes)

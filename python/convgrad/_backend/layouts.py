@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from convgrad._backend import steps
+from convgrad._backend import spellings, steps
 from convgrad._backend.graph import (
     LOG,
     Writes,
@@ -33,19 +33,18 @@ FASTER_LAST = {("cuda", 4)}
 # Convolutions must write this many elements for each that is copied between layouts.
 _LEAST_WRITTEN_PER_COPIED = 4
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv")
-_INDIFFERENT = {
-    *_ARITHMETIC,
-    *(f"i{name}" for name in _ARITHMETIC),
-    *("div", "neg", "clamp", "float", "to", "mean", "sum", "cat", "concat", "pad", "interpolate"),
-    *("relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish"),
-    *("sigmoid", "hardsigmoid", "tanh", "dropout"),
-}
+_INDIFFERENT = {*spellings.ELEMENTWISE, "float", "to", "mean", "sum", "cat", "concat", "pad", "interpolate"}
 _SPATIAL = ("dropout", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
 
 
 def _is_step(node: Node) -> bool:
-    return node.target in (steps.convolution, steps.norm, steps.max_pool, steps.repeat_pixels)
+    return node.target in (
+        steps.convolution,
+        steps.norm,
+        steps.max_pool,
+        steps.repeat_pixels,
+        steps.upsample_linearly,
+    )
 
 
 def _is_indifferent(reader: Node) -> bool:

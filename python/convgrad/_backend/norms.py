@@ -165,6 +165,13 @@ def _result_dtype(chain: _Chain) -> torch.dtype:
     return narrow if rounded else example(value).dtype  # type: ignore[no-any-return]
 
 
+def _may_be_inlined(chain: _Chain) -> bool:
+    """Whether its output would be stored, and maybe kept, only for Inductor's elementwise steps."""
+    norm, users = chain.norm, chain.nodes[-1].users
+    is_plain = not (norm.activation or norm.residual or norm.bits)
+    return is_plain and bool(users) and all(map(spellings.is_elementwise, users))
+
+
 def replace(graph: Graph, allowed: set[str]) -> None:
     for node in list(graph.nodes):
         chain = _chain_from(node)
@@ -177,6 +184,10 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         chain.take_idle_dropouts()
         if "counter" in allowed:
             chain.take_counter()
+        inlined = "inlining" in allowed and _may_be_inlined(chain)
+        if inlined:
+            chain.remarks.append("its map is inlined into the steps after it")
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])
         LOG.info("%s: %s", label(node), "; ".join([made, *chain.remarks]))
-        substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | {"dtype": _result_dtype(chain)})
+        result = {"dtype": _result_dtype(chain), "inlined": inlined}
+        substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | result)

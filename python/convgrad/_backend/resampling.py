@@ -1,11 +1,14 @@
 """The steps between convolutions that change an image's size, where Inductor's own are costly."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph
 
-from convgrad._backend import steps
-from convgrad._backend.graph import LOG, bind, example, is_served, label, name_of, substitute
+from convgrad._backend import interpolation, steps
+from convgrad._backend.graph import LOG, bind, example, first_argument, is_served, label, name_of, substitute
 from convgrad._torch import private
 
 
@@ -34,7 +37,18 @@ def replace_pools(graph: Graph) -> None:
             substitute([node], node, steps.max_pool, call)
 
 
-def _repetition(
+Replacement = tuple[Callable[..., Any], dict[str, Any]]
+
+
+def _is_stretched(length: Any, wide: Any, factor: Any) -> bool:
+    """Whether the two sizes are fixed, and alone tell where the output's pixels lie."""
+    are_fixed = type(length) is type(wide) is int and type(factor) in (int, float, type(None))
+    fits = are_fixed and 0 < length <= wide and length * wide < interpolation.MOST_PAIRS
+    return fits and (factor is None or length * factor == wide)
+
+
+def _upsampling(
+    output: Tensor,
     input: Any,
     size: Any = None,
     scale_factor: Any = None,
@@ -42,20 +56,26 @@ def _repetition(
     align_corners: Any = None,
     recompute_scale_factor: Any = None,
     antialias: bool = False,
-) -> dict[str, Any] | None:
+) -> Replacement | None:
     """With other factors than powers of two, PyTorch's choice of the nearest pixel depends on rounding."""
-    factors = (
-        scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * (example(input).ndim - 2)
-    )
-    if mode not in ("nearest", "nearest-exact") or not all(each in (1, 2, 4, 8) for each in factors):
-        return None
-    return {"input": input, "counts": [int(each) for each in factors]}
+    factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * (output.ndim - 2)
+    if mode in ("nearest", "nearest-exact") and all(each in (1, 2, 4, 8) for each in factors):
+        return steps.repeat_pixels, {"input": input, "counts": [int(each) for each in factors]}
+    axes = zip(example(input).shape[2:], output.shape[2:], factors, strict=True)
+    is_linear = mode in interpolation.MODES.values() and not antialias and output.requires_grad
+    if is_linear and all(_is_stretched(*each) for each in axes):
+        settings = {"size": list(output.shape[2:]), "align_corners": bool(align_corners)}
+        return steps.upsample_linearly, {"input": input, **settings}
+    return None
 
 
 def replace_upsampling(graph: Graph) -> None:
-    """Inductor scatters the gradient of nearest upsampling with atomics. A repetition's is a plain sum."""
+    """Inductor scatters the gradient with atomics, where a plain sum for each input pixel would do."""
     for node in list(graph.nodes):
-        call = bind(node, _repetition) if name_of(node) == "interpolate" and is_served(node) else None
-        if call and is_served(call["input"]):
-            LOG.info("%s: upsampling by repetition", label(node))
-            substitute([node], node, steps.repeat_pixels, call | {"dtype": example(node).dtype})
+        if name_of(node) != "interpolate" or not (is_served(node) and is_served(first_argument(node))):
+            continue
+        if found := bind(node, partial(_upsampling, example(node))):
+            step, call = found
+            how = "by repetition" if step is steps.repeat_pixels else "whose gradient is gathered"
+            LOG.info("%s: upsampling %s", label(node), how)
+            substitute([node], node, step, call | {"dtype": example(node).dtype})

@@ -137,10 +137,25 @@ def activation_of(value: Node, readers: list[Node]) -> Activation:
     return bind(readers[0], _ACTIVATIONS[names[0]])  # type: ignore[no-any-return]
 
 
+_ARITHMETIC = {f"{prefix}{name}" for prefix in ("", "i") for name in ("add", "sub", "mul", "truediv")}
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+ELEMENTWISE = {
+    *_ARITHMETIC,
+    *_ACTIVATIONS,
+    *("div", "neg", "clamp", "prelu", "elu", "selu", "celu", "mish", "softplus"),
+    *("sigmoid", "hardsigmoid", "tanh", "dropout"),
+}
+
+
+def is_elementwise(node: Node) -> bool:
+    name = name_of(node).removesuffix("_")
+    return name in ELEMENTWISE or name in _DROPOUTS
+
+
 def is_identity(node: Node) -> bool:
     """A dropout that drops nothing."""
     idle = bind(node, lambda input, p=0.5, training=True, inplace=False: p == 0 or training is False)
-    return name_of(node) in ("dropout", "dropout1d", "dropout2d", "dropout3d") and bool(idle)
+    return name_of(node) in _DROPOUTS and bool(idle)
 
 
 def terms_of(node: Node) -> tuple[Any, Any] | None:

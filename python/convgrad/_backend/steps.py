@@ -3,16 +3,18 @@
 Each is told its result's type, so none depends on autocast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convgrad._torch import conv, keepers, norm_calls, norm_saving, private
+from convgrad._backend import interpolation
+from convgrad._torch import conv, keepers, norm_calls, norm_formulas, norm_saving, private
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
-from convgrad._torch.norm_formulas import Vector
+from convgrad._torch.norm_formulas import Kind, Vector
 from convgrad._torch.operation import Tensors
 from convgrad._torch.outline import Outlines, is_channels_last
 
@@ -24,6 +26,7 @@ __all__ = [
     "norm",
     "repeat_pixels",
     "round_all",
+    "upsample_linearly",
     "with_contiguous_gradient",
 ]
 
@@ -91,6 +94,19 @@ def convolution(
     return output if batched else output.squeeze(0)
 
 
+class _InlinedMap(torch.autograd.Function):
+    """Gives a norm's output by its formula, which Inductor fuses with the readers, and repeats for the
+    backward pass. The operator's output is left unread, but still gets the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, formula: Callable[[], Tensor]) -> Tensor:
+        return formula().clone()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
 def norm(
     kind: str,
     input: Tensor,
@@ -107,17 +123,25 @@ def norm(
     residual: Tensor | None,
     bits: int,
     dtype: torch.dtype,
+    inlined: bool,
 ) -> Tensor:
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE
-    statistics = (running_mean, running_var, weight, bias, training, momentum, eps)
+    settings = (running_mean, running_var, weight, bias, training, momentum, eps)
     if kind == "group":
         wide = dtype != input.dtype
-        output = norm_calls.group_norm(input, groups, weight, bias, eps, activation, residual, bits, wide)
+        output, used = norm_calls.group_norm(
+            input, groups, weight, bias, eps, activation, residual, bits, wide
+        )
     elif kind == "instance":
-        output = norm_calls.instance_norm(input, *statistics, activation, residual, bits)
+        output, used = norm_calls.instance_norm(input, *settings, activation, residual, bits)
     else:
-        output = norm_calls.batch_norm(input, *statistics, batches, activation, residual, bits)[0]
+        output, used = norm_calls.batch_norm(input, *settings, batches, activation, residual, bits)
+    if inlined:
+        mean, invstd = used[0], used[1]
+        given = Kind(False, mean.shape[1] if mean.ndim > 1 else 0, wide=output.dtype != input.dtype)
+        formula = partial(norm_formulas.output, given, mean, invstd, input, weight, bias, None)
+        output = _InlinedMap.apply(output, formula)
     return output.to(dtype)
 
 
@@ -133,6 +157,10 @@ def repeat_pixels(input: Tensor, counts: Sequence[int], dtype: torch.dtype) -> T
     for axis, count in reversed(list(enumerate(counts, first))):
         values = values.repeat_interleave(count, axis)
     return values.movedim(-1, 1) if last else values
+
+
+def upsample_linearly(input: Tensor, size: Sequence[int], align_corners: bool, dtype: torch.dtype) -> Any:
+    return interpolation.Upsampling.apply(input.to(dtype), size, align_corners)
 
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:

@@ -61,7 +61,9 @@ def _join_forward(node: Node, may_save: bool) -> None:
     by_group = node.target is norm.Grouped.operator
     encodings = _encodings(image, node, given) if may_save and not by_group else []
     codes = [each.meta["val"] if each else encodings[0].meta["val"].new_empty(0) for each in encodings]  # type: ignore[union-attr]
-    results = (*node.meta["val"][:2], image.meta["val"], *codes, *node.meta["val"][2:])
+    given["maps"] = bool(encodings or given["residual"]) or 0 in dict(results_of(node))
+    output = node.meta["val"][0] if given["maps"] else image.meta["val"].new_empty(0)
+    results = (output, node.meta["val"][1], image.meta["val"], *codes, *node.meta["val"][2:])
     joined = (
         conv_norm.Grouped if by_group else conv_norm.Saving if encodings else conv_norm.Forward
     ).operator

@@ -29,44 +29,46 @@ _CONV_BACKWARD = len(parameters_of(conv.Backward))
 def _forward_schema(second: type[norm.Forward]) -> str:
     return (
         f"(Tensor conv_input, Tensor conv_weight, Tensor? conv_bias, {SCHEMA}, bool channels_last, "
-        f"{', '.join(parameters_of(second)[1:])}) -> (Tensor, Tensor, Tensor)"
+        f"{', '.join(parameters_of(second)[1:])}, bool maps=True) -> (Tensor, Tensor, Tensor)"
     )
 
 
 class Forward(Operation):
-    """Gives the batch norm's results, and then the convolution's. The norm's arguments keep their names."""
+    """Gives the batch norm's results, and then the convolution's. The norm's arguments keep their names.
+
+    Unless it `maps`, the norm gives its statistics alone, and its output is empty.
+    """
 
     name = "conv_batch_norm"
     positions: ClassVar[Sequence[int | None]] = (0, 1, 2, *range(_CONV_FORWARD, _CONV_FORWARD + 6))
     NORM: ClassVar[type[norm.Forward]] = norm.Training
     schema = _forward_schema(NORM)
 
-    def __init__(self, first: conv.Forward, second: norm.Forward) -> None:
-        self.first, self.second = first, second
+    def __init__(self, first: conv.Forward, second: norm.Forward, maps: bool) -> None:
+        self.first, self.second, self.maps = first, second, maps
 
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
-        own, others = arguments[:_CONV_FORWARD], arguments[_CONV_FORWARD:]
-        return cls(conv.Forward.parse(*own), cls.NORM.parse(None, *others))
+        end = _CONV_FORWARD + len(parameters_of(cls.NORM)) - 1
+        own, others = arguments[:_CONV_FORWARD], arguments[_CONV_FORWARD:end]
+        return cls(conv.Forward.parse(*own), cls.NORM.parse(None, *others), all(arguments[end:]))
 
     def outlines(self, *tensors: Any) -> Outlines:
         image: Any = self.first.outlines(*tensors[:2], None, tensors[2])[0]
-        return *self.second.outlines(image.empty(tensors[0].new_empty(0, device="meta"))), image
+        output, statistics = self.second.outlines(image.empty(tensors[0].new_empty(0, device="meta")))
+        return output if self.maps else Outline((0,), image.dtype), statistics, image
 
     def prepared(self, *tensors: Any) -> Callable[..., Any]:
-        return self.routine(*self.outlines(*tensors)[:3])
-
-    def routine(self, *outlines: Outline | None) -> Callable[..., Any]:
-        """Without the first outline, the norm gives its statistics alone."""
-        *recipes, recipe = map(recipe_of, outlines)
-        before, between = (self.first.geometry, recipe), (tuple(recipes), self.second.kind, None)
+        output, statistics, recipe = map(recipe_of, self.outlines(*tensors)[:3])
+        recipes = (output if self.maps else None, statistics)
+        before, between = (self.first.geometry, recipe), (recipes, self.second.kind, None)
         numbers = (self.second.momentum, self.second.eps)
 
         def run(*tensors: Any, saving: Sequence[Any] = ()) -> Any:
-            image, results = _core.run_conv_norm(
+            image, (output, statistics) = _core.run_conv_norm(
                 *before, *tensors[:3], *between, *tensors[3:], *numbers, *saving
             )
-            return *results, image
+            return image.new_empty(0) if output is None else output, statistics, image
 
         return run
 

@@ -189,11 +189,11 @@ def batch_norm(
 
 def _normalize_groups(
     kind: Kind, input: Tensor, weight: Vector, bias: Vector, residual: Tensor | None, eps: float
-) -> Tensor:
+) -> tuple[Tensor, Any]:
     output, statistics = _normalize(kind, input, weight, bias, residual, None, None, None, 0.0, eps)
     if not is_dynamo_compiling() and output.requires_grad:
         known_statistics.keep(input, kind.groups, eps, statistics)
-    return output  # type: ignore[no-any-return]
+    return output, statistics
 
 
 def group_norm(
@@ -206,8 +206,9 @@ def group_norm(
     residual: Tensor | None = None,
     bits: int = 0,
     wide: bool | None = None,
-) -> Tensor:
-    """`wide` asks for float32 from a 16-bit input. By default autocast does so on a GPU, as for PyTorch's."""
+) -> tuple[Tensor, Any]:
+    """Gives what `batch_norm` does. `wide` asks for float32 from a 16-bit input. By default autocast does so
+    on a GPU, as for PyTorch's."""
     check_input(input)
     groups = operator.index(num_groups)
     if groups < 1:
@@ -232,11 +233,11 @@ def instance_norm(
     activation: Activation = None,
     residual: Tensor | None = None,
     bits: int = 0,
-) -> Tensor:
+) -> tuple[Tensor, Any]:
     if not use_input_stats:
         return batch_norm(
             input, running_mean, running_var, weight, bias, False, 0.0, eps, None, activation, residual, bits
-        )[0]
+        )
     check_input(input)
     pixels = math.prod(input.shape[2:])
     if pixels == 1:
@@ -246,7 +247,7 @@ def instance_norm(
     kind, residual = _kind_of(True, max(operator.index(input.shape[1]), 1), activation, input, residual, bits)
     if running_mean is not None or running_var is not None:
         check_arguments(kind, input, weight, bias, running_mean, running_var, momentum, eps)
-    output = _normalize_groups(kind, input, weight, bias, residual, eps)
+    output, statistics = _normalize_groups(kind, input, weight, bias, residual, eps)
     # Last, as a checkpoint that repeats the call stops once it has what is saved.
     if running_mean is not None and running_var is not None and input.numel() > 0:
         if private.in_functorch():  # where only PyTorch's own operator may write to a buffer
@@ -256,4 +257,4 @@ def instance_norm(
         else:
             mean, _, variance = norm.own_statistics(input, eps, kind.groups)
             _move_running(running_mean, running_var, mean.mean(0), variance.mean(0), pixels, momentum)
-    return output
+    return output, statistics

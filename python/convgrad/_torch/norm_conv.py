@@ -15,11 +15,12 @@ from convgrad._torch.outline import Outline, Outlines, outline_of
 
 FORWARD_TENSORS = ("mean", "invstd", "weight", "bias", "residual")
 BACKWARD_TENSORS = ("input", "weight", "mean", "invstd", "grad_weight", "grad_bias", "bias")
+_OVERWRITES = "bool overwrites=False"
 
 
-def _schema(inner: type[Operation], tensors: Sequence[str], flag: str, results: str) -> str:
+def _schema(inner: type[Operation], tensors: Sequence[str], results: str, *flags: str) -> str:
     own = [f"Tensor? map_{name}=None" for name in tensors]
-    settings = ["str? map_activation=None", "float map_slope=0.", f"bool {flag}"]
+    settings = ["str? map_activation=None", "float map_slope=0.", *flags]
     return f"({', '.join([*parameters_of(inner), *own, *settings])}) -> {results}"
 
 
@@ -35,16 +36,16 @@ def _activation(name: str | None = None, slope: float = 0.0) -> Any:
 class Forward(Operation):
     """`conv_norm.Forward`, whose input may be that of an earlier norm. It then also gives that norm's output.
 
-    Unless it `maps`, its own norm leaves its output to a later call. An output that is not given is empty.
+    Otherwise that result is empty.
     """
 
     name = "norm_conv_batch_norm"
     positions = _positions(conv_norm.Forward, FORWARD_TENSORS)
-    schema = _schema(conv_norm.Forward, FORWARD_TENSORS, "maps=True", "(Tensor, Tensor, Tensor, Tensor)")
+    schema = _schema(conv_norm.Forward, FORWARD_TENSORS, "(Tensor, Tensor, Tensor, Tensor)")
     _INNER = len(conv_norm.Forward.positions)
 
     def __init__(self, inner: conv_norm.Forward, settings: Sequence[Any]) -> None:
-        self.inner, self.activation, self.maps = inner, _activation(*settings[:2]), all(settings[2:])
+        self.inner, self.activation = inner, _activation(*settings)
 
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
@@ -52,17 +53,11 @@ class Forward(Operation):
         return cls(conv_norm.Forward.parse(*arguments[:count]), arguments[count + len(FORWARD_TENSORS) :])
 
     def outlines(self, *tensors: Any) -> Outlines:
-        output, *rest = self.inner.outlines(*tensors[: self._INNER])
-        nothing = Outline((0,), tensors[0].dtype)
-        return (
-            output if self.maps else nothing,
-            *rest,
-            nothing if tensors[self._INNER] is None else outline_of(tensors[0]),
-        )
+        mapped = Outline((0,), tensors[0].dtype) if tensors[self._INNER] is None else outline_of(tensors[0])
+        return *self.inner.outlines(*tensors[: self._INNER]), mapped
 
     def prepared(self, *tensors: Any) -> Callable[..., Any]:
-        output, statistics, image, _ = self.outlines(*tensors)
-        inner = self.inner.routine(output if self.maps else None, statistics, image)
+        inner = self.inner.prepared(*tensors[: self._INNER])
         count, activation = self._INNER, self.activation
 
         def run(input: Any, *rest: Any) -> Any:
@@ -79,8 +74,7 @@ class Forward(Operation):
                     activation=activation,
                     out=mapped,
                 )
-            output, *others = inner(operand, *rest[: count - 1])
-            return input.new_empty(0) if output is None else output, *others, mapped
+            return *inner(operand, *rest[: count - 1]), mapped
 
         return run
 
@@ -130,10 +124,10 @@ class _Backward(Operation):
 class Backward(_Backward):
     name, INNER = "norm_conv_backward", conv.Backward
     positions = _positions(INNER, BACKWARD_TENSORS)
-    schema = _schema(INNER, BACKWARD_TENSORS, "overwrites=False", "(Tensor?, Tensor?, Tensor?)")
+    schema = _schema(INNER, BACKWARD_TENSORS, "(Tensor?, Tensor?, Tensor?)", _OVERWRITES)
 
 
 class BackwardBetween(_Backward):
     name, INNER, returns_list = "norm_conv_norm_backward", conv_norm.Backward, True
     positions = _positions(INNER, BACKWARD_TENSORS)
-    schema = _schema(INNER, BACKWARD_TENSORS, "overwrites=False", "Tensor[]")
+    schema = _schema(INNER, BACKWARD_TENSORS, "Tensor[]", _OVERWRITES)

@@ -240,17 +240,20 @@ def compile_with_inductor(
     mode: str | None,
     options: dict[str, Any],
     cacheable: dict[str, str],
-    with_last_pass: Callable[[Any], Any],
+    last_passes: Sequence[Callable[[Any], Any]],
 ) -> Callable[..., Any]:
     """As the default backend does. A graph that calls other functions than PyTorch's is cached only if those
-    are named, each with a version. `with_last_pass` extends the user's own last pass over the graph."""
+    are named, each with a version. `last_passes` extend the user's own last pass over the graph of both
+    directions, and over that of each."""
     from torch._inductor import compile, config, list_mode_options
 
     known = config.unsafe_marked_cacheable_functions | cacheable
     settings = list_mode_options(mode or "default") | {"unsafe_marked_cacheable_functions": known}
     settings |= {name.replace("-", "_"): each for name, each in options.items()}
-    name = "post_grad_custom_post_pass"
-    settings[name] = with_last_pass(settings.get(name, getattr(config, name)))
+    for name, extend in zip(
+        ("joint_custom_post_pass", "post_grad_custom_post_pass"), last_passes, strict=True
+    ):
+        settings[name] = extend(settings.get(name, getattr(config, name)))
     return compile(module, list(inputs), settings)  # type: ignore[no-any-return]
 
 

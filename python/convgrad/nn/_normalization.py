@@ -1,7 +1,6 @@
 """The way from a norm module or function to the operation that suits its operands."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn, strided
@@ -24,20 +23,22 @@ def in_pytorchs_layout(input: Any, is_group_norm: bool) -> Any:
 
 def _show_to_overrides(
     shown: Callable[..., Tensor],
-    compute: Callable[..., Tensor],
+    compute: Callable[..., tuple[Tensor, Any]],
     arguments: tuple[Any, ...],
     activation: Activation,
     residual: Tensor | None,
     bits: int,
 ) -> Tensor:
     """They know no norm with an activation or a residual, so they see those steps apart."""
+
+    def output_of(*given: Any, **keywords: Any) -> Tensor:
+        return compute(*given, bits=bits, **keywords)[0]
+
     check_traceable(arguments[0])
     with private.without_modes(overrides.OwnMode):
         if not has_torch_function_variadic(*arguments[:5], residual):
-            return compute(*arguments, activation=activation, residual=residual, bits=bits)
-    return norm_calls.unfused(
-        overrides.call_as(shown, partial(compute, bits=bits), arguments), activation, residual, bits
-    )
+            return output_of(*arguments, activation=activation, residual=residual)
+    return norm_calls.unfused(overrides.call_as(shown, output_of, arguments), activation, residual, bits)
 
 
 def _batch_norm(
@@ -50,10 +51,10 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
     **fused: Any,
-) -> Tensor:
+) -> tuple[Tensor, Any]:
     """An override may pass the call on in any spelling that PyTorch's function takes."""
     vectors = (running_mean, running_var, weight, bias)
-    return norm_calls.batch_norm(input, *vectors, training, momentum, eps, **fused)[0]
+    return norm_calls.batch_norm(input, *vectors, training, momentum, eps, **fused)
 
 
 def batch_norm(
@@ -92,7 +93,7 @@ def group_norm(
 ) -> Tensor:
     arguments = (input, groups, weight, bias, eps)
     if not has_torch_function_variadic(input, weight, bias, residual) or is_compiling():
-        return norm_calls.group_norm(*arguments, activation, residual, bits)
+        return norm_calls.group_norm(*arguments, activation, residual, bits)[0]
     return _show_to_overrides(
         nn.functional.group_norm, norm_calls.group_norm, arguments, activation, residual, bits
     )
@@ -103,7 +104,7 @@ def instance_norm(
 ) -> Tensor:
     """`arguments` are all those of PyTorch's function."""
     if not has_torch_function_variadic(*arguments[:5], residual) or is_compiling():
-        return norm_calls.instance_norm(*arguments, activation=activation, residual=residual, bits=bits)  # type: ignore[misc]
+        return norm_calls.instance_norm(*arguments, activation=activation, residual=residual, bits=bits)[0]  # type: ignore[misc]
     return _show_to_overrides(
         nn.functional.instance_norm, norm_calls.instance_norm, arguments, activation, residual, bits
     )

@@ -1,11 +1,17 @@
 """For the tests of the compiler's backend."""
 
+import contextlib
+import copy
+
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
 from torch._inductor.pattern_matcher import stable_topological_sort
 
-from convgrad._backend import FUSIONS, join_calls, rewrite
+import convgrad.nn
+from convgrad._backend import FUSIONS, join_calls, rewrite, share_saved
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -18,7 +24,14 @@ class Traced:
 
     def __call__(self, module, inputs):
         rewrite(module, self.allowed)
-        return aot_autograd(fw_compiler=self._note, keep_inference_input_mutations=True)(module, inputs)
+        trace = aot_autograd(
+            fw_compiler=self._note, partition_fn=self._partition, keep_inference_input_mutations=True
+        )
+        return trace(module, inputs)
+
+    def _partition(self, module, *arguments, **keywords):
+        share_saved(module.graph, self.allowed)
+        return default_partition(module, *arguments, **keywords)
 
     def _note(self, module, _):
         join_calls(module.graph, self.allowed)
@@ -34,6 +47,15 @@ class Traced:
         return any(word in each for each in self.operators for word in words)
 
 
+@contextlib.contextmanager
+def saved_shapes():
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: shapes.append(each.shape) or each, lambda each: each
+    ):
+        yield shapes
+
+
 def step(model, run, *inputs, autocast=False):
     """The output, every gradient and every buffer."""
     model.zero_grad()
@@ -44,3 +66,42 @@ def step(model, run, *inputs, autocast=False):
     (output * weights).sum().backward()
     gradients = [each.grad for each in (*inputs, *model.parameters())]
     return [output.detach(), *gradients, *[each.clone() for each in model.buffers()]]
+
+
+def check(model, *inputs, backend=None, converted=False, steps=1, **keywords):
+    """Against eager PyTorch in float64, element by element. On a GPU its hardswish has a float32 constant, so
+    it runs on the CPU."""
+    backend = backend or Traced()
+    model, inputs = model.double(), [each.double() for each in inputs]
+    with torch.no_grad():
+        for each in (*model.parameters(), *(each for each in model.buffers() if each.is_floating_point())):
+            each.uniform_(0.5, 1.5) if each.ndim == 1 else each.normal_()
+    ours = convgrad.nn.convert(copy.deepcopy(model)) if converted else copy.deepcopy(model)
+    compiled = torch.compile(ours, backend=backend, **{"fullgraph": True} | keywords)
+    for _ in range(steps):
+        found, expected = (
+            step(ours, compiled, *inputs),
+            step(model.cpu(), model, *(each.cpu() for each in inputs)),
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8, check_device=False)
+    return backend
+
+
+class Block(nn.Module):
+    def __init__(self, body, norm=None, rank=2, bias=False):
+        super().__init__()
+        conv = getattr(nn, f"Conv{rank}d")
+        self.conv, self.other = conv(4, 4, 3, padding=1, bias=bias), conv(4, 4, 1)
+        self.norm, self.body = norm or nn.BatchNorm2d(4), body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def image(device="cpu"):
+    return torch.randn(3, 4, 5, 6, device=device)
+
+
+def image_like_outputs(device, layout=torch.channels_last):
+    """On a GPU, a convolution's output in float64 always has its channels first."""
+    return image(device).to(memory_format=layout if device == "cpu" else torch.contiguous_format)
