@@ -110,7 +110,7 @@ static bool awaits_timing(const cg_call_group *group, cg_plan *const *plans) {
 /* Timing needs values in the operand, so the norm runs at once. But the call may still be refused, and a norm
  * that works in place could not run again. There, the values that it will replace serve. */
 static cg_status plan_timed(chain *self, void *stream, cg_plan **plans) {
-    self->maps_apart = cg_norm_is_in_place(&self->before.problem);
+    self->maps_apart = self->before.in_place;
     if (!self->maps_apart)
         CG_TRY(cg_norm_call_run_allocating(&self->before));
     return cg_group_plan(&self->group, stream, plans);

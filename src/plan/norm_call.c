@@ -20,10 +20,8 @@ static void stage_grad_output(cg_norm_call *self) {
     if (!astray)
         return;
 
-    const bool in_place =
-        result->data && (result->data == problem->x.data || result->data == problem->dy.view.data);
     const size_t bytes = (size_t)cg_round_up(cg_view_bytes(&problem->dy.view), CG_WORKSPACE_ALIGNMENT);
-    if (result->dtype == problem->outer && !in_place && cg_view_layout(result, layout) == layout) {
+    if (result->dtype == problem->outer && !self->in_place && cg_view_layout(result, layout) == layout) {
         self->staging = (cg_copy){*result, problem->dy};
     } else if (bytes <= self->limit / 2) {
         self->staging = (cg_copy){cg_view_dense(NULL, problem->outer, problem->shape, layout), problem->dy};
@@ -63,6 +61,7 @@ cg_status cg_norm_call_check(const cg_norm *norm, void *stream, cg_norm_call *se
     self->idle = problem->shape[CG_C] == 0 || !(problem->sums || cg_norm_maps(problem));
     self->limit = norm->workspace_limit > CG_WORKSPACE_SLACK ? norm->workspace_limit - CG_WORKSPACE_SLACK : 0;
     self->staged = false;
+    self->in_place = cg_norm_is_in_place(problem);
     self->workspace = self->staged_bytes = self->unpacked_bytes = 0;
     if (self->idle)
         return CG_OK;

@@ -14,6 +14,7 @@ typedef struct cg_norm_call {
     const cg_engine_info *engine;
     cg_selection selected[CG_C + 1]; /* of grad_output's samples and channels */
     bool idle, staged;
+    bool in_place; /* as the caller sees it, whatever is staged */
     cg_copy staging;
     cg_packing saved[CG_SAVED];
     bool saves_apart;           /* in sweeps of their own */

@@ -595,12 +595,16 @@ static bool lend_nothing(size_t bytes, void **workspace, void *context) {
 }
 
 /* Or a second try would apply the map twice. */
-static void test_a_refused_workspace_leaves_the_operand(rng *r) {
+static void test_a_refused_workspace_leaves_the_operand(bool staged, rng *r) {
     chain c = {{true, CG_FLOAT32, 2, 8, 8, 3, 3, 1, MAPPED | MAP_IN_PLACE}};
     create_arrays(&c, r);
     describe(&c);
     describe_map(&c);
     c.convs[0].benchmark = true;
+    cg_tensor *input = &c.before.input;
+    if (staged) /* as its layout is no longer grad_output's */
+        memcpy(input->strides, cg_dense_tensor(NULL, input->dtype, 4, input->shape).strides,
+               sizeof input->strides);
     cg_plan *plan = NULL;
     CHECK(cg_conv_norm_perform(&c.before, 1, (const cg_conv *[]){c.convs}, NULL, lend_nothing, NULL, NULL,
                                &plan) == CG_OUT_OF_MEMORY);
@@ -693,7 +697,8 @@ int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     test_refusals(&r);
     test_refusals_of_the_norm_before(&r);
-    test_a_refused_workspace_leaves_the_operand(&r);
+    test_a_refused_workspace_leaves_the_operand(false, &r);
+    test_a_refused_workspace_leaves_the_operand(true, &r);
     CHECK_OK(cg_override("kernel", "gemm"));
     const bool has_gemm = has_gemm_family();
     CHECK_OK(cg_override("kernel", has_gemm ? "gemm" : NULL));
