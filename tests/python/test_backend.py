@@ -277,6 +277,13 @@ def _reshaped(self, x):
     return F.silu(self.norm(self.conv(x))).unsqueeze_(0).transpose_(1, 2) * 2
 
 
+def _bias_changes(activation, self, x):
+    y = self.other(activation(self.norm(self.conv(x))))
+    with torch.no_grad():
+        self.norm.bias.add_(1)
+    return y
+
+
 def _shared_convolution(self, x):
     y = self.conv(x)
     return (self.norm(y) + y).relu()
@@ -292,12 +299,14 @@ def _shared_convolution(self, x):
         (_norm_twice, "no residual, as the norm's operands or the mode change"),
         (_no_grad_between, "no activation, as the mode changes"),
         (_reshaped, "norm: batch norm; no activation"),
+        (functools.partial(_bias_changes, F.relu), "the bias, which changes later"),
+        (functools.partial(_bias_changes, F.mish), "not inlined, as the graph changes its weight or bias"),
         (_shared_convolution, "norm: batch norm + residual + relu"),
         (lambda self, x: self.norm(x) + x.mean(0), "no residual, as it is broadcast"),
-        (lambda self, x: self.norm(x).add(x, alpha=2), "norm: batch norm; its map is inlined"),
+        (lambda self, x: self.norm(x).add(x, alpha=2), "norm: its map is inlined"),
         (lambda self, x: (y := self.norm(x)) + y, "no residual, as it is broadcast, or the norm's own"),
-        (lambda self, x: F.gelu(self.norm(x), approximate="tanh"), "norm: batch norm; its map is inlined"),
-        (lambda self, x: F.hardtanh(self.norm(x)), "norm: batch norm; its map is inlined"),
+        (lambda self, x: F.gelu(self.norm(x), approximate="tanh"), "norm: its map is inlined"),
+        (lambda self, x: F.hardtanh(self.norm(x)), "norm: its map is inlined"),
         (lambda self, x: self.conv(x[0]), "conv: convolution\n"),
         (lambda self, x: torch.vmap(lambda each: self.conv(each))(x[:, None]), "left to Inductor"),
     ],

@@ -68,29 +68,44 @@ def test_an_inlined_map_is_neither_stored_nor_kept(body, norm, device, monkeypat
     ],
 )
 def test_any_norm_may_be_inlined(norm, dynamic, device, caplog):
-    def body(self, x):
-        return F.elu_(self.norm(self.conv(x))) * checkpoint(lambda: self.norm(x).tanh(), use_reentrant=False)
-
     def plain(self, x):
         return F.elu_(self.norm(self.conv(x))) * self.norm(x).tanh()
 
-    is_stateless = not (norm.training and getattr(norm, "track_running_stats", False))
-    check(Block(body if is_stateless else plain, norm).to(device), image(device), dynamic=dynamic, steps=2)
-    assert caplog.text.count("its map is inlined") == caplog.text.count("norm: ") > 0
+    def checkpointed(self, x):
+        return checkpoint(plain, self, x, use_reentrant=False)
+
+    has_state = norm.training and getattr(norm, "track_running_stats", False)
+    check(
+        Block(plain if has_state else checkpointed, norm).to(device), image(device), dynamic=dynamic, steps=2
+    )
+    assert caplog.text.count("its map is inlined") == caplog.text.count(" norm\n") > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_inlined_norm_with_fixed_statistics_sweeps_nothing(dynamic, device, monkeypatch):
+    sizes, run = [], _core.run_norm
+    monkeypatch.setattr(
+        _core,
+        "run_norm",
+        lambda *each: sizes.append(len(each[2]) if torch.is_tensor(each[2]) else 0) or run(*each),
+    )
+    check(Block(_prelu, bias=True).to(device).eval(), image(device), backend="convgrad", dynamic=dynamic)
+    assert set(sizes) == {0}
 
 
 class Skip(nn.Module):
-    """One level of a U-Net. `extra` gives more parts of the concatenation."""
+    """One level of a U-Net. `parts` gives those of the concatenation."""
 
-    def __init__(self, extra=lambda skip: [], width=8):
+    def __init__(self, parts=lambda *both: both, width=8):
         super().__init__()
         self.first = nn.Sequential(nn.Conv2d(4, 4, 1), nn.InstanceNorm2d(4), nn.LeakyReLU())
         self.down, self.up = nn.Conv2d(4, 2, 3, (1, 2), 1), nn.ConvTranspose2d(2, 4, (1, 2), (1, 2))
-        self.merge, self.extra = nn.Conv2d(width, 3, 3), extra
+        self.merge, self.parts = nn.Conv2d(width, 3, 3), parts
 
     def forward(self, x):
         skip = self.first(x)
-        return self.merge(torch.cat([self.up(self.down(skip)), skip, *self.extra(skip)], 1))
+        return self.merge(torch.cat(self.parts(self.up(self.down(skip)), skip), 1))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -102,17 +117,31 @@ def test_a_skip_path_is_kept_only_in_its_concatenation(layout, device):
     assert images_saved(model, x, "slices") == 3
 
 
+def _ones(like, *shape):
+    return torch.ones(shape, dtype=like.dtype, device=like.device)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    ("extra", "width", "slices"),
+    ("parts", "width", "slices"),
     [
-        (lambda skip: [], 8, True),
-        (lambda skip: [skip.sin()], 12, False),
-        (lambda skip: [torch.ones(3, 4, 5, 6).to(skip)], 12, False),
-        (lambda skip: [torch.ones(0).to(skip)], 8, True),
+        (lambda up, skip: [up, skip], 8, True),
+        (lambda up, skip: [skip, _ones(up, 0), up], 8, True),
+        (lambda up, skip: [up * skip.sin(), skip], 8, False),
+        (lambda up, skip: [up, skip, _ones(up, 3, 4, 5, 6)], 12, False),
+        (lambda up, skip: [up[:, :3], skip], 7, False),
     ],
+    ids=["plain", "empty part", "another reader", "small share", "unaligned"],
 )
-def test_only_a_large_part_that_nothing_else_keeps_is_a_slice(extra, width, slices, dynamic, device, caplog):
-    check(Skip(extra, width).to(device), image(device), backend=Traced(), dynamic=dynamic)
+def test_only_a_large_part_that_nothing_else_keeps_is_a_slice(parts, width, slices, dynamic, device, caplog):
+    check(Skip(parts, width).to(device), image(device), backend=Traced(), dynamic=dynamic)
     assert ("slice of its concatenation" in caplog.text) == slices
+
+
+def test_an_input_is_no_slice_as_its_caller_keeps_it(caplog):
+    model = Skip()
+    model.first = nn.Identity()
+    check(model, image())
+    assert "convolution" in caplog.text
+    assert "slice of its concatenation" not in caplog.text

@@ -75,6 +75,8 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     layouts.drop_idle_copies(module.graph)
     convolutions.replace(module.graph)
     norms.replace(module.graph, allowed)
+    if "inlining" in allowed:
+        norms.inline_maps(module.graph)
     if "pool" in allowed:
         resampling.replace_pools(module.graph)
     if "upsampling" in allowed:

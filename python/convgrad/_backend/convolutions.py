@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from convgrad._backend import steps
+from convgrad._backend import statistics, steps
 from convgrad._backend.graph import (
     LOG,
     Writes,
@@ -20,7 +20,6 @@ from convgrad._backend.graph import (
     substitute,
 )
 from convgrad._torch.geometry import Geometry
-from convgrad._torch.graph import behind
 from convgrad._torch.outline import is_channels_last
 
 Call = tuple[Any, Any, Any, tuple[Any, ...]]  # input, weight, bias and the settings of geometry_of
@@ -119,19 +118,6 @@ def _is_gate(factor: Any, product: Node) -> bool:
     return len(shape) == rank > 2 and all(type(each) is int and each == 1 for each in shape[2:])
 
 
-def _is_state(input: Node) -> bool:
-    """Whether a norm may update it, which `Writes` does not tell."""
-    return (
-        any(each.target is steps.norm or name_of(each).endswith("_norm") for each in input.users)
-        and not example(input).requires_grad
-    )
-
-
-def _cheap_operands(node: Node) -> list[Node]:
-    """Those from which Inductor might compute it again."""
-    return [] if node.target in (steps.convolution, steps.norm) else node.all_input_nodes
-
-
 def repeat_gates(graph: Graph) -> None:
     """Of a squeeze-and-excitation block, the backward pass would keep both the image and its product with the
     gate, as Inductor recomputes nothing for an operator that it cannot fuse with."""
@@ -145,10 +131,7 @@ def repeat_gates(graph: Graph) -> None:
             or sum(_is_gate(each, product) for each in product.all_input_nodes) != 1
         ):
             continue
-        inputs = [
-            each for each in behind([product], _cheap_operands) if each.op in ("placeholder", "get_attr")
-        ]
-        if not any(each in writes or _is_state(each) for each in inputs):
+        if statistics.can_be_repeated([product], writes):
             LOG.info("%s: its gated input is computed again for the backward pass", label(node))
             product.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 

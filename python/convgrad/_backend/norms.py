@@ -1,11 +1,14 @@
 """Gives a graph's norms to convgrad, each with as much of the chain around it as its kernels can take."""
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
-from convgrad._backend import spellings, steps
+from convgrad._backend import spellings, statistics, steps
 from convgrad._backend.graph import (
     LOG,
+    Writes,
     can_move,
     example,
     first_argument,
@@ -78,7 +81,7 @@ class _Chain:
         self.nodes.append(total)
         self.fused.append("residual")
 
-    def take_activation(self) -> None:
+    def take_activation(self, writes: Writes) -> None:
         if self.norm.activation:
             return
         following, value = self._following(), self.nodes[-1]
@@ -88,6 +91,8 @@ class _Chain:
                 self.remarks.append("no activation, as the output has another reader")
         elif not is_served(following[-1]) or not can_move(self.nodes[0], following[-1]):
             self.remarks.append("no activation, as the mode changes before it")
+        elif self.norm.bias in writes and writes.last(self.norm.bias) > self.nodes[0]:  # type: ignore[operator]
+            self.remarks.append("no activation, as its derivative would need the bias, which changes later")
         elif isinstance(activation, tuple) and not make_ready(activation[1], self.place):
             self.remarks.append("no activation, as its slope is computed later")
         else:
@@ -165,14 +170,8 @@ def _result_dtype(chain: _Chain) -> torch.dtype:
     return narrow if rounded else example(value).dtype  # type: ignore[no-any-return]
 
 
-def _may_be_inlined(chain: _Chain) -> bool:
-    """Whether its output would be stored, and maybe kept, only for Inductor's elementwise steps."""
-    norm, users = chain.norm, chain.nodes[-1].users
-    is_plain = not (norm.activation or norm.residual or norm.bits)
-    return is_plain and bool(users) and all(map(spellings.is_elementwise, users))
-
-
 def replace(graph: Graph, allowed: set[str]) -> None:
+    writes = Writes(graph)
     for node in list(graph.nodes):
         chain = _chain_from(node)
         if chain is None:
@@ -180,14 +179,25 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         if "residual" in allowed:
             chain.take_residual()
         if "activation" in allowed:
-            chain.take_activation()
+            chain.take_activation(writes)
         chain.take_idle_dropouts()
         if "counter" in allowed:
             chain.take_counter()
-        inlined = "inlining" in allowed and _may_be_inlined(chain)
-        if inlined:
-            chain.remarks.append("its map is inlined into the steps after it")
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])
         LOG.info("%s: %s", label(node), "; ".join([made, *chain.remarks]))
-        result = {"dtype": _result_dtype(chain), "inlined": inlined}
-        substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | result)
+        substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | {"dtype": _result_dtype(chain)})
+
+
+def inline_maps(graph: Graph) -> None:
+    """Where an output would be stored, and maybe kept, only for Inductor's elementwise steps."""
+    writes = Writes(graph)
+    for node in graph.find_nodes(op="call_function", target=steps.norm):
+        given: Any = node.kwargs
+        is_plain = not (given["activation"] or given["residual"] or given["bits"])
+        if not (is_plain and node.users and all(map(spellings.is_elementwise, node.users))):
+            continue
+        if statistics.can_be_repeated([each for each in (given["weight"], given["bias"]) if each], writes):
+            LOG.info("%s: its map is inlined into the steps after it", label(node))
+            node.update_kwarg("inlined", True)
+        else:
+            LOG.info("%s: not inlined, as the graph changes its weight or bias", label(node))

@@ -36,21 +36,21 @@ def _keepers(part: Node, whole: Node) -> list[Node]:
 
 def _share(whole: Node) -> None:
     given, value = private.arguments_of(whole), whole.meta["val"]
-    parts = list(given["tensors"])
+    parts = [each for each in given["tensors"] if each.meta["val"].ndim > 1]  # cat skips an empty vector
     is_kept = any(
         _is_input(whole, each, conv.Backward.operator, norm.Backward.operator) for each in whole.users
     )
     if not is_kept or "recompute" in whole.meta or given["dim"] % value.ndim != 1:
         return
-    widths = [
-        each.meta["val"].shape[1] if each.meta["val"].ndim > 1 else 0 for each in parts
-    ]  # cat takes an empty vector
+    widths = [each.meta["val"].shape[1] for each in parts]
     if not all(type(each) is int and each * value.element_size() % _PACKET_BYTES == 0 for each in widths):
         return
     places = zip(parts, accumulate(widths, initial=0), widths, strict=False)
     shared = {part: (start, width) for part, start, width in places if _keepers(part, whole)}
     # The whole now lives as long as those parts did, which only a large share of it is worth.
     if 2 * sum(width for _, width in shared.values()) < value.shape[1]:
+        if shared:
+            LOG.info("%s: no part is kept as a slice, as too little would be saved", label(whole))
         return
     for part, (start, width) in shared.items():
         LOG.info("%s: kept only as a slice of its concatenation", label(part))

@@ -1,4 +1,4 @@
-"""Keeps what a graph computes from running statistics apart from the norm's later update of them.
+"""Keeps what a graph computes from running statistics, or other inputs, apart from its later update of them.
 
 Inductor may repeat a cheap computation in the backward pass, where it would read the new values.
 """
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from convgrad._backend import steps
-from convgrad._backend.graph import example, first_argument, name_of, share_memory
+from convgrad._backend.graph import Writes, example, first_argument, name_of, share_memory
+from convgrad._torch.graph import behind
 
 
 @torch.library.custom_op("convgrad::snapshot", mutates_args=())
@@ -31,6 +32,25 @@ def _updates(node: Node) -> list[Node]:
         if isinstance(first, Node) and first.op == "placeholder" and example(first).dtype == torch.int64
         else []
     )
+
+
+def _is_state(input: Node) -> bool:
+    """Whether a norm may update it, which `Writes` does not tell."""
+    is_handed_on = any(name_of(each).endswith("_norm") for each in input.users)
+    return any(input in _updates(each) for each in input.users) or (
+        is_handed_on and not example(input).requires_grad
+    )
+
+
+def _cheap_operands(node: Node) -> list[Node]:
+    """Those from which Inductor might compute it again."""
+    return [] if node.target in (steps.convolution, steps.norm) else node.all_input_nodes
+
+
+def can_be_repeated(values: list[Node], writes: Writes) -> bool:
+    """Whether they would be the same if the backward pass computed them again."""
+    inputs = [each for each in behind(values, _cheap_operands) if each.op in ("placeholder", "get_attr")]
+    return not any(each in writes or _is_state(each) for each in inputs)
 
 
 def _is_plain_read(reader: Node) -> bool:

@@ -123,7 +123,7 @@ def norm(
     residual: Tensor | None,
     bits: int,
     dtype: torch.dtype,
-    inlined: bool,
+    inlined: bool = False,
 ) -> Tensor:
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE

@@ -84,6 +84,18 @@ def _join_forward(node: Node, may_save: bool) -> None:
     replace_by_result(image, call, 2)
 
 
+def _skip_unread_map(node: Node) -> None:
+    """Fixed statistics are the same for an empty batch."""
+    input = node.all_input_nodes[0]
+    if 0 in dict(results_of(node)) or private.arguments_of(node)["residual"]:
+        return
+    output, statistics = node.meta["val"]
+    node.meta = own_notes(node) | {"val": (output.narrow(0, 0, 0).clone(), statistics)}
+    node.update_arg(
+        0, add_call(node, _aten.slice.Tensor, (input, 0, 0, 0), {}, input.meta["val"].narrow(0, 0, 0))
+    )
+
+
 # ---- Backward ----
 
 
@@ -247,6 +259,8 @@ def join(graph: Graph, allowed: set[str]) -> None:
     if "pool" in allowed:
         for node in graph.find_nodes(op="call_function", target=norm.Backward.operator):
             _keep_expanded(node)
+    for node in graph.find_nodes(op="call_function", target=norm.Frozen.operator):
+        _skip_unread_map(node)
     for node in list(graph.nodes):
         if "statistics" in allowed and private.operator_of(node) in (
             norm.Training.operator,
