@@ -116,7 +116,7 @@ def _move_forward(node: Node) -> None:
     )
     settings = {"map_activation": earlier.get("activation"), "map_slope": earlier.get("slope", 0.0)}
     _widen(node, {"conv_input": image, **{f"map_{name}": each for name, each in tensors}, **settings})
-    _widen(source, {"residual": None, "activation": None, "maps": False})
+    _rewrite(source, private.operator_of(source), {"residual": None, "activation": None, "maps": False})
     _set_result(node, 3, output.meta["val"])
     _set_result(source, 0, output.meta["val"].new_empty(0))
     output.args = (node, 3)

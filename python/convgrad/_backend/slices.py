@@ -46,15 +46,17 @@ def _share(whole: Node) -> None:
     if not all(type(each) is int and each * value.element_size() % _PACKET_BYTES == 0 for each in widths):
         return
     places = zip(parts, accumulate(widths, initial=0), widths, strict=False)
-    shared = {part: (start, width) for part, start, width in places if _keepers(part, whole)}
+    shared = {
+        part: (start, width, keepers) for part, start, width in places if (keepers := _keepers(part, whole))
+    }
     # The whole now lives as long as those parts did, which only a large share of it is worth.
-    if 2 * sum(width for _, width in shared.values()) < value.shape[1]:
+    if 2 * sum(width for _, width, _ in shared.values()) < value.shape[1]:
         if shared:
             LOG.info("%s: no part is kept as a slice, as too little would be saved", label(whole))
         return
-    for part, (start, width) in shared.items():
+    for part, (start, width, keepers) in shared.items():
         LOG.info("%s: kept only as a slice of its concatenation", label(part))
-        for keeper in _keepers(part, whole):
+        for keeper in keepers:
             keeper.meta = own_notes(keeper)
             bounds = (whole, 1, start, start + width)
             keeper.update_arg(

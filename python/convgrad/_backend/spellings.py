@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from convgrad._backend.graph import bind, name_of
-from convgrad._torch.activations import Activation
+from convgrad._torch.activations import Activation, spelt
 
 
 @dataclass
@@ -71,14 +71,10 @@ def _group(
     return Norm("group", input, weight, bias, eps, num_groups)
 
 
-def _applied(name: str | None, slope: float) -> Activation:
-    return (name, slope) if name == "leaky_relu" else name
-
-
 def _converted_batch(training: bool) -> Callable[..., Norm]:
     def signature(input: Any, weight: Any, bias: Any, residual: Any, *rest: Any) -> Norm:
         mean, var, batches, momentum, eps, name, slope, _, bits = rest
-        fused = _applied(name, slope), residual, bits
+        fused = spelt(name, slope), residual, bits
         return Norm("batch", input, weight, bias, eps, None, mean, var, training, momentum, batches, *fused)
 
     return signature
@@ -93,7 +89,7 @@ def _converted_group(input: Any, weight: Any, bias: Any, residual: Any, *rest: A
         bias,
         eps,
         groups,
-        activation=_applied(name, slope),
+        activation=spelt(name, slope),
         residual=residual,
         bits=bits,
     )

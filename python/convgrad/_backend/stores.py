@@ -50,6 +50,11 @@ def _encodings(image: Node, node: Node, given: dict[str, Any]) -> list[Node | No
     return [*found, _encoding(output, packing.SaveMask.operator, given.get("activation"))] if found[0] else []
 
 
+def _can_skip_map(node: Node) -> bool:
+    """Whether only the norm's statistics are read."""
+    return 0 not in dict(results_of(node)) and arguments_by_name(node)["residual"] is None
+
+
 def _join_forward(node: Node, may_save: bool) -> None:
     given = arguments_by_name(node)
     image = given.pop("input")
@@ -61,7 +66,7 @@ def _join_forward(node: Node, may_save: bool) -> None:
     by_group = node.target is norm.Grouped.operator
     encodings = _encodings(image, node, given) if may_save and not by_group else []
     codes = [each.meta["val"] if each else encodings[0].meta["val"].new_empty(0) for each in encodings]  # type: ignore[union-attr]
-    given["maps"] = bool(encodings or given["residual"]) or 0 in dict(results_of(node))
+    given["maps"] = bool(encodings) or not _can_skip_map(node)
     output = node.meta["val"][0] if given["maps"] else image.meta["val"].new_empty(0)
     results = (output, node.meta["val"][1], image.meta["val"], *codes, *node.meta["val"][2:])
     joined = (
@@ -86,10 +91,9 @@ def _join_forward(node: Node, may_save: bool) -> None:
 
 def _skip_unread_map(node: Node) -> None:
     """Fixed statistics are the same for an empty batch."""
-    input = node.all_input_nodes[0]
-    if 0 in dict(results_of(node)) or private.arguments_of(node)["residual"]:
+    if not _can_skip_map(node):
         return
-    output, statistics = node.meta["val"]
+    input, (output, statistics) = node.all_input_nodes[0], node.meta["val"]
     node.meta = own_notes(node) | {"val": (output.narrow(0, 0, 0).clone(), statistics)}
     node.update_arg(
         0, add_call(node, _aten.slice.Tensor, (input, 0, 0, 0), {}, input.meta["val"].narrow(0, 0, 0))

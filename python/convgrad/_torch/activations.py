@@ -45,6 +45,11 @@ def parse(activation: Any) -> tuple[str | None, float]:
     )
 
 
+def spelt(name: str | None = None, slope: float = 0.0) -> Any:
+    """The reverse."""
+    return (name, slope) if name == "leaky_relu" else name
+
+
 def forward(name: str | None, slope: float, z: Tensor) -> Tensor:
     return _DEFINITIONS[name][0](z, slope)
 

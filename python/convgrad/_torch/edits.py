@@ -129,6 +129,6 @@ def join(tensor: Operand, changes: Sequence[Any], steps: Steps) -> Operand:
     for each in (*changes, name, grid):
         if each is not None:
             *linear, threshold, step, seed = changes
-            activation = (name, slope) if name == "leaky_relu" else name
+            activation = activations.spelt(name, slope)
             return Lazy(tensor, *linear, None, activation, threshold, grid, step, seed)  # type: ignore[arg-type,call-arg]
     return tensor

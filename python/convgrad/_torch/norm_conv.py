@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 from convgrad import _core
-from convgrad._torch import conv, conv_norm, precompile
+from convgrad._torch import activations, conv, conv_norm, precompile
 from convgrad._torch.conv_norm import parameters_of
 from convgrad._torch.operation import Operation
 from convgrad._torch.outline import Outline, Outlines, outline_of
@@ -29,10 +29,6 @@ def _positions(inner: type[Operation], tensors: Sequence[str]) -> Sequence[int |
     return *inner.positions, *range(first, first + len(tensors))
 
 
-def _activation(name: str | None = None, slope: float = 0.0) -> Any:
-    return (name, slope) if name == "leaky_relu" else name
-
-
 class Forward(Operation):
     """`conv_norm.Forward`, whose input may be that of an earlier norm. It then also gives that norm's output.
 
@@ -45,7 +41,7 @@ class Forward(Operation):
     _INNER = len(conv_norm.Forward.positions)
 
     def __init__(self, inner: conv_norm.Forward, settings: Sequence[Any]) -> None:
-        self.inner, self.activation = inner, _activation(*settings)
+        self.inner, self.activation = inner, activations.spelt(*settings)
 
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
@@ -88,7 +84,11 @@ class _Backward(Operation):
     INNER: ClassVar[type[Operation]]
 
     def __init__(self, inner: Operation, settings: Sequence[Any]) -> None:
-        self.inner, self.activation, self.overwrites = inner, _activation(*settings[:2]), any(settings[2:])
+        self.inner, self.activation, self.overwrites = (
+            inner,
+            activations.spelt(*settings[:2]),
+            any(settings[2:]),
+        )
 
     @classmethod
     def parse(cls, *arguments: Any) -> Self:
