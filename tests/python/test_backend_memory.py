@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from convgrad import _core
+from convgrad._backend import heads
 from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes
 
 
@@ -92,6 +93,43 @@ def test_an_inlined_norm_with_fixed_statistics_sweeps_nothing(dynamic, device, m
     )
     check(Block(_prelu, bias=True).to(device).eval(), image(device), backend="convgrad", dynamic=dynamic)
     assert set(sizes) == {0}
+
+
+@pytest.fixture
+def _any_head_is_large(monkeypatch):
+    monkeypatch.setattr(heads, "LEAST_BYTES", {"cpu": 0, "cuda": 0})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_any_head_is_large")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("norm", "activation", "head", "lazy"),
+    [
+        (nn.InstanceNorm2d(4, affine=True), nn.ReLU6(True), nn.Conv2d(4, 3, 1), True),
+        (nn.GroupNorm(2, 4, affine=False), nn.Identity(), nn.Conv2d(4, 1, 1, bias=False), True),
+        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1, padding=1), True),
+        (nn.BatchNorm2d(4).eval(), nn.ReLU(), nn.Conv2d(4, 2, 1).requires_grad_(False), True),
+        (nn.BatchNorm2d(4), nn.SiLU(), nn.Conv2d(4, 3, 1), False),
+        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 9, 1), False),
+        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 3, 3), False),
+    ],
+)
+def test_a_head_reads_its_norm_lazily(norm, activation, head, lazy, dynamic, device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), norm, activation, head).to(device)
+    assert check(model, image(device), dynamic=dynamic, steps=2).has("lazy_conv") == lazy
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_any_head_is_large")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_lazy_output_is_not_kept(layout, device):
+    model = nn.Sequential(
+        nn.Conv2d(4, 4, 3, padding=1), nn.InstanceNorm2d(4), nn.LeakyReLU(), nn.Conv2d(4, 3, 1)
+    )
+    x = image_like_outputs(device, layout)
+    check(model.to(device, memory_format=layout), x, backend="convgrad", steps=2)
+    assert images_saved(model, x) == images_saved(model, x, "head") - 1
 
 
 class Skip(nn.Module):

@@ -16,6 +16,7 @@ from convgrad._backend import (
     concatenation,
     convolutions,
     graph,
+    heads,
     kernels,
     layouts,
     loads,
@@ -41,6 +42,7 @@ FUSIONS = (
     "statistics",
     "gradient_sums",
     "skip",
+    "head",
     "map",
     "gradient_map",
     "packing",
@@ -86,6 +88,8 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
         convolutions.repeat_gates(module.graph)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)
+    if "head" in allowed:
+        heads.defer_maps(module.graph)
     statistics.snapshot_earlier_reads(module.graph)
     module.recompile()
 

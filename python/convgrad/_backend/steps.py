@@ -5,13 +5,22 @@ Each is told its result's type, so none depends on autocast.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from convgrad._backend import interpolation
-from convgrad._torch import conv, keepers, norm_calls, norm_formulas, norm_saving, private
+from convgrad._torch import (
+    activations,
+    conv,
+    keepers,
+    lazy_conv,
+    norm_calls,
+    norm_formulas,
+    norm_saving,
+    private,
+)
 from convgrad._torch.activations import Activation
 from convgrad._torch.geometry import geometry_of
 from convgrad._torch.norm_formulas import Kind, Vector
@@ -49,6 +58,38 @@ class _Rounded(conv.Forward):
         return *super().gradients((saved[conv.INPUT], saved[-2]), wanted, *grads), None, None
 
 
+class _LazyOutput(NamedTuple):
+    """A norm's, as activation(input * scale + shift). `output` is left unread, but gets the gradient."""
+
+    output: Tensor
+    input: Tensor
+    scale: Tensor
+    shift: Tensor
+    activation: tuple[str | None, float]
+
+
+class _RoundedLazy(_Rounded):
+    """The input, scale and shift of a `_LazyOutput` come before its last two tensors."""
+
+    activation: tuple[str | None, float]
+
+    def compute(self, *tensors: Any) -> Any:
+        output: Any = self.outlines(tensors[conv.INPUT], tensors[-2], None, tensors[-1])[0]
+        return lazy_conv.Forward(self.activation, output, self.geometry).compute(*tensors[conv.BIAS + 1 :])
+
+    def saves(self, needs: Sequence[bool]) -> Sequence[bool]:
+        return *[False] * (conv.BIAS + 1), *[needs[conv.WEIGHT]] * 3, needs[conv.INPUT], False
+
+    def gradients(self, saved: Tensors, wanted: Outlines, *grads: Any) -> Tensors:
+        of_weight = wanted[conv.WEIGHT]
+        others = [None if slot == conv.WEIGHT else each for slot, each in enumerate(wanted)]
+        gradients = [*super().gradients(saved, others, *grads), None, None, None]
+        if of_weight:
+            operation = lazy_conv.WeightGradient(self.activation, of_weight, self.geometry)
+            gradients[conv.WEIGHT] = operation.compute(*saved[-5:-2], grads[0])
+        return gradients
+
+
 def round_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     rounded = [torch.empty_like(each, dtype=dtype) for each in tensors]
     private.copy_all(rounded, [each.detach() for each in tensors])
@@ -71,7 +112,7 @@ def cast(weight: Tensor, dtype: torch.dtype, rounded_weight: Vector = None) -> A
 
 
 def convolution(
-    input: Tensor,
+    input: Tensor | _LazyOutput,
     weight: Tensor,
     bias: Vector,
     settings: Sequence[Any],
@@ -85,12 +126,17 @@ def convolution(
         rounded_weight = weight.detach().to(dtype)
     if rounded_bias is None and bias is not None:
         rounded_bias = bias.detach().to(dtype)
-    forward = _Rounded(geometry_of(weight.shape, *settings), channels_last, (), None, bits)
+    geometry, rounded = geometry_of(weight.shape, *settings), (rounded_weight, rounded_bias)
+    if isinstance(input, _LazyOutput):
+        lazy = _RoundedLazy(geometry, channels_last)
+        lazy.activation = input.activation
+        return lazy(input.output, weight, None, bias, *input[1:-1], *rounded)  # type: ignore[no-any-return]
+    forward = _Rounded(geometry, channels_last, (), None, bits)
     batched = input.ndim == weight.ndim
     input = input.to(dtype) if batched else input.to(dtype).unsqueeze(0)
     if channels_last and not is_channels_last(input):
         input = in_order(input, [0, *range(2, input.ndim), 1])
-    output: Tensor = forward(input, weight, None, bias, rounded_weight, rounded_bias)
+    output: Tensor = forward(input, weight, None, bias, *rounded)
     return output if batched else output.squeeze(0)
 
 
@@ -124,7 +170,8 @@ def norm(
     bits: int,
     dtype: torch.dtype,
     inlined: bool = False,
-) -> Tensor:
+    lazy: bool = False,
+) -> Tensor | _LazyOutput:
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE
     settings = (running_mean, running_var, weight, bias, training, momentum, eps)
@@ -137,6 +184,10 @@ def norm(
         output, used = norm_calls.instance_norm(input, *settings, activation, residual, bits)
     else:
         output, used = norm_calls.batch_norm(input, *settings, batches, activation, residual, bits)
+    if lazy:
+        with torch.no_grad():
+            factors = norm_formulas.factors(input, used[0], used[1], weight, bias)
+        return _LazyOutput(output, input.detach(), *factors, activations.parse(activation))
     if inlined:
         mean, invstd = used[0], used[1]
         given = Kind(False, mean.shape[1] if mean.ndim > 1 else 0, wide=output.dtype != input.dtype)

@@ -80,6 +80,17 @@ def output(kind: Kind, mean: Tensor, invstd: Tensor, input: Tensor, *rest: Vecto
     )
 
 
+def factors(
+    input: Tensor, mean: Tensor, invstd: Tensor, weight: Vector, bias: Vector
+) -> tuple[Tensor, Tensor]:
+    """The scale and shift of each channel, or of each of a sample, in a shape that broadcasts."""
+    mean, scale = (each.repeat_interleave(input.shape[1] // each.shape[-1], -1) for each in (mean, invstd))
+    scale = scale if weight is None else scale * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    pixels = (..., *[None] * (input.ndim - 2))
+    return scale[pixels].to(invstd.dtype), shift[pixels].to(invstd.dtype)
+
+
 def activation_derivative(kind: Kind, mean: Tensor, invstd: Tensor, input: Tensor, *rest: Vector) -> Tensor:
     z = _Sets(kind._replace(training=False), input, mean, invstd, None).before_activation(*rest)
     derivative = activations.backward(kind.activation, kind.slope, z, z.new_ones(()))
