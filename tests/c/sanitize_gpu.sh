@@ -14,6 +14,7 @@ for tool in ${TOOLS:-memcheck racecheck synccheck}; do
     for pass in forward input weight; do
         check ./test_random engine=cuda kernel=gemm layer=aligned pass=$pass count=4
         CONVGRAD_GPU=mma check ./test_random engine=cuda kernel=gemm layer=aligned pass=$pass count=4
+        check ./test_random engine=cuda kernel=head layer=head pass=$pass count=4
         check ./test_random engine=cuda kernel=depthwise layer=depthwise pass=$pass count=4 scale=5
         check ./test_random engine=cuda kernel=depthwise-sliding layer=depthwise layout=last pass=$pass count=4 scale=5
         check ./test_random engine=cuda kernel=depthwise-planes layer=planes layout=first pass=$pass count=4

@@ -41,6 +41,7 @@ FAMILIES = {
     ],
     "cuda": [
         Family("gemm", 200, "layer=aligned"),
+        Family("head", 150, "layer=head"),
         Family("dense-weight", 450),
         Family("dense-image", 450),
         Family("depthwise-band", 200, "layer=depthwise"),

@@ -471,6 +471,12 @@ static const chain_case dense[] = {
     {true, CG_BFLOAT16, 2, 64, 8, 18, 3, 2, 0, CG_SILU},
 };
 
+static const chain_case heads[] = {
+    {true, CG_BFLOAT16, 3, 24, 3, 44, 1, 1, FIRST, CG_RELU, .group = 1},
+    {true, CG_FLOAT16, 2, 32, 4, 37, 1, 1, 0, CG_SILU, .group = 8},
+    {true, CG_FLOAT32, 5, 72, 1, 11, 1, 1, ONLY_SUMS},
+};
+
 static const chain_case mapped[] = {
     {false, CG_BFLOAT16, 5, 40, 152, 13, 1, 1, MAPPED | MAP_SECOND | MAP_RELU | MAP_HUGE, CG_RELU},
     {true, CG_FLOAT32, 3, 24, 72, 11, 1, 1, MAPPED | MAP_RELU | MAP_IN_PLACE | MAP_HUGE | NO_NORM_AFTER},
@@ -722,6 +728,9 @@ int main(int argc, char **argv) {
         CHECK(run_case(depthwise[i], &r) == on_gpu);
     for (int i = 0; i < count / 2; i++)
         run_case(as_depthwise(draw(&r), &r), &r);
+    CHECK_OK(cg_override("kernel", on_gpu ? "head" : NULL));
+    for (size_t i = 0; i < COUNT_OF(heads); i++)
+        CHECK(run_case(heads[i], &r) == on_gpu);
     CHECK_OK(cg_override("kernel", on_gpu ? "dense-image" : NULL));
     for (size_t i = 0; i < COUNT_OF(dense); i++)
         CHECK(run_case(dense[i], &r) == on_gpu);

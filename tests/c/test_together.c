@@ -160,6 +160,19 @@ static void test_depthwise_layers(void) {
     CHECK_OK(cg_override("kernel", NULL));
 }
 
+static void test_heads(void) {
+    static const char *const lines[] = {"type=bf16 c=32 k=3 size=30x31 layout=last plant=nan+inf",
+                                        "type=f32 c=40 k=2 size=20x22"};
+    CHECK_OK(cg_override("kernel", "head"));
+    for (size_t i = 0; i < COUNT_OF(lines); i++) {
+        test_case t = case_from("n=3 taps=1");
+        case_read(&t, lines[i]);
+        if (compare_with_oracle(&t, PASSES) != 1U << BIAS)
+            DIE("%s: the bias's gradient is not fused", lines[i]);
+    }
+    CHECK_OK(cg_override("kernel", NULL));
+}
+
 /* On a GPU they share a copy of the chosen channels, so their plans do not run apart. */
 static void test_gathered_channels(void) {
     static const char *const lines[] = {
@@ -281,8 +294,10 @@ int main(int argc, char **argv) {
         test_pointwise_layers();
         CHECK_OK(cg_override("kernel", NULL));
     }
-    if (on_gpu())
+    if (on_gpu()) {
         test_depthwise_layers();
+        test_heads();
+    }
     test_gathered_channels();
     test_benchmark();
     test_transposed_layer_planned_without_data();

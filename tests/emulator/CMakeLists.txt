@@ -114,6 +114,14 @@ add_gemm_test(edited_rows "im2col\n" pass=weight type=bf16 n=3 c=72 k=200 size=9
 add_gemm_test(pairs "in pairs" pass=weight type=bf16 n=16 c=248 k=248 size=14x14 taps=1 layout=last)
 emulate(emulated.gemm_pairs CONVGRAD_EMULATED_MULTIPROCESSORS=4)
 add_emulated_test(gemm_mma 86 kernel=gemm layer=aligned count=14 scale=20 seed=10)
+add_emulated_test(head 90 kernel=head layer=head count=24 scale=2 seed=1)
+foreach(pass_layout "forward;first" "forward;last" "weight;first" "weight;last")
+    list(GET pass_layout 0 pass)
+    list(GET pass_layout 1 layout)
+    add_emulated_test(head_${pass}_${layout} 90 kernel=head type=bf16 n=3 c=24 k=3 pass=${pass} size=5x9x40 taps=1
+                      layout=${layout} x.scale=plane x.shift=channel x.activation=1 plant=nan+inf verbose=1)
+    set_tests_properties(emulated.head_${pass}_${layout} PROPERTIES FAIL_REGULAR_EXPRESSION "staged")
+endforeach()
 add_emulated_test(depthwise 90 kernel=depthwise layer=depthwise count=50 scale=5 seed=6)
 add_emulated_test(depthwise_parts 90 kernel=depthwise type=bf16 n=2 c=10 k=10 groups=10 pass=weight size=28x28
                   taps=31 pad=15 layout=last)

@@ -43,6 +43,12 @@ static const struct {
     {"gemm", "pass=input type=bf16 n=32 c=256 k=512 size=28x28 taps=1 stride=2 layout=last dy.scale=channel"},
     {"gemm", "pass=weight type=bf16 n=32 c=728 k=728 size=14x14 taps=1 layout=last"},
 
+    {"head",
+     "pass=forward type=bf16 c=32 k=3 size=64x64 taps=1 bias=1 layout=last x.scale=channel x.activation=1"},
+    {"head", "pass=input type=f32 c=16 k=2 size=64x64 taps=1 layout=last"},
+    {"head",
+     "pass=weight type=f16 c=64 k=4 size=64x64 taps=1 x.scale=channel x.shift=channel x.activation=2"},
+
     {"depthwise-sliding",
      "pass=forward type=bf16 n=64 c=246 k=246 groups=246 size=28x28 taps=3 pad=1 layout=last"},
     {"depthwise-sliding",

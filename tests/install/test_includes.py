@@ -10,7 +10,7 @@ from commands import ROOT
 SOURCES = ROOT / "src"
 PLANNING = {"base", "tensor", "conv", "norm", "plan"}
 CUDA_SHARED = {f"engines/cuda/{name}" for name in ("jit", "device", "selection", "reduce")}
-CUDA_FAMILIES = ("copy", "dense", "depthwise", "direct", "gemm", "norm", "planes", "sliding")
+CUDA_FAMILIES = ("copy", "dense", "depthwise", "direct", "gemm", "head", "norm", "planes", "sliding")
 BELOW = {
     "base": set(),
     "tensor": {"base"},

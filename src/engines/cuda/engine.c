@@ -14,6 +14,7 @@ static const cg_family *const families[] = {
     &cg_cuda_dense_weight_family,
     &cg_cuda_dense_norms_family,
     &cg_cuda_gemm_family,
+    &cg_cuda_head_family,
     &cg_cuda_depthwise_family,
     &cg_cuda_depthwise_band_family,
     &cg_cuda_sliding_family,

@@ -7,7 +7,7 @@
 #include "tensor/magnitudes.h"
 
 extern const cg_family cg_cuda_dense_image_family, cg_cuda_dense_weight_family, cg_cuda_dense_norms_family,
-    cg_cuda_gemm_family;
+    cg_cuda_gemm_family, cg_cuda_head_family;
 extern const cg_family cg_cuda_bias_family, cg_cuda_depthwise_family, cg_cuda_depthwise_band_family,
     cg_cuda_sliding_family, cg_cuda_planes_family, cg_cuda_direct_family;
 

@@ -109,6 +109,19 @@ static void make_planes(test_case *t, rng *r) {
     }
 }
 
+/* A pointwise layer with a few outputs. */
+static void make_head(test_case *t, rng *r) {
+    t->transposed = false;
+    t->groups = 1;
+    t->c = ROW_ALIGNMENT * ONE_OF(r, 1, 2, 3, 4, 4, 6, 8, 12, 16, 31);
+    t->k = random_between(r, 1, 4);
+    for (int axis = 0; axis < CG_MAX_SPATIAL; axis++) {
+        t->taps[axis] = t->stride[axis] = 1;
+        t->before[axis] = t->after[axis] = t->output_padding[axis] = 0;
+    }
+    t->size[0] *= percent(r, 70) ? ROW_ALIGNMENT : 1;
+}
+
 static int64_t draw_type(rng *r) {
     return ONE_OF(r, CG_FLOAT32, CG_FLOAT32, CG_FLOAT32, CG_BFLOAT16, CG_BFLOAT16, CG_FLOAT16, CG_FLOAT64);
 }
@@ -230,6 +243,8 @@ test_case draw_case(const draw_options *options, rng *r) {
         align(&t, r);
     if (layer == LAYER_PLANES)
         make_planes(&t, r);
+    if (layer == LAYER_HEAD)
+        make_head(&t, r);
     if (!plain && percent(r, 20)) {
         const double bytes = measure(t).largest * (double)element_bytes((cg_dtype)t.type);
         t.slice_bytes = (int64_t)fmax(bytes / random_log_uniform(r, 1.1, 20), LEAST_SLICE_BYTES);

@@ -5,7 +5,16 @@
 #include "case.h"
 #include "random.h"
 
-enum { LAYER_ANY, LAYER_DENSE, LAYER_THIN, LAYER_GROUPED, LAYER_DEPTHWISE, LAYER_ALIGNED, LAYER_PLANES };
+enum {
+    LAYER_ANY,
+    LAYER_DENSE,
+    LAYER_THIN,
+    LAYER_GROUPED,
+    LAYER_DEPTHWISE,
+    LAYER_ALIGNED,
+    LAYER_PLANES,
+    LAYER_HEAD
+};
 
 typedef struct draw_options {
     int64_t layer;

@@ -20,17 +20,6 @@ DEVICE element_index index_of_sum(const out_corner &corner, int number) {
              column * UP + phase % UP}};
 }
 
-/* The host may have merged planes and rows into one long row. */
-DEVICE element_index unmerged(const cg_exact_operand &result, element_index index) {
-#pragma unroll
-    for (int axis = 4; axis > 2; axis--) {
-        const uint32_t whole = (uint32_t)index.at[axis], extent = (uint32_t)result.extent[axis];
-        index.at[axis] = whole % extent;
-        index.at[axis - 1] = (uint32_t)index.at[axis - 1] + whole / extent;
-    }
-    return index;
-}
-
 DEVICE bool has_suspect_sums(const consumer &self) {
     float stored[THREAD_SUMS];
 #pragma unroll

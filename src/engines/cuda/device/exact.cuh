@@ -50,6 +50,17 @@ DEVICE int64_t offset_of(const element_index &index, const int64_t (&strides)[CG
     return offset;
 }
 
+/* The host may have merged planes and rows into one long row. */
+DEVICE element_index unmerged(const cg_exact_operand &result, element_index index) {
+#pragma unroll
+    for (int axis = 4; axis > 2; axis--) {
+        const uint32_t whole = (uint32_t)index.at[axis], extent = (uint32_t)result.extent[axis];
+        index.at[axis] = whole % extent;
+        index.at[axis - 1] = (uint32_t)index.at[axis - 1] + whole / extent;
+    }
+    return index;
+}
+
 DEVICE double value_at(const cg_values_args &values, const element_index &index) {
     return value_of<double>(values, values.type, offset_of(index, values.strides));
 }
