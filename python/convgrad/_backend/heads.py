@@ -12,7 +12,7 @@ from convgrad._backend import statistics, steps
 from convgrad._backend.graph import LOG, Writes, example, label
 from convgrad._torch import activations, private
 
-_MOST_OUTPUTS = 8  # the narrowest tile
+_MOST_OUTPUTS = 4
 _ON_LOAD = (None, "relu", "relu6", "leaky_relu")  # the activations that tensor-core kernels apply
 
 # A smaller image waits in a GPU's cache, and the factors would take a launch of their own.

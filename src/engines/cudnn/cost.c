@@ -51,6 +51,7 @@ CG_FITTED(DILATED_WEIGHT_PENALTY, 2.0);
 CG_FITTED(STRIDED_DATA_PENALTY, 1.28);
 CG_FITTED(NARROW_PRODUCT_PENALTY, 1.07);
 CG_FITTED(GROUPED_PRODUCT_PENALTY, 4); /* its first suggestion for such a layer is poor */
+CG_FITTED(THIN_PRODUCT_PENALTY, 5);    /* of one whose pixels are shorter than a vector */
 CG_FITTED(PRODUCT_WRITE_WEIGHT, 1.37); /* of the bytes of an image that a matrix product writes */
 CG_FITTED(WEIGHT_PRODUCT_BYTES, 1.12); /* of a pointwise weight gradient in channels-last */
 CG_FITTED(RAGGED_WEIGHT_BYTES, 1.56);  /* the same, where channels do not fill its tiles */
@@ -231,6 +232,9 @@ static factors dense_factors(const cg_problem *problem, const cg_cudnn_layer *la
     if (problem->op != CG_OP_WEIGHT && is_matrix_product(problem, layer))
         result.bytes *= 1 + (PRODUCT_WRITE_WEIGHT - 1) * (double)cg_view_bytes(cg_problem_result(problem)) /
                                 cg_problem_bytes(problem);
+    if (!by_sample && is_matrix_product(problem, layer) &&
+        cg_min(inputs, outputs) * cg_dtype_bytes(layer->dtype) < VECTOR_BYTES)
+        result.bytes *= THIN_PRODUCT_PENALTY;
     if (problem->groups > 1 && cg_view_pixels(&problem->w) == 1)
         result.bytes *= GROUPED_PRODUCT_PENALTY;
     return result;

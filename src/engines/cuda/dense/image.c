@@ -77,6 +77,7 @@ static void define_pixel_tile(cg_defines *defines, const cg_image_tiling *t, con
     cg_define(defines, "X_BYTES", t->x.bytes);
     cg_define(defines, "RESIDENT", t->resident);
     cg_define(defines, "PACKS", t->packs);
+    cg_define(defines, "TURNS", t->in_turns ? t->ring.consumers : 1);
     cg_define(defines, "BLOCK_WEIGHT_BYTES",
               cg_image_tiling_stages(t, layer) * (t->resident ? t->weight_bytes : 0));
     cg_define(defines, "TILE_ROW_STEP", t->row_step);
@@ -89,6 +90,10 @@ static void define_pixel_tile(cg_defines *defines, const cg_image_tiling *t, con
     cg_define(defines, "EPILOGUE", cg_epilogue_code(&layer->problem->epilogue));
     cg_define(defines, "SLICE_CHANNELS", t->slice_channels);
     cg_define(defines, "SLICE_VECTOR", t->slice_vector);
+    bool gaps = false;
+    for (int i = 0; i < CG_LATE_IMAGES; i++)
+        gaps = gaps || cg_tile_has_gaps(&layer->problem->epilogue.late.images[i]);
+    cg_define(defines, "SLICE_GAPS", gaps);
     cg_late_define(defines, &layer->problem->epilogue.late);
     cg_define(defines, "ACCUMULATE", layer->problem->accumulate);
 }
@@ -119,12 +124,12 @@ static cg_status prepare(const cg_problem *problem, size_t limit, int variant, c
     CG_TRY(compile(&s, problem));
     CG_TRY(cg_prepared_keep(prepared, &s, sizeof s));
     prepared->parts = t->parts;
-    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s%s%s%s p%dx%d m%d s%d w%d+%d%s",
+    (void)snprintf(prepared->detail, sizeof prepared->detail, "k%d c%d%s%s%s%s%s%s p%dx%d m%d s%d w%d+%d%s%s",
                    t->tile_k, t->chunk_channels, t->thin ? " thin" : "", t->folded ? " folded" : "",
                    t->planes > 1 ? " stacked" : "", t->resident ? " resident" : "",
                    t->packs ? " packing" : "", t->pixel_channels ? " interleaved" : "", t->tile_h, t->tile_w,
                    t->warp_rows * t->warp_segments, t->ring.stages, t->ring.consumers, t->ring.producers,
-                   cg_tf32x3_of(problem).parts > 1 ? " 3xtf32" : "");
+                   t->in_turns ? " in turns" : "", cg_tf32x3_of(problem).parts > 1 ? " 3xtf32" : "");
     return CG_OK;
 }
 

@@ -4,12 +4,15 @@
  * registers. A tile needs one stage of the ring (device/ring.cuh) for each depth tap and chunk of in
  * channels: a box of the operand, read in place with its halo, and that stage's packed weights. If all the
  * block's weights fit in shared memory they are RESIDENT instead, and if they are few, the block PACKS them
- * itself. image_taps.cuh tells what is multiplied. */
+ * itself. image_taps.cuh tells what is multiplied. With two TURNS, the consumers multiply a tile's last stage
+ * one after the other, so that each stores while the other multiplies. */
 #include "engines/cuda/dense/image_exact.cuh"
 #include "engines/cuda/dense/image_late.cuh"
 #include "engines/cuda/dense/image_walk.cuh"
 #include "engines/cuda/dense/image_weights.cuh"
-#include "engines/cuda/device/ring.cuh"
+#include "engines/cuda/device/turn.cuh"
+
+static_assert(TURNS == 1 || (CONSUMERS == TURNS && !THIN));
 
 /* They have landed once the barrier `full` has completed its phase. */
 DEVICE void copy_weights(char *to, const tile_walk &walk, int stage, int bytes, uint32_t full, int thread) {
@@ -105,14 +108,22 @@ DEVICE void consume(const dense_image_args &args) {
     consumer self;
     late_steps late;
     ring at;
+    turn<TURNS> own = {(int)threadIdx.x / WARPGROUP};
     for (tile_walk walk(args); !walk.done(); walk.advance()) {
         start_sums(self, args, walk.out);
         for (; walk.taps != 0; walk.taps &= walk.taps - 1) {
 #pragma unroll 1
             for (int chunk = 0; chunk < walk.chunks; chunk++) {
                 const char *stage = at.acquire();
-                self.multiply(stage, RESIDENT ? resident_memory() + walk.weight_stage(chunk) * WEIGHT_BYTES
-                                              : stage + X_BYTES);
+                const char *weights =
+                    RESIDENT ? resident_memory() + walk.weight_stage(chunk) * WEIGHT_BYTES : stage + X_BYTES;
+                const bool is_last = walk.is_last_stage(chunk);
+                if (is_last)
+                    own.take();
+                self.multiply(stage, weights, [&] {
+                    if (is_last)
+                        own.pass();
+                });
                 at.release();
             }
         }
@@ -132,6 +143,7 @@ DEVICE void consume(const dense_image_args &args) {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, 1)
     dense_image(const __grid_constant__ dense_image_args args) {
+    turn<TURNS>::start();
     const bool produces = ring_start(FILLERS<stage_cursor>);
     join_stream();
     if (produces) {

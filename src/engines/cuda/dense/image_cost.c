@@ -41,6 +41,7 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
     CG_FITTED(SUM_CYCLES, 1);
     CG_FITTED(TILE_CYCLES, 620);
     CG_FITTED(STACKED_TILE_CYCLES, 300);
+    CG_FITTED(STORE_SHARE_IN_TURNS, 0.7); /* of a stacked tile of one stage; the others gain little */
     CG_FITTED(WEIGHT_COPY_INSTRUCTIONS, 3);
     CG_FITTED(BULK_SHARE, 0.3); /* what a byte weighs that the copy engine brings */
     const double tiles = t->warp_rows * t->warp_segments, consumers = t->ring.consumers;
@@ -71,7 +72,8 @@ static double tile_cycles(cg_image_tiling *t, const cg_image_layer *layer, doubl
     const double slices = /* as so many stages */
         cg_late_reads(&layer->problem->epilogue.late) * sums * consumers * CG_WARPGROUP *
         (double)cg_dtype_bytes(layer->out->dtype) / work->load.bytes;
-    return cg_overlapped(stages * stage.consume + store, (stages + slices) * stage.produce);
+    const double unhidden = t->in_turns && t->planes > 1 && stages <= 1 ? STORE_SHARE_IN_TURNS : 1;
+    return cg_overlapped(stages * stage.consume + unhidden * store, (stages + slices) * stage.produce);
 }
 
 /* Where results are stored element by element, memory fetches the sectors that a warp writes in part. Where a

@@ -150,13 +150,16 @@ struct consumer {
         return reached;
     }
 
-    METHOD void multiply_dense(tile_sums &to, const char *x, uint32_t weights) const {
+    template <class Hook>
+    METHOD void multiply_dense(tile_sums &to, const char *x, uint32_t weights, Hook near_end) const {
         constexpr int ROWS = box_row(WARP_ROWS - 1, rows_axis::SPAN) + 1, TAPS = columns_axis::PRODUCTS;
         a_words a[2][BATCH];
         int batch = 0;
 #pragma unroll
         for (int i = 0; i < STEPS * WARP_SEGMENTS * ROWS; i++) {
             const int step = i / (WARP_SEGMENTS * ROWS), segment = i / ROWS % WARP_SEGMENTS, row = i % ROWS;
+            if (i == STEPS * WARP_SEGMENTS * ROWS - 1)
+                near_end();
             if (!is_reached(row))
                 continue;
 #pragma unroll
@@ -191,12 +194,13 @@ struct consumer {
         }
     }
 
-    METHOD void multiply(const char *x, const char *weights) {
+    /* Unless THIN, it calls near_end() once few products are left. */
+    template <class Hook> METHOD void multiply(const char *x, const char *weights, Hook near_end) {
         run_batches(sums, [&](tile_sums &to) {
             if constexpr (THIN)
                 multiply_thin(to, x, shared_address(weights));
             else
-                multiply_dense(to, x, shared_address(weights));
+                multiply_dense(to, x, shared_address(weights), near_end);
         });
     }
 };

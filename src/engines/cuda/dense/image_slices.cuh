@@ -1,7 +1,7 @@
 /* The images that the late steps read pass through the ring, after a tile's own stages. Each comes in SLICES
  * slices of SLICE_CHANNELS channels, copied in vectors of SLICE_VECTOR, with zeros beyond the edges. A slice
  * has the result's layout. Consumers have too few registers to load them ahead, and later loads would wait
- * behind the next stages. */
+ * behind the next stages. SLICE_GAPS is as a box's GAPS, for any of the images. */
 #pragma once
 
 #include "engines/cuda/dense/image_store.cuh"
@@ -61,7 +61,7 @@ DEVICE void copy_slice(const dense_image_args &args, const out_corner &corner, i
             const int further = OUT_CHANNELS_LAST ? row_in_result(sheet) : sheet;
             from = settled(from + (further - before) * sheet_stride);
             before = further;
-            copy_async<(BYTES < 4 ? 4 : BYTES)>(
+            copy_async<(BYTES < 4 ? 4 : BYTES), SLICE_GAPS>(
                 to + (OUT_CHANNELS_LAST ? place_in_slice(0, sheet, 0) : place_in_slice(sheet, 0, 0)), from,
                 further < left);
         }

@@ -41,9 +41,10 @@ static int64_t further_registers(const cg_image_tiling *t, const cg_image_layer 
     const int32_t sums = layer->problem->epilogue.late.sums;
     const int64_t stacking = t->planes > 1 ? FOR_STACKING : 0,
                   summing = sums ? FOR_SUMS + FOR_EACH_CHANNEL * cg_ceil_div(t->tile_k, WARP) : 0;
-    /* Where a tile takes long, a few spills between tiles cost less than a smaller tile. */
-    return sums == CG_EPILOGUE_STATISTICS && layer->group_in > t->tile_k ? cg_max(stacking, summing)
-                                                                         : stacking + summing;
+    /* A few spills between tiles cost less than a smaller tile, where they can hide behind products. */
+    const bool may_spill =
+        t->ring.consumers == 2 || (sums == CG_EPILOGUE_STATISTICS && layer->group_in > t->tile_k);
+    return may_spill ? cg_max(stacking, summing) : stacking + summing;
 }
 
 bool cg_image_tiling_hold(cg_image_tiling *t, const cg_image_layer *layer) {
@@ -162,6 +163,8 @@ static int64_t choose_slices(cg_image_tiling *t, const cg_image_layer *layer, in
 /* A thread that packs more takes longer than a launch. */
 enum { MOST_PACKED_VECTORS = 4 };
 
+enum { TURN_BYTES = 16 }; /* the barriers of device/turn.cuh */
+
 bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
     t->tile_h = t->ring.consumers * 4 / t->warps_w * t->warp_rows;
     t->tile_w = t->warps_w * t->warp_segments * CG_SEGMENT;
@@ -173,8 +176,11 @@ bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
     const int64_t block_weights = cg_image_tiling_stages(t, layer) * t->weight_bytes;
     t->packs = t->resident && block_weights <= (int64_t)MOST_PACKED_VECTORS * CG_WIDEST_COPY *
                                                    t->ring.consumers * CG_WARPGROUP;
+    /* Three consumers have narrow products, with which one alone cannot keep the tensor cores busy. */
+    t->in_turns = t->ring.consumers == 2 && !t->thin && layer->gpu->has_wgmma;
+    const int64_t resident_bytes = (t->resident ? block_weights : 0) + (t->in_turns ? TURN_BYTES : 0);
     const int64_t stage_bytes = choose_slices(t, layer, box_bytes + (t->resident ? 0 : t->weight_bytes));
     return choose_slice_vector(t, layer) &&
-           cg_ring_assign_stages(&t->ring, layer->gpu, stage_bytes, t->resident ? block_weights : 0) &&
+           cg_ring_assign_stages(&t->ring, layer->gpu, stage_bytes, resident_bytes) &&
            cg_image_tiling_share(t, layer);
 }

@@ -33,7 +33,8 @@ typedef struct cg_image_tiling {
 
     /* Set by cg_image_tiling_lay_out. */
     cg_gathered_box x;
-    bool packs; /* each block its own weights, with no kernel before it */
+    bool packs;    /* each block its own weights, with no kernel before it */
+    bool in_turns; /* see image.cu */
     int tile_h, tile_w, row_step, run_blocks, out_vector, pixel_channels;
     int slice_channels, slice_vector; /* see image_slices.cuh */
     int64_t row_tiles, column_tiles, bundles, channel_tiles, chunks, run_planes, splits;

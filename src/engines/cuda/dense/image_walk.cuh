@@ -91,5 +91,8 @@ struct tile_walk {
     }
 
     METHOD int tap() const { return STAGE_TAPS_D > 1 ? __ffs(taps) - 1 : 0; }
+    METHOD bool is_last_stage(int chunk) const {
+        return chunk + 1 == chunks && (STAGE_TAPS_D == 1 || (taps & (taps - 1)) == 0);
+    }
     METHOD int weight_stage(int chunk) const { return tap() * args.chunks * TAP_PARTS + chunk; }
 };

@@ -22,7 +22,7 @@ struct y_box {
     static constexpr int VECTOR = Y_VECTOR, PARTS = Y_PARTS, LANES = Y_LANES;
     static constexpr bool ALONG_CHANNELS = Y_ALONG_CHANNELS, GATHERS = Y_GATHERS && !Y_PACKED,
                           PADS_CHANNELS = false;
-    static constexpr bool REALIGNS = Y_REALIGNS;
+    static constexpr bool REALIGNS = Y_REALIGNS, GAPS = Y_GAPS;
     static constexpr int BYTES = ROWS * TILE_K * TILE_W * ELEMENT_BYTES, SPARE_OFFSET = BYTES;
     static constexpr int64_t EDIT = Y_EDIT;
 

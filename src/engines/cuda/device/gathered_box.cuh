@@ -14,7 +14,7 @@ struct x_box {
     static constexpr int VECTOR = X_VECTOR, PARTS = X_PARTS, LANES = X_LANES, LINE_BYTES = X_LINE_BYTES;
     static constexpr bool ALONG_CHANNELS = X_ALONG_CHANNELS, GATHERS = X_GATHERS,
                           PADS_CHANNELS = X_PADS_CHANNELS;
-    static constexpr bool REALIGNS = X_REALIGNS;
+    static constexpr bool REALIGNS = X_REALIGNS, GAPS = X_GAPS;
     static constexpr int SPARE_OFFSET = X_CHANNELS * X_PITCH;
     static constexpr int64_t EDIT = X_EDIT;
 

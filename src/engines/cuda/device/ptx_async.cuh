@@ -6,23 +6,25 @@
 #include "engines/cuda/device/ptx.cuh"
 
 /* Starts a copy of 4, 8 or 16 aligned bytes. Unless `inside`, it writes zeros and reads nothing.
- * The widest brings its whole line into the L2 cache, as neighbouring boxes will want the rest. */
-template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
+ * The widest brings its whole line into the L2 cache, as neighbouring boxes will want the rest, unless the
+ * tensor has GAPS. */
+template <int BYTES, bool GAPS = false> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
 #if __CUDA_ARCH__ < 800
     struct alignas(BYTES) Piece {
         uint32_t words[BYTES / 4];
     };
     *(Piece *)__cvta_shared_to_generic(to) = inside ? *(const Piece *)from : Piece{};
 #else
-    if constexpr (BYTES == 16)
-        asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], "
-                     "[%1], 16, skip;}" ::"r"(to),
-                     "l"(from), "r"((uint32_t)inside));
+#define COPY_ASYNC(mode)                                                                                     \
+    asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async" mode                                  \
+                 " [%0], [%1], %3, skip;}" ::"r"(to),                                                        \
+                 "l"(from), "r"((uint32_t)inside), "n"(BYTES))
+    if constexpr (BYTES < 16)
+        COPY_ASYNC(".ca.shared.global");
+    else if constexpr (GAPS)
+        COPY_ASYNC(".cg.shared.global");
     else
-        asm volatile(
-            "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip;}" ::
-                "r"(to),
-            "l"(from), "r"((uint32_t)inside), "n"(BYTES));
+        COPY_ASYNC(".cg.shared.global.L2::128B");
 #endif
 }
 

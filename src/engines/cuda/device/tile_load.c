@@ -83,6 +83,15 @@ int cg_tile_vector(const cg_view *view, int axis) {
     return (int)(multiples & -multiples);
 }
 
+bool cg_tile_has_gaps(const cg_view *view) {
+    enum { LINE_BYTES = 128 };
+    if (view->strides[CG_C] != 1)
+        return false;
+    const int64_t element = cg_dtype_bytes(view->dtype), channels = view->shape[CG_C];
+    return channels * element % LINE_BYTES != 0 &&
+           (view->strides[CG_W] - channels) * element >= LINE_BYTES / 2;
+}
+
 int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_t start) {
     if (box->along_channels != kept_last || (box->gathers && kept_last))
         return 1;
@@ -222,6 +231,7 @@ void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, c
     define_prefixed(defines, prefix, "PARTS", box->parts);
     define_prefixed(defines, prefix, "LANES", box->lanes);
     define_prefixed(defines, prefix, "REALIGNS", box->realigns);
+    define_prefixed(defines, prefix, "GAPS", cg_tile_has_gaps(&operand->view));
     define_prefixed(defines, prefix, "ALONG_CHANNELS", box->along_channels);
     define_prefixed(defines, prefix, "EDIT", cg_edit_code(operand, true));
 }

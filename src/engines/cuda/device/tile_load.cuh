@@ -12,6 +12,7 @@
  *   PLANE_STEP, ROW_STEP              the distance of its planes and rows in the tensor
  *   VECTOR, ALONG_CHANNELS, PARTS, LANES   as above
  *   GATHERS                           whether its channels are entries of the source's `selected` list
+ *   GAPS                              whether the cache's lines also hold much that is not the tensor's
  *   REALIGNS                          see tile_realign.cuh
  *   PADS_CHANNELS                     see box_corner
  *   EDIT                              see edit_args.h
@@ -126,8 +127,8 @@ template <class Box, int THREADS> struct box_loader {
             next = from + spacing;
             if (it.wanted)
                 for_lines(it, [&](int, int planes, int rows, uint32_t offset, bool inside) {
-                    copy_async<COPY_BYTES>(shared_address(box) + offset, from + step(array, planes, rows),
-                                           inside);
+                    copy_async<COPY_BYTES, Box::GAPS>(shared_address(box) + offset,
+                                                      from + step(array, planes, rows), inside);
                 });
         }
     }

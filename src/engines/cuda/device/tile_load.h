@@ -45,6 +45,10 @@ void cg_tile_merge_pixels(cg_problem *problem);
 /* The most elements that one aligned copy can take along CG_C or CG_W, from multiples of that number. */
 int cg_tile_vector(const cg_view *view, int axis);
 
+/* Whether its pixels lie apart and fill the cache's lines only in part, as in a slice of a channels-last
+ * concatenation. */
+bool cg_tile_has_gaps(const cg_view *view);
+
 /* The box's `vector`, where shared memory keeps it channels-last or not. `start` divides every box's first
  * position along that axis. */
 int cg_box_vector(const cg_box *box, const cg_view *view, bool kept_last, int64_t start);
@@ -86,7 +90,7 @@ cg_box_cost cg_box_share_out(cg_box *box, const cg_operand *operand, int threads
  */
 bool cg_box_wants_copy(const cg_box *box, const cg_operand *operand);
 
-/* Defines <prefix>_EDIT, _VECTOR, _PARTS, _LANES, _REALIGNS and _ALONG_CHANNELS. */
+/* Defines <prefix>_EDIT, _VECTOR, _PARTS, _LANES, _REALIGNS, _GAPS and _ALONG_CHANNELS. */
 void cg_box_define(cg_defines *defines, const char *prefix, const cg_box *box, const cg_operand *operand);
 
 /* TAPS_D, _H and _W; TYPE, TF32X3, and STRIDE_ and DILATION_ likewise. */

@@ -4,6 +4,7 @@
 
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
+#include "engines/cuda/device/tile_load.h"
 #include "engines/cuda/gemm/tiling.h"
 #include "nvidia/fitted.h"
 #include "tensor/backend.h"
@@ -17,7 +18,7 @@ CG_FITTED(STORED_LINE_CYCLES, 3.49);
 CG_FITTED(RAGGED_STORE_CYCLES, 0.482);
 CG_FITTED(MOVED_LINE_CYCLES, 0.713);
 CG_FITTED(LOADED_LINE_CYCLES, 1.61);
-CG_FITTED(RAGGED_LINE_CYCLES, 1.78);   /* more, where lines begin off the cache's */
+CG_FITTED(RAGGED_LINE_CYCLES, 1.78);   /* more, where lines are not the cache's */
 CG_FITTED(GATHERED_LINE_CYCLES, 0.36); /* more, for im2col */
 CG_FITTED(MULTIPLY_WEIGHT, 0.87);
 CG_FITTED(THROUGH_REGISTERS_WEIGHT, 1.11); /* for an A that is edited, or float32 and transposed */
@@ -73,7 +74,8 @@ static double multiply_cycles(const cg_gemm_product *product, int64_t columns) {
 static bool has_ragged_lines(const cg_gemm_product *product, const cg_gemm_matrix *matrix) {
     const cg_problem *problem = product->problem;
     const int64_t *strides = matrix->tensor.strides;
-    return (strides[1] % cg_gemm_line(product)) ||
+    const bool are_short = matrix->tensor.im2col && matrix->tensor.shape[0] < cg_gemm_line(product);
+    return (strides[1] % cg_gemm_line(product)) || are_short ||
            (problem->groups > 1 && problem->w.shape[CG_C] % cg_gemm_line(product));
 }
 
@@ -180,10 +182,10 @@ static double prologue_bytes(const cg_problem *problem) {
            (double)cg_view_bytes(cg_problem_source(problem));
 }
 
-/* A stride beyond the filter leaves some of x unread. */
+/* A stride beyond the filter leaves some of x unread. The copy engine fetches whole lines, gaps and all. */
 static double memory_bytes(const cg_problem *problem) {
     const double x = (double)cg_view_bytes(&problem->x.view);
-    double read = 1;
+    double read = 1 + cg_tile_has_gaps(&problem->x.view);
     for (int s = 0; s < CG_MAX_SPATIAL; s++)
         read *= fmin(1, (double)problem->w.shape[CG_D + s] / (double)problem->stride[s]);
     const double y = (double)cg_view_bytes(&problem->y.view), w = (double)cg_view_bytes(&problem->w);

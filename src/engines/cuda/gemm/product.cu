@@ -8,6 +8,7 @@
  * the pass; A_TRANSPOSED, B_TRANSPOSED, A_SPATIAL and B_SPATIAL (operand.cuh); REPACKED; EPILOGUE; and those
  * of buffer.cuh, edit.cuh, late.cuh, prologue.cuh and ring.cuh. */
 #include "engines/cuda/device/epilogue.cuh"
+#include "engines/cuda/device/turn.cuh"
 #include "engines/cuda/gemm/store.cuh"
 
 constexpr int TILE_ROWS = CONSUMERS / TURNS * SUBTILES * GEMM_SUBTILE_ROWS;
@@ -121,28 +122,6 @@ DEVICE void share_starts(const float (&starts)[THREAD_STARTS], float *table, int
     barrier_sync(barrier, WARPGROUP);
 }
 
-/* The right to wait for stages. One who waited a whole round too early would take an old stage for its own.
- */
-struct turn {
-    int consumer;
-    uint32_t parity;
-
-    DEVICE uint32_t barrier_of(int consumer) {
-        return shared_address(resident_memory()) + RESIDENT_BYTES - (1 + consumer) * BARRIER_BYTES;
-    }
-
-    METHOD void take() {
-        while (TURNS > 1 && !phase_completed(barrier_of(consumer), parity)) {
-        }
-        parity ^= 1;
-    }
-
-    METHOD void pass() const {
-        if (TURNS > 1 && threadIdx.x % WARP == 0)
-            phase_arrive(barrier_of(1 - consumer));
-    }
-};
-
 DEVICE int first_row_of(int consumer) { return consumer / TURNS * SUBTILES * GEMM_SUBTILE_ROWS; }
 DEVICE int first_item_of(const gemm_args &args, int consumer) {
     return block_number(args) + consumer % TURNS * gridDim.x;
@@ -184,7 +163,7 @@ DEVICE void consume(const gemm_args &args) {
     if (PROLOGUE_IMAGES > 0)
         fill_map_table(args, CONSUMER_THREADS);
     const uint32_t edits = EDIT != 0 ? after_barrier(shared_address(resident_memory()) + EDITS_AT) : 0;
-    turn own = {consumer, consumer == 0};
+    turn<TURNS> own = {consumer};
     ring next;
     next.skip(consumer % TURNS * args.stages);
 #pragma unroll 1
@@ -203,7 +182,7 @@ DEVICE void consume(const gemm_args &args) {
         if (const sample_place at = sample_place::of(args, self); BY_SAMPLE && at.begins(args))
             out.late.begin(args, self, at.sample, out.barrier);
         tile_sums<SUBTILES> sums;
-        own.take();
+        own.take(); /* who waited for a stage a whole round too early would take an old one for its own */
         const auto mapped = [&](const ring &stage, int count) {
 #pragma unroll
             for (int row = first_row, subtile = 0; subtile < SUBTILES; subtile++, row += GEMM_SUBTILE_ROWS)
@@ -253,8 +232,7 @@ extern "C" __global__ void CLUSTERS __launch_bounds__(CONSUMER_THREADS + PRODUCE
         if (!PARTIALS && ENGINE_STORES)
             prefetch_map(args.d);
     }
-    if (TURNS > 1 && threadIdx.x < TURNS)
-        phase_init(turn::barrier_of(threadIdx.x), WARPGROUP / WARP);
+    turn<TURNS>::start();
     stores::start();
     const bool produces =
         ring_start(USE_WGMMA ? 1 : PRODUCER_THREADS, CONSUMER_THREADS / TURNS / WARP * WARP_ARRIVALS);

@@ -36,7 +36,7 @@ template <int BYTES> DEVICE void queue_copy(uint32_t to, const void *from, int r
     queue.copies[queue.end++ % copy_queue::CAPACITY] = {place, from, BYTES, read, queue.open_batch};
 }
 
-template <int BYTES> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
+template <int BYTES, bool GAPS = false> DEVICE void copy_async(uint32_t to, const void *from, bool inside) {
     queue_copy<BYTES>(to, from, inside ? BYTES : 0);
 }
 
