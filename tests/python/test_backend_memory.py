@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from convgrad import _core
 from convgrad._backend import heads
-from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes
+from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes, step
 
 
 @pytest.fixture(autouse=True)
@@ -106,30 +106,53 @@ def _any_head_is_large(monkeypatch):
 @pytest.mark.parametrize(
     ("norm", "activation", "head", "lazy"),
     [
-        (nn.InstanceNorm2d(4, affine=True), nn.ReLU6(True), nn.Conv2d(4, 3, 1), True),
-        (nn.GroupNorm(2, 4, affine=False), nn.Identity(), nn.Conv2d(4, 1, 1, bias=False), True),
-        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1, padding=1), True),
-        (nn.BatchNorm2d(4).eval(), nn.ReLU(), nn.Conv2d(4, 2, 1).requires_grad_(False), True),
-        (nn.BatchNorm2d(4), nn.SiLU(), nn.Conv2d(4, 3, 1), False),
-        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 9, 1), False),
-        (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 3, 3), False),
+        (nn.InstanceNorm2d(8, affine=True), nn.ReLU6(True), nn.Conv2d(8, 3, 1), True),
+        (nn.GroupNorm(2, 8, affine=False), nn.Identity(), nn.Conv2d(8, 1, 1, bias=False), True),
+        (nn.BatchNorm2d(8).eval(), nn.ReLU(), nn.Conv2d(8, 2, 1).requires_grad_(False), True),
+        (nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1), True),
+        (nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 1, padding=1), False),
+        (nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 3, 1), False),
+        (nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 5, 1), False),
+        (nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1), False),
     ],
 )
 def test_a_head_reads_its_norm_lazily(norm, activation, head, lazy, dynamic, device):
-    model = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), norm, activation, head).to(device)
+    model = nn.Sequential(nn.Conv2d(4, 8, (2, 3), padding=(0, 1)), norm, activation, head).to(device)
     assert check(model, image(device), dynamic=dynamic, steps=2).has("lazy_conv") == lazy
+
+
+def _with_head():
+    return nn.Sequential(
+        nn.Conv2d(4, 8, (2, 3), padding=(0, 1)), nn.InstanceNorm2d(8), nn.LeakyReLU(), nn.Conv2d(8, 3, 1)
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.usefixtures("_any_head_is_large")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_a_lazy_output_is_not_kept(layout, device):
-    model = nn.Sequential(
-        nn.Conv2d(4, 4, 3, padding=1), nn.InstanceNorm2d(4), nn.LeakyReLU(), nn.Conv2d(4, 3, 1)
-    )
-    x = image_like_outputs(device, layout)
-    check(model.to(device, memory_format=layout), x, backend="convgrad", steps=2)
-    assert images_saved(model, x) == images_saved(model, x, "head") - 1
+    model, x = _with_head().to(device, memory_format=layout), image_like_outputs(device, layout)
+    check(model, x, backend="convgrad", steps=2)
+    counts = []
+    for forbidden in ([], ["head"]):
+        with saved_shapes() as shapes:
+            torch.compile(model, backend="convgrad", options={"convgrad.forbid": forbidden})(x.double())
+        counts.append(shapes.count((3, 8, 4, 6)))
+    assert counts == [1, 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_any_head_is_large")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_lazy_head_under_autocast_matches_a_stored_one(layout, device):
+    model = _with_head().to(device, memory_format=layout)
+    model[0].bias = None  # whose gradient is rounding noise
+    x = torch.randn(2, 4, 65, 96, device=device).to(memory_format=layout)
+    backends = Traced(), Traced(forbid=["head"])
+    lazy, stored = (step(model, torch.compile(model, backend=each), x, autocast=True) for each in backends)
+    assert [each.has("lazy_conv") for each in backends] == [True, False]
+    for found, expected in zip(lazy, stored, strict=True):
+        assert (found - expected).float().norm() <= 0.01 * expected.float().norm()
 
 
 class Skip(nn.Module):
@@ -175,6 +198,27 @@ def _ones(like, *shape):
 def test_only_a_large_part_that_nothing_else_keeps_is_a_slice(parts, width, slices, dynamic, device, caplog):
     check(Skip(parts, width).to(device), image(device), backend=Traced(), dynamic=dynamic)
     assert ("slice of its concatenation" in caplog.text) == slices
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda merge, up, skip: merge(torch.cat([up, skip], 1)),
+        lambda merge, up, skip: merge(torch.cat([up.contiguous(), skip], 1)),
+        lambda merge, up, skip: checkpoint(
+            lambda *parts: merge(torch.cat(parts, 1)), up, skip, use_reentrant=False
+        ),
+    ],
+    ids=["plain", "another layout", "recomputed"],
+)
+def test_no_part_is_a_slice_of_a_concatenation_in_another_layout_or_that_is_not_kept(join, request, caplog):
+    class Joined(Skip):
+        def forward(self, x):
+            skip = self.first(x)
+            return join(self.merge, self.up(self.down(skip)), skip)
+
+    check(Joined().to(memory_format=torch.channels_last), image_like_outputs("cpu"))
+    assert ("slice of its concatenation" in caplog.text) == (request.node.callspec.id == "plain")
 
 
 def test_an_input_is_no_slice_as_its_caller_keeps_it(caplog):

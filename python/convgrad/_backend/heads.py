@@ -12,8 +12,9 @@ from convgrad._backend import statistics, steps
 from convgrad._backend.graph import LOG, Writes, example, label
 from convgrad._torch import activations, private
 
-_MOST_OUTPUTS = 4
-_ON_LOAD = (None, "relu", "relu6", "leaky_relu")  # the activations that tensor-core kernels apply
+# What the GPU's family `head` serves. Other kernels take longer to apply a map than it takes to store one.
+_MOST_OUTPUTS, _MOST_INPUTS, _PACKET = 4, 64, 8
+_ON_LOAD = (None, "relu", "relu6", "leaky_relu")
 
 # A smaller image waits in a GPU's cache, and the factors would take a launch of their own.
 LEAST_BYTES = {"cuda": 16 << 20}
@@ -25,14 +26,21 @@ def _is_head(node: Node) -> bool:
     stride, _, _, groups, transposed, _ = given["settings"]
     if given["bits"] or transposed or input.ndim != weight.ndim or input.dtype != given["dtype"]:
         return False
-    is_pointwise = all(
+    if not all(
         type(each) is int and each == 1 for each in private.flatten([stride, groups, *weight.shape[2:]])
-    )
-    size = math.prod(private.traced_value(each) for each in input.shape) * input.element_size()
-    return (
-        is_pointwise
-        and private.traced_value(output.shape[1]) <= _MOST_OUTPUTS
-        and size >= LEAST_BYTES.get(input.device.type, math.inf)
+    ):
+        return False
+    batch, inputs, *image = map(private.traced_value, input.shape)
+    _, outputs, *padded = map(private.traced_value, output.shape)
+    if None in (batch, *image) or padded != image:
+        return False
+    pixels = math.prod(image)
+    return bool(
+        outputs <= _MOST_OUTPUTS
+        and inputs <= _MOST_INPUTS
+        and inputs % _PACKET == 0
+        and (given["channels_last"] or pixels % _PACKET == 0)
+        and batch * inputs * pixels * input.element_size() >= LEAST_BYTES.get(input.device.type, math.inf)
     )
 
 
