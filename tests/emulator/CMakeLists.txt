@@ -87,7 +87,7 @@ endforeach()
 foreach(pass forward input)
     add_emulated_test(dense_stacked_${pass} 90 kernel=dense-image type=bf16 n=2 c=16 k=16 pass=${pass} size=23x14x30 taps=3
                       pad=1 bias=1 plant=nan+inf verbose=1)
-    set_tests_properties(emulated.dense_stacked_${pass} PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*stacked")
+    set_tests_properties(emulated.dense_stacked_${pass} PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel [^\n]*stacked[^\n]*in turns")
 endforeach()
 add_emulated_test(dense_lanes 90 kernel=dense-weight type=bf16 n=16 c=333 k=400 pass=weight size=16x16 taps=1
                   result_type=f32)
@@ -114,7 +114,13 @@ add_gemm_test(edited_rows "im2col\n" pass=weight type=bf16 n=3 c=72 k=200 size=9
 add_gemm_test(pairs "in pairs" pass=weight type=bf16 n=16 c=248 k=248 size=14x14 taps=1 layout=last)
 emulate(emulated.gemm_pairs CONVGRAD_EMULATED_MULTIPROCESSORS=4)
 add_emulated_test(gemm_mma 86 kernel=gemm layer=aligned count=14 scale=20 seed=10)
-add_emulated_test(head 90 kernel=head layer=head count=24 scale=2 seed=1)
+add_emulated_test(head 75 kernel=head layer=head count=24 scale=2 seed=1)
+foreach(pass forward input weight)
+    add_emulated_test(head_padded_${pass} 90 kernel=head pass=${pass} type=bf16 n=2 c=32 k=3 size=6x8 taps=1 pad=1
+                      layout=last plant=nan+inf seed=3)
+endforeach()
+add_emulated_test(head_wide 90 kernel=head pass=forward type=f16 n=2 c=80 k=2 size=9x24 taps=1 bias=1 verbose=1)
+set_tests_properties(emulated.head_wide PROPERTIES PASS_REGULAR_EXPRESSION "passed with kernel head teams of 16[^\n]*warps\n")
 foreach(pass_layout "forward;first" "forward;last" "weight;first" "weight;last")
     list(GET pass_layout 0 pass)
     list(GET pass_layout 1 layout)

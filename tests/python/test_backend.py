@@ -15,11 +15,20 @@ from torch.utils.checkpoint import checkpoint
 import convgrad as cg
 import convgrad.nn
 from convgrad import _core
-from convgrad._backend import FUSIONS, kernels, loads, rewrite
+from convgrad._backend import FUSIONS, loads, rewrite
 from convgrad._backend import steps as backend_steps
 from convgrad._backend.graph import name_of
-from convgrad._torch import precompile
-from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes, step
+from support.backend import (
+    DEVICES,
+    Block,
+    Planned,
+    Traced,
+    check,
+    image,
+    image_like_outputs,
+    saved_shapes,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -579,20 +588,10 @@ def test_a_gate_from_a_buffer_that_changes_is_kept(caplog):
     assert "computed again" not in caplog.text
 
 
-class _Planned(Traced):
-    def _note(self, module, inputs):
-        compiled = super()._note(module, inputs)
-        for kind, arguments in kernels.calls_of(module.graph):
-            precompile._in_pool(precompile.plan_call, kind, arguments).result()
-            self.kinds.add(kind.name)
-        return compiled
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_graphs_calls_are_planned_without_tensors(device):
     layers = [Block(residual), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.BatchNorm2d(4).eval()]
-    backend = _Planned()
-    backend.kinds = set()
+    backend = Planned()
     check(nn.Sequential(*layers).to(device), image(device), backend=backend, dynamic=True)
     assert backend.kinds >= {
         "conv",
@@ -606,8 +605,7 @@ def test_a_graphs_calls_are_planned_without_tensors(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.usefixtures("_every_map_moves")
 def test_calls_with_a_map_are_planned_without_tensors(device):
-    backend = _Planned()
-    backend.kinds = set()
+    backend = Planned()
     check(two_blocks().to(device), image(device).to(memory_format=torch.channels_last), backend=backend)
     assert backend.kinds >= {"norm_conv_batch_norm", "norm_conv_backward", "norm_conv_norm_backward"}
 

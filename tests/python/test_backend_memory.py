@@ -10,7 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from convgrad import _core
 from convgrad._backend import heads
-from support.backend import DEVICES, Block, Traced, check, image, image_like_outputs, saved_shapes, step
+from support.backend import (
+    DEVICES,
+    Block,
+    Planned,
+    Traced,
+    check,
+    image,
+    image_like_outputs,
+    saved_shapes,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +108,7 @@ def test_an_inlined_norm_with_fixed_statistics_sweeps_nothing(dynamic, device, m
 @pytest.fixture
 def _any_head_is_large(monkeypatch):
     monkeypatch.setattr(heads, "LEAST_BYTES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(heads, "DTYPES", {torch.float64, *heads.DTYPES})
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -121,10 +132,43 @@ def test_a_head_reads_its_norm_lazily(norm, activation, head, lazy, dynamic, dev
     assert check(model, image(device), dynamic=dynamic, steps=2).has("lazy_conv") == lazy
 
 
-def _with_head():
-    return nn.Sequential(
-        nn.Conv2d(4, 8, (2, 3), padding=(0, 1)), nn.InstanceNorm2d(8), nn.LeakyReLU(), nn.Conv2d(8, 3, 1)
-    )
+def _with_head(norm=nn.InstanceNorm2d, channels=8):
+    first = nn.Conv2d(4, channels, (2, 3), padding=(0, 1))
+    return nn.Sequential(first, norm(channels), nn.LeakyReLU(), nn.Conv2d(channels, 3, 1))
+
+
+@pytest.mark.usefixtures("_any_head_is_large")
+@pytest.mark.parametrize(
+    ("channels", "columns", "lazy"), [(128, 6, True), (136, 6, False), (12, 6, False), (8, 5, False)]
+)
+def test_only_a_head_that_its_kernel_serves_is_lazy(channels, columns, lazy, caplog):
+    assert check(_with_head(channels=channels), torch.randn(3, 4, 5, columns)).has("lazy_conv") == lazy
+    assert ("does not serve these sizes" in caplog.text) != lazy
+
+
+@pytest.mark.usefixtures("_any_head_is_large")
+@pytest.mark.parametrize("changed", ["input", "result"])
+def test_what_a_frozen_norm_read_may_change_before_the_backward_pass(changed):
+    first, norm, _, head = _with_head(nn.BatchNorm2d).eval().requires_grad_(False)
+    head.requires_grad_()
+
+    def network(x):
+        z = first(x) if changed == "result" else x
+        return head(norm(z).relu()), z
+
+    x, gradients = torch.randn(3, 4, 5, 6) if changed == "result" else torch.randn(3, 8, 4, 6), []
+    for run in (network, torch.compile(network, backend=Traced())):
+        output, z = run(x.clone())
+        z.mul_(3)
+        gradients += torch.autograd.grad(output.square().sum(), head.weight)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("_any_head_is_large")
+def test_a_lazy_heads_calls_are_planned_without_tensors(device):
+    backend = check(_with_head().to(device), image(device), backend=Planned(), dynamic=True)
+    assert backend.kinds >= {"lazy_conv", "lazy_conv_weight"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -144,8 +188,9 @@ def test_a_lazy_output_is_not_kept(layout, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.usefixtures("_any_head_is_large")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_lazy_head_under_autocast_matches_a_stored_one(layout, device):
-    model = _with_head().to(device, memory_format=layout)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, lambda channels: nn.GroupNorm(2, channels)])
+def test_a_lazy_head_under_autocast_matches_a_stored_one(norm, layout, device):
+    model = _with_head(norm).to(device, memory_format=layout)
     model[0].bias = None  # whose gradient is rounding noise
     x = torch.randn(2, 4, 65, 96, device=device).to(memory_format=layout)
     backends = Traced(), Traced(forbid=["head"])

@@ -88,7 +88,7 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
         convolutions.repeat_gates(module.graph)
     if "rounding" in allowed:
         convolutions.round_together(module.graph)
-    if "head" in allowed:
+    if allowed >= {"head", "statistics"}:
         heads.defer_maps(module.graph)
     statistics.snapshot_earlier_reads(module.graph)
     module.recompile()

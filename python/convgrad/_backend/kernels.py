@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from convgrad._backend import concatenation
-from convgrad._torch import conv, conv_norm, norm, norm_conv, precompile, private
+from convgrad._torch import conv, conv_norm, lazy_conv, norm, norm_conv, precompile, private
 from convgrad._torch.operation import Operation
 
 # Their routines draw no seed, and so leave no trace when they are only planned.
@@ -21,6 +21,8 @@ _PLANNED: dict[Any, type[Operation]] = {
         conv_norm.Grouped,
         conv_norm.Backward,
         conv_norm.Late,
+        lazy_conv.Forward,
+        lazy_conv.WeightGradient,
         norm_conv.Forward,
         norm_conv.Backward,
         norm_conv.BackwardBetween,

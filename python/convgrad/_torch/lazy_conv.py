@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convgrad import _core
 from convgrad._arrays.lazy import Lazy
-from convgrad._torch import activations
+from convgrad._torch import activations, precompile
 from convgrad._torch.geometry import SCHEMA, Geometry
 from convgrad._torch.operation import Operation
 from convgrad._torch.outline import Outline, Outlines
@@ -43,7 +43,7 @@ class Forward(_Pass):
     schema = f"(Tensor input, Tensor scale, Tensor shift, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor"
 
     def run(self, *tensors: Any) -> Any:
-        out = self.result.empty(tensors[0])
+        out = precompile.empty(self.result, tensors[0])
         return _core.conv(self._input(*tensors[:3]), *tensors[3:], out=out, **self.geometry.keywords())
 
 
@@ -52,5 +52,5 @@ class WeightGradient(_Pass):
     schema = f"(Tensor input, Tensor scale, Tensor shift, Tensor grad_output, {_SETTINGS}) -> Tensor"
 
     def run(self, *tensors: Any) -> Any:
-        input, out = self._input(*tensors[:3]), self.result.empty(tensors[0])
+        input, out = self._input(*tensors[:3]), precompile.empty(self.result, tensors[0])
         return _core.conv_weight(input, self.result.size, tensors[3], out=out, **self.geometry.keywords())

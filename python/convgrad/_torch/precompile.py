@@ -20,7 +20,7 @@ from torch.backends import cudnn
 from convgrad import _core
 from convgrad._arrays.torch import LIBRARY
 from convgrad._torch.geometry import Geometry
-from convgrad._torch.outline import Outlines, recipe_of
+from convgrad._torch.outline import Outline, Outlines, recipe_of
 
 _MOST_THREADS = 16
 _REMEMBERED = 512  # as many as the library keeps plans
@@ -85,6 +85,12 @@ def _stand_in(size: Any, strides: Any, dtype: torch.dtype, device: torch.device)
 def empty_like(tensor: Tensor) -> Tensor:
     """For a routine. A stand-in also stands for a tensor like it."""
     return tensor if hasattr(tensor, "planned_strides") else torch.empty_like(tensor)
+
+
+def empty(outline: Outline, like: Tensor) -> Tensor:
+    """The same for a tensor of that outline."""
+    recipe: Any = recipe_of(outline)
+    return _stand_in(*recipe, device=like.device) if hasattr(like, "planned_strides") else outline.empty(like)
 
 
 def plan_call(kind: Any, arguments: Sequence[Any]) -> None:

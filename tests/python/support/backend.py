@@ -11,7 +11,8 @@ from torch._functorch.partitioners import default_partition
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 import convgrad.nn
-from convgrad._backend import FUSIONS, join_calls, rewrite, share_saved
+from convgrad._backend import FUSIONS, join_calls, kernels, rewrite, share_saved
+from convgrad._torch import precompile
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -45,6 +46,21 @@ class Traced:
 
     def has(self, *words):
         return any(word in each for each in self.operators for word in words)
+
+
+class Planned(Traced):
+    """It also plans the graphs' calls, as the backend does on a GPU, and notes their kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds = set()
+
+    def _note(self, module, inputs):
+        compiled = super()._note(module, inputs)
+        for kind, arguments in kernels.calls_of(module.graph):
+            precompile._in_pool(precompile.plan_call, kind, arguments).result()
+            self.kinds.add(kind.name)
+        return compiled
 
 
 @contextlib.contextmanager

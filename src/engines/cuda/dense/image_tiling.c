@@ -163,8 +163,6 @@ static int64_t choose_slices(cg_image_tiling *t, const cg_image_layer *layer, in
 /* A thread that packs more takes longer than a launch. */
 enum { MOST_PACKED_VECTORS = 4 };
 
-enum { TURN_BYTES = 16 }; /* the barriers of device/turn.cuh */
-
 bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
     t->tile_h = t->ring.consumers * 4 / t->warps_w * t->warp_rows;
     t->tile_w = t->warps_w * t->warp_segments * CG_SEGMENT;
@@ -178,7 +176,7 @@ bool cg_image_tiling_lay_out(cg_image_tiling *t, const cg_image_layer *layer) {
                                                    t->ring.consumers * CG_WARPGROUP;
     /* Three consumers have narrow products, with which one alone cannot keep the tensor cores busy. */
     t->in_turns = t->ring.consumers == 2 && !t->thin && layer->gpu->has_wgmma;
-    const int64_t resident_bytes = (t->resident ? block_weights : 0) + (t->in_turns ? TURN_BYTES : 0);
+    const int64_t resident_bytes = (t->resident ? block_weights : 0) + (t->in_turns ? CG_TURN_BYTES : 0);
     const int64_t stage_bytes = choose_slices(t, layer, box_bytes + (t->resident ? 0 : t->weight_bytes));
     return choose_slice_vector(t, layer) &&
            cg_ring_assign_stages(&t->ring, layer->gpu, stage_bytes, resident_bytes) &&

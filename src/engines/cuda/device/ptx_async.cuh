@@ -25,6 +25,7 @@ template <int BYTES, bool GAPS = false> DEVICE void copy_async(uint32_t to, cons
         COPY_ASYNC(".cg.shared.global");
     else
         COPY_ASYNC(".cg.shared.global.L2::128B");
+#undef COPY_ASYNC
 #endif
 }
 

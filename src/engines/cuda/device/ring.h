@@ -9,7 +9,8 @@ enum {
     CG_WIDEST_PRODUCT = 256,
     CG_STEP_BYTES = 32,
     CG_MOST_CONSUMERS = 4,
-    CG_MOST_PRODUCERS = 2
+    CG_MOST_PRODUCERS = 2,
+    CG_TURN_BYTES = 16 /* of resident memory, for turn.cuh */
 };
 
 typedef struct cg_ring {

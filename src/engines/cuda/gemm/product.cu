@@ -182,7 +182,7 @@ DEVICE void consume(const gemm_args &args) {
         if (const sample_place at = sample_place::of(args, self); BY_SAMPLE && at.begins(args))
             out.late.begin(args, self, at.sample, out.barrier);
         tile_sums<SUBTILES> sums;
-        own.take(); /* who waited for a stage a whole round too early would take an old one for its own */
+        own.take(); /* or it could wait for a stage a whole round too early, and get an old one */
         const auto mapped = [&](const ring &stage, int count) {
 #pragma unroll
             for (int row = first_row, subtile = 0; subtile < SUBTILES; subtile++, row += GEMM_SUBTILE_ROWS)

@@ -1,4 +1,5 @@
 #include "engines/cuda/gemm/tiling.h"
+#include "engines/cuda/device/ring.h"
 
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
@@ -104,7 +105,7 @@ static bool lay_out(const cg_gemm_product *product, cg_gemm_tiling *t) {
     const int64_t edits = prologue->images ? prologue_bytes(prologue, t->edit_channels)
                                            : t->edit_channels * product->problem->groups * EDIT_BYTES,
                   tables = storers * (starts + factors) + edits,
-                  turn_barriers = t->turns > 1 ? STAGE_BARRIER_BYTES : 0;
+                  turn_barriers = t->turns > 1 ? CG_TURN_BYTES : 0;
     t->stage_bytes = cg_max(prologue->images, 1) * cg_gemm_tile_rows(t) * GEMM_LINE_BYTES +
                      (t->resident_stages && !fused ? 0 : b_bytes);
     const int64_t slot_bytes = cg_gemm_images(product->problem) * GEMM_SUBTILE_ROWS * t->out_columns *

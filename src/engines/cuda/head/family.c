@@ -18,8 +18,8 @@
 enum {
     WARP = 32,
     MOST_OUTPUTS = 4,
-    LARGEST_FIRST_TEAM = 8, /* a larger one would read runs of less than 64 bytes from each channel */
-    MOST_WARP_TILES = 256,  /* keeps its float32 sums short */
+    LARGEST_FIRST_TEAM = 16, /* a larger one would read less than a sector from each channel */
+    MOST_WARP_TILES = 256,   /* keeps its float32 sums short */
     MOST_WARPS = 1 << 20
 };
 
@@ -51,7 +51,8 @@ static bool is_head(const cg_problem *merged) {
 }
 
 static bool serves(const cg_problem *merged) {
-    if (!is_head(merged) || !cg_tile_serves(merged) || !cg_operand_is_plain(&merged->y) ||
+    if (!is_head(merged) || cg_problem_dtype(merged) == CG_FLOAT64 ||
+        merged->x.view.shape[CG_W] > CG_TILE_MOST_EXTENT || !cg_operand_is_plain(&merged->y) ||
         merged->per_sample || cg_problem_is_compact(merged) || cg_problem_fuses_x(merged))
         return false;
     if (merged->op == CG_OP_WEIGHT)
@@ -94,8 +95,8 @@ static bool find_tiling(const cg_problem *problem, size_t limit, head_tiling *t)
 }
 
 static double seconds_of(const cg_problem *problem, const head_tiling *t) {
-    CG_FITTED(HEAD_START_SECONDS, 5e-6);
-    CG_FITTED(HEAD_TILE_SECONDS, 1e-6); /* for a warp that has its scheduler to itself */
+    CG_FITTED(HEAD_START_SECONDS, 4e-6);
+    CG_FITTED(HEAD_TILE_SECONDS, 1.8e-6);
     CG_FITTED(HEAD_BYTES, 1.1);
     const cg_gpu *gpu = cg_gpu_get(problem->device.index);
     const cg_late_steps *late = &problem->epilogue.late;

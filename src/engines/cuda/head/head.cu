@@ -82,7 +82,8 @@ static __device__ __noinline__ void recompute(const head_args &args) {
             element *place = element_at(DATA ? args.x : args.y, self.sample, channel, pixel);
             if (is_finite(widen<TYPE>(*place)))
                 continue;
-            const element_index index = unmerged(args.exact.x, {{self.sample, channel, 0, 0, pixel}});
+            const element_index index =
+                unmerged(DATA ? args.exact.x : args.exact.y, {{self.sample, channel, 0, 0, pixel}});
             *place = narrow<TYPE>(
                 epilogue<EPILOGUE>::apply(args.epilogue, channel, exact_image<DATA>(args.exact, index)));
         }
