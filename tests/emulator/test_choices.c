@@ -29,7 +29,10 @@ static const choice choices[] = {
     /* Causal video layers, where most depth taps meet no plane. Its 3D kernels are no matrix products. */
     {"input", "type=bf16 c=192 k=192 size=3x98x98 taps=3", 1, "dense"},
     {"input", BF16_LAST "c=384 k=384 size=3x50x50 taps=3", 1, "dense"},
-    {"weight", "type=bf16 c=32 k=3 size=64x64x64 taps=1", 16, "dense"},
+    {"weight", "type=bf16 c=32 k=6 size=64x64x64 taps=1", 16, "dense"},
+
+    /* It is slow on pixels that are shorter than a vector. */
+    {"forward input weight", BF16_LAST "c=32 k=3 size=64x64x64 taps=1", 16, "head teams"},
 
     /* Its large tiles leave much of the card idle, and it splits their sums among few blocks. */
     {"forward input", BF16_LAST "c=384 k=384 size=20x20 taps=3 pad=1", 16, "gemm"},

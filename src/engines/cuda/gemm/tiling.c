@@ -1,8 +1,8 @@
 #include "engines/cuda/gemm/tiling.h"
-#include "engines/cuda/device/ring.h"
 
 #include "engines/cuda/device/epilogue.h"
 #include "engines/cuda/device/index.h"
+#include "engines/cuda/device/ring.h"
 #include "tensor/backend.h"
 
 enum {
