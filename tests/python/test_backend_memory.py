@@ -177,7 +177,7 @@ def test_a_lazy_heads_calls_are_planned_without_tensors(device):
 def test_a_lazy_output_is_not_kept(layout, device):
     model, x = _with_head().to(device, memory_format=layout), image_like_outputs(device, layout)
     check(model, x, backend="convgrad", steps=2)
-    counts = []
+    model, counts = model.to(device), []
     for forbidden in ([], ["head"]):
         with saved_shapes() as shapes:
             torch.compile(model, backend="convgrad", options={"convgrad.forbid": forbidden})(x.double())
