@@ -264,7 +264,7 @@ static void describe_map(chain *c) {
 
 static bool lend(size_t bytes, void **workspace, void *context) {
     buffer *own = context;
-    *own = buffer_create((int64_t)bytes, GUARD, 8, FILL_NAN);
+    *own = buffer_create((int64_t)bytes, GUARD, 8, FILL_LARGE);
     buffer_upload(own);
     *workspace = own->memory + own->start;
     return true;

@@ -344,7 +344,7 @@ static cg_norm_plan run_once(const form *given, uint64_t seed, cg_engine engine,
     CHECK_OK(cg_norm_prepare(&t.norm, &plan));
     CHECK(plan.engine == engine && plan.workspace <= t.norm.workspace_limit);
     const int64_t bytes = (int64_t)plan.workspace;
-    buffer workspace = buffer_create(bytes, GUARD, 1, FILL_NAN);
+    buffer workspace = buffer_create(bytes, GUARD, 1, FILL_LARGE);
     buffer_upload(&workspace);
     int64_t batches = 0;
     t.norm.batches = device_allocate(sizeof batches);

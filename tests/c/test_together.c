@@ -42,7 +42,7 @@ static void backward_create(const test_case *t, int count, backward *b) {
             b->bytes = (int64_t)cg_plan_workspace(b->plans[i]);
     CHECK(b->bytes <= t->limit);
     b->workspace = buffer_create(b->bytes, call_guard_bytes(b->calls[WEIGHT]), 0, FILL_TINY);
-    memset(b->workspace.image + b->workspace.start, FILL_NAN, b->bytes);
+    memset(b->workspace.image + b->workspace.start, FILL_LARGE, b->bytes);
     buffer_upload(&b->workspace);
 }
 

@@ -10,7 +10,7 @@
 #include <ucontext.h>
 
 enum { WARP = 32, WARPGROUP = 128, BARRIERS = 16, STACK_BYTES = 128 << 10, MOST_IDLE_YIELDS = 1 << 24 };
-enum { GARBAGE = 0xff, SHARED_GUARD_BYTES = 1024 };
+enum { SHARED_GUARD_BYTES = 1024 };
 
 /* swapcontext makes a system call each time, so it only starts the coroutines. */
 #ifdef __x86_64__
@@ -184,7 +184,7 @@ const char *run_block(void (*entry)(const void *), const void *argument) {
         count_member(i, 1);
         append(&block.ready, &threads[blockIdx.x % 2 ? blockDim.x - 1 - i : i]);
     }
-    memset(emulator_shared, GARBAGE, emulator_shared_bytes + SHARED_GUARD_BYTES);
+    memset(emulator_shared, EMULATOR_GARBAGE, emulator_shared_bytes + SHARED_GUARD_BYTES);
 
     current = &scheduler;
     run_next();
@@ -196,7 +196,7 @@ const char *run_block(void (*entry)(const void *), const void *argument) {
         return "deadlock: threads wait at a barrier or shuffle that the others never reach";
     }
     for (unsigned i = 0; i < SHARED_GUARD_BYTES; i++)
-        if ((unsigned char)emulator_shared[emulator_shared_bytes + i] != GARBAGE)
+        if ((unsigned char)emulator_shared[emulator_shared_bytes + i] != EMULATOR_GARBAGE)
             return "a write beyond the launch's shared memory";
     return NULL;
 }

@@ -8,6 +8,10 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
+/* The bytes of unwritten memory. A kernel would repair the sums that a NaN had spoilt, and so hide the read.
+ */
+enum { EMULATOR_GARBAGE = 0x4b };
+
 enum {
     EMULATOR_MOST_THREADS = 1024,
     EMULATOR_MOST_SHARED = 227 << 10,

@@ -270,7 +270,7 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *function, int
 
 static const char *run_grid(const kernel *code, const void *argument) {
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-        memset(code->statics, 0xff, (size_t)(code->statics_end - code->statics));
+        memset(code->statics, EMULATOR_GARBAGE, (size_t)(code->statics_end - code->statics));
         const char *failure = run_block(code->entry, argument);
         if (failure)
             return failure;
@@ -321,7 +321,7 @@ static int allocate(void **memory, size_t bytes) {
         return INVALID_CONTEXT;
     if (posix_memalign(memory, ALIGNMENT, bytes) != 0)
         return OUT_OF_MEMORY;
-    memset(*memory, 0xff, bytes);
+    memset(*memory, EMULATOR_GARBAGE, bytes);
     return SUCCESS;
 }
 

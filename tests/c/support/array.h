@@ -19,8 +19,9 @@ enum {
 
 /* Bytes that fill what lies around and between the elements. */
 enum {
-    FILL_NAN = 0xff, /* in every float type: shows a stray read */
-    FILL_TINY = 0x11 /* changed by adding almost anything: shows a stray write */
+    FILL_NAN = 0xff,   /* in every float type: shows a stray read */
+    FILL_LARGE = 0x4b, /* shows a read of unwritten scratch, where a NaN would only cause a recomputation */
+    FILL_TINY = 0x11   /* changed by adding almost anything: shows a stray write */
 };
 
 /* Device memory between guards, and a host copy of what it should hold. */

@@ -166,7 +166,7 @@ static trial run_plan(call *c, const cg_plan *plan) {
         return conclude(c, cg_conv_run(&c->conv, NULL), plan);
 
     buffer workspace = buffer_create(bytes, call_guard_bytes(c), ONE_OF(&c->r, 0, 0, 1, 16, 255), FILL_TINY);
-    memset(workspace.image + workspace.start, FILL_NAN, bytes);
+    memset(workspace.image + workspace.start, FILL_LARGE, bytes);
     buffer_upload(&workspace);
     const cg_status status = cg_plan_run(plan, &c->conv, workspace.memory + workspace.start, bytes, NULL);
     trial outcome = conclude(c, status, plan);

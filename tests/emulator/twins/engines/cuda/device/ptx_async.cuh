@@ -32,7 +32,7 @@ template <int BYTES> DEVICE void queue_copy(uint32_t to, const void *from, int r
     if (queue.end - queue.begin == copy_queue::CAPACITY)
         emulator_fail("more copies under way than are emulated");
     char *place = shared_pointer(to, BYTES);
-    __builtin_memset(place, 0xff, BYTES);
+    __builtin_memset(place, EMULATOR_GARBAGE, BYTES);
     queue.copies[queue.end++ % copy_queue::CAPACITY] = {place, from, BYTES, read, queue.open_batch};
 }
 
@@ -89,7 +89,7 @@ DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier
     if (queue.count == bulk_queue::CAPACITY)
         emulator_fail("more bulk copies under way than are emulated");
     char *place = shared_pointer(to, bytes);
-    __builtin_memset(place, 0xff, bytes);
+    __builtin_memset(place, EMULATOR_GARBAGE, bytes);
     queue.entries[queue.count++] = {{place, from, bytes, frees}, barrier};
 }
 
