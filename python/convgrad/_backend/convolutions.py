@@ -92,7 +92,7 @@ def _before_cast(value: Any, reader: Node) -> Any:
 
 
 def any_is_declined(graph: Graph) -> bool:
-    """Whether one gives a volume in channels-last. Such a network has had wrong gradients (docs/limits.md)."""
+    """Whether one gives a volume in channels-last. See the known fault in docs/limits.md."""
     outputs = [example(node) for node in graph.nodes if name_of(node) in _SIGNATURES and is_served(node)]
     return any((each.device.type, each.ndim) in DECLINED_LAST and is_channels_last(each) for each in outputs)
 

@@ -89,8 +89,11 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 def empty(outline: Outline, like: Tensor) -> Tensor:
     """The same for a tensor of that outline."""
+    if not hasattr(like, "planned_strides"):
+        return outline.empty(like)
     recipe: Any = recipe_of(outline)
-    return _stand_in(*recipe, device=like.device) if hasattr(like, "planned_strides") else outline.empty(like)
+    size, strides, dtype = recipe
+    return _stand_in(size, strides, dtype, like.device)
 
 
 def plan_call(kind: Any, arguments: Sequence[Any]) -> None:
