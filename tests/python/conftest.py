@@ -1,5 +1,6 @@
 """CONVGRAD_TEST_EXAMPLES multiplies the number of random examples."""
 
+import logging
 import math
 import os
 import random
@@ -27,6 +28,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
 def torch_seed(request):
     """A test draws the same values, whichever tests its worker ran before."""
     torch.manual_seed(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def fresh_backend(caplog):
+    """Nothing is compiled yet, and `caplog` gets what the backend reports."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, "convgrad.backend")
 
 
 @pytest.fixture

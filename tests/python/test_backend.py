@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import operator
 import random
 
@@ -30,12 +29,7 @@ from support.backend import (
     step,
 )
 
-
-@pytest.fixture(autouse=True)
-def _fresh(caplog):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    caplog.set_level(logging.INFO, "convgrad.backend")
+pytestmark = pytest.mark.usefixtures("fresh_backend")
 
 
 @pytest.fixture

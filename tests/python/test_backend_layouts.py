@@ -1,7 +1,6 @@
 """The backend runs a channels-first network in channels-last, and nobody can tell."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -12,12 +11,11 @@ import convgrad.nn
 from convgrad._backend import convolutions, layouts
 from support.backend import DEVICES, Traced, step
 
+pytestmark = pytest.mark.usefixtures("fresh_backend")
+
 
 @pytest.fixture(autouse=True)
-def _fresh(caplog, monkeypatch):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    caplog.set_level(logging.INFO, "convgrad.backend")
+def _last_is_faster_without_tf32(monkeypatch):
     monkeypatch.setattr(layouts, "FASTER_LAST", {("cpu", 4), *layouts.FASTER_LAST})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 

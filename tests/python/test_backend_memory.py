@@ -1,7 +1,5 @@
 """What the backend keeps for the backward pass, which Inductor decides."""
 
-import logging
-
 import pytest
 import torch
 from torch import nn
@@ -22,12 +20,7 @@ from support.backend import (
     step,
 )
 
-
-@pytest.fixture(autouse=True)
-def _fresh(caplog):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    caplog.set_level(logging.INFO, "convgrad.backend")
+pytestmark = pytest.mark.usefixtures("fresh_backend")
 
 
 def images_saved(model, x, *forbid):

@@ -71,7 +71,9 @@ class _LazyOutput(NamedTuple):
 class _RoundedLazy(_Rounded):
     """The input, scale and shift of a `_LazyOutput` come before its last two tensors."""
 
-    activation: tuple[str | None, float]
+    def __init__(self, activation: tuple[str | None, float], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.activation = activation
 
     def compute(self, *tensors: Any) -> Any:
         output: Any = self.outlines(tensors[conv.INPUT], tensors[-2], None, tensors[-1])[0]
@@ -128,8 +130,7 @@ def convolution(
         rounded_bias = bias.detach().to(dtype)
     geometry, rounded = geometry_of(weight.shape, *settings), (rounded_weight, rounded_bias)
     if isinstance(input, _LazyOutput):
-        lazy = _RoundedLazy(geometry, channels_last)
-        lazy.activation = input.activation
+        lazy = _RoundedLazy(input.activation, geometry, channels_last)
         return lazy(input.output, weight, None, bias, *input[1:-1], *rounded)  # type: ignore[no-any-return]
     forward = _Rounded(geometry, channels_last, (), None, bits)
     batched = input.ndim == weight.ndim
