@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import convgrad.nn
-from convgrad._backend import convolutions, layouts
+from convgrad._backend import layouts
 from support.backend import DEVICES, Traced, step
 
 pytestmark = pytest.mark.usefixtures("fresh_backend")
@@ -180,17 +180,3 @@ def test_a_converted_norm_reads_channels_last_in_place():
     found = step(ours, torch.compile(ours, backend=backend), x)
     torch.testing.assert_close(found, step(model, model, x), rtol=1e-4, atol=1e-4)
     assert backend.has("conv_group_norm")
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
-def test_channels_last_volumes_are_left_to_inductor(layout, device, caplog, monkeypatch):
-    monkeypatch.setattr(convolutions, "DECLINED_LAST", {("cpu", 5), *convolutions.DECLINED_LAST})
-    layers = nn.Conv3d(2, 8, 3, bias=False), nn.InstanceNorm3d(8), nn.Conv3d(8, 1, 1)
-    model = nn.Sequential(*layers).to(device, memory_format=layout)
-    x = torch.randn(2, 2, 5, 6, 7, device=device).to(memory_format=layout)
-    found = step(model, torch.compile(model, backend="convgrad"), x)
-    torch.testing.assert_close(found, step(model, model, x), rtol=1e-3, atol=1e-3)
-    is_last = layout == torch.channels_last_3d
-    assert ("left to Inductor" in caplog.text) == is_last
-    assert (": convolution" in caplog.text) != is_last

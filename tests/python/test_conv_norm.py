@@ -252,3 +252,36 @@ def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, re
     assert_close(found[1:], forward(output)[1:], rtol=1e-5, atol=1e-6)
     assert_close(found[0], forward(output)[0])
     assert_close(gradients, backward(dx), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [None, "dense-image"])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "outputs", "taps", "stride"),
+    [
+        ((2, 64, 64, 64, 64), 128, 3, 2),
+        ((2, 128, 32, 32, 32), 256, 3, 2),
+        ((64, 128, 56, 56), 128, 3, 2),
+        ((64, 192, 32, 32), 128, 3, 1),
+        ((64, 256, 56, 56), 64, 1, 1),
+    ],
+    ids=str,
+)
+def test_a_busy_cards_late_steps_are_exact_every_time(shape, outputs, taps, stride, last, kernel, request):
+    """The images pass through shared memory, where a copy that comes too soon would leave weights."""
+    request.addfinalizer(lambda: cg._core.override("kernel", None))
+
+    def integers(size, scale=1.0):
+        values = torch.randint(-2, 3, size, device="cuda").bfloat16() * scale
+        return values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values
+
+    w = integers((outputs, shape[1], *[taps] * len(shape[2:])))
+    dy = integers((shape[0], outputs, *[each // stride for each in shape[2:]]), 2**-20)
+    skip, z = integers(shape, 2**-20), integers(shape)
+    call = partial(cg.conv_input, shape, w, dy, stride=stride, padding=taps // 2)
+    expected = call() + skip
+    cg._core.override("kernel", kernel)
+    for _ in range(10):
+        assert torch.equal(call(residual=skip), expected)
+        assert torch.equal(call(residual=skip, relu_output=z), expected * (z > 0))

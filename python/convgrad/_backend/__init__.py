@@ -140,14 +140,7 @@ def backend(
     allowed = _allowed(options.pop(_FORBID, ()))
     if private.draws_as_eager_mode(options):  # whose masks depend on the layout
         allowed.discard("layout")
-    graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
-    if any(map(convolutions.any_is_declined, graphs)):
-        graph.LOG.warning(
-            "a graph with channels-last volumes is left to Inductor; use channels-first for speed"
-        )
-        allowed = set()
-    else:
-        rewrite(module, allowed)
+    rewrite(module, allowed)
     cacheable = {f"{steps.__name__}.{name}": _fingerprint() for name in steps.__all__}
     last_passes = [
         functools.partial(_LastPass, each, allowed) for each in (share_saved, _join_and_precompile)

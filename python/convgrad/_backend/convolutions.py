@@ -24,8 +24,6 @@ from convgrad._torch.outline import is_channels_last
 
 Call = tuple[Any, Any, Any, tuple[Any, ...]]  # input, weight, bias and the settings of geometry_of
 
-DECLINED_LAST = {("cuda", 5)}  # devices and ranks
-
 
 def _plain(
     input: Any,
@@ -89,12 +87,6 @@ def _before_cast(value: Any, reader: Node) -> Any:
     source, *arguments = value.args
     is_cast = arguments == [example(reader).dtype] and is_served(source)
     return source if is_cast and can_move(value, reader, [source]) else value
-
-
-def any_is_declined(graph: Graph) -> bool:
-    """Whether one gives a volume in channels-last. See the known fault in docs/limits.md."""
-    outputs = [example(node) for node in graph.nodes if name_of(node) in _SIGNATURES and is_served(node)]
-    return any((each.device.type, each.ndim) in DECLINED_LAST and is_channels_last(each) for each in outputs)
 
 
 def replace(graph: Graph) -> None:

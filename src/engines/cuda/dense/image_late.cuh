@@ -81,8 +81,11 @@ struct image_reader {
         for (int pixel = 0; i % VECTOR_CHANNELS == 0 && pixel < OWN_PIXELS; pixel += VECTOR_PIXELS)
             vectors[pixel / VECTOR_PIXELS] = fetched<OUT_TYPE, OUT_VECTOR>::from(
                 first + place_in_slice(channel, row_of_pixel(pixel), column_of_pixel(pixel)), 0);
-        if (i % CHANNELS == CHANNELS - 1)
-            slices.release();
+        if (i % CHANNELS < CHANNELS - 1)
+            return;
+        if constexpr (USE_WGMMA && !RESIDENT) /* the copy engine will put weights there */
+            fence_async_proxy();
+        slices.release();
     }
 
     METHOD float at(int i, int pixel) const {

@@ -2,6 +2,7 @@
  * other registers while one batch is under way. With mma.sync these do nothing. */
 #pragma once
 
+#include "engines/cuda/device/ptx_async.cuh"
 #include "engines/cuda/device/ptx_wgmma.cuh"
 #include "engines/cuda/device/tf32x3.cuh"
 
@@ -14,7 +15,7 @@ template <int TILES, int SUMS> DEVICE void pin_all(float (&sums)[TILES][SUMS]) {
 template <int TILES, int SUMS, class Batches>
 DEVICE void bracket(float (&sums)[TILES][SUMS], Batches batches) {
     if constexpr (USE_WGMMA) {
-        expose_to_products(); /* not by the producers, whose later copies it would wait for */
+        fence_async_proxy(); /* not by the producers, whose later copies it would wait for */
         pin_all(sums);
     }
     batches(sums);

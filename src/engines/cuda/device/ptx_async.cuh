@@ -71,8 +71,10 @@ DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier
         : "memory");
 }
 
-/* sm_90: between phase_init and the copy engine's use of the barrier. */
-DEVICE void expose_phases_to_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/* sm_90: no barrier orders a thread's plain accesses to shared memory, phase_init included, with those of the
+ * copy engine and of wgmma. This does, between the two. Loads need it too, unless their values have been
+ * used: an arrival may overtake them, and the next copy then lands first. */
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /* Whether the latest completed phase has this parity. A new barrier has completed an odd one. */
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {

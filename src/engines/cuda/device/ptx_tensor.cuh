@@ -58,9 +58,7 @@ DEVICE void phase_arrive_after_loads(uint32_t barrier, int bytes) {
                  : "memory");
 }
 
-/* Each thread that wrote a part of a box calls this before the barrier after which it is stored. */
-DEVICE void expose_to_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
+/* Each thread that wrote a part of the box has called fence_async_proxy, and then passed a barrier. */
 DEVICE void store_box(const cg_tensor_map &map, const int (&at)[4], uint32_t from) {
     asm volatile(
         "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),

@@ -112,6 +112,3 @@ template <int PENDING> DEVICE void products_wait() {
 
 /* Keeps the compiler from moving a use of `sum` across the statements above. */
 DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
-
-/* Lets wgmma see the shared memory that this thread sees. */
-DEVICE void expose_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -71,7 +71,7 @@ DEVICE bool ring_start(int fillers, int emptiers = CONSUMER_THREADS) {
         phase_init(at.full(), fillers);
         phase_init(at.free(), emptiers);
         if constexpr (USE_WGMMA)
-            expose_phases_to_bulk_copies();
+            fence_async_proxy();
     }
     __syncthreads();
     return __shfl_sync(ALL_LANES, threadIdx.x, 0) >=

@@ -65,7 +65,7 @@ DEVICE void sum_weights(const gemm_args &args, const item &self, int first_row) 
              channel += LINE)
             map_subtile(args, stage.memory() + channel * GEMM_LINE_BYTES, SECOND_AT,
                         (self.first_stage + count) * LINE, channel, self.column == 0);
-        expose_to_stores();
+        fence_async_proxy();
         phase_arrive(mapped(stage.stage));
         wait_until_mapped(stage);
         return places_of(shared_address(stage.memory()), count);

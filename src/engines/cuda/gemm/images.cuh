@@ -38,7 +38,7 @@ struct image_ring {
 #pragma unroll
         for (int i = 0; i < 2 * SLOTS; i++)
             phase_init(barriers + i * BARRIER_BYTES, 1);
-        expose_phases_to_bulk_copies();
+        fence_async_proxy();
     }
 
     /* For its producer: all the buffers of a subtile. */
@@ -65,7 +65,7 @@ struct image_ring {
         return memory();
     }
 
-    /* After a barrier of all the consumer's threads. */
+    /* After fence_async_proxy and a barrier of all the consumer's threads. */
     METHOD void release(bool leads) {
         if (IMAGES > 0 && leads)
             phase_arrive(free());

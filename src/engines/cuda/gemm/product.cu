@@ -188,7 +188,7 @@ DEVICE void consume(const gemm_args &args) {
             for (int row = first_row, subtile = 0; subtile < SUBTILES; subtile++, row += GEMM_SUBTILE_ROWS)
                 map_subtile(args, stage.memory() + row * GEMM_LINE_BYTES, SECOND_AT, self.row + row,
                             count * LINE, self.column == 0);
-            expose_to_stores();
+            fence_async_proxy();
             barrier_sync(out.barrier, WARPGROUP);
             return places_of(shared_address(stage.memory()), count);
         };

@@ -87,7 +87,7 @@ struct storer {
                 barrier_sync(barrier, WARPGROUP);
                 late.apply(args, buffer, first, inside, slot, x);
             }
-            expose_to_stores();
+            fence_async_proxy();
             if (leads()) /* so the next buffer is free after the barrier */
                 stores_wait<ENGINE_STORES ? BUFFERS - 2 : 0>();
             barrier_sync(barrier, WARPGROUP);

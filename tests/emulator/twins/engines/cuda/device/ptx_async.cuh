@@ -128,7 +128,7 @@ DEVICE void phase_arrive_after_copies(uint32_t barrier) {
     phase_arrive(barrier);
 }
 
-DEVICE void expose_phases_to_bulk_copies() {}
+DEVICE void fence_async_proxy() {}
 
 DEVICE bool phase_completed(uint32_t barrier, uint32_t parity) {
     if (barrier_at(barrier).phase % 2 != parity)

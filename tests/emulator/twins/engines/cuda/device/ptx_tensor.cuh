@@ -90,8 +90,6 @@ DEVICE void phase_arrive_after_loads(uint32_t barrier, int bytes) {
     phase_arrive(barrier);
 }
 
-DEVICE void expose_to_stores() {}
-
 struct store_queue {
     static constexpr int CAPACITY = 16;
     struct {

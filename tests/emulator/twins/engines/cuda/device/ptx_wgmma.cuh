@@ -109,4 +109,3 @@ template <int PENDING> DEVICE void products_wait() {
 }
 
 DEVICE void pin(float &) {}
-DEVICE void expose_to_products() {}
