@@ -216,6 +216,28 @@ def test_a_skip_path_is_kept_only_in_its_concatenation(layout, device):
     assert images_saved(model, x, "slices") == 3
 
 
+class Aggregated(nn.Module):
+    """Two residual blocks whose outputs are joined, as in a DLA or a CSP network."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(2))
+        self.root = nn.Conv2d(8, 3, 1)
+
+    def forward(self, x):
+        first = F.relu(self.blocks[0](x) + x)
+        return self.root(torch.cat([F.relu(self.blocks[1](first) + first), first], 1))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_residual_blocks_output_is_kept_only_in_its_concatenation(layout, device):
+    model, x = Aggregated().to(device, memory_format=layout), image_like_outputs(device, layout)
+    check(model, x, backend="convgrad", steps=2)
+    assert images_saved(model, x) == 3  # the inputs of the first convolution and of the norms
+    assert images_saved(model, x, "slices") == 5
+
+
 def _ones(like, *shape):
     return torch.ones(shape, dtype=like.dtype, device=like.device)
 

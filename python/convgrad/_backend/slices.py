@@ -1,4 +1,4 @@
-"""Has a weight gradient read its input from a concatenation that is kept anyway, as a U-Net's skip path is.
+"""Has the backward pass read an image from a concatenation that is kept anyway, as a U-Net's skip path is.
 
 This works on the graph of both directions, from which Inductor then picks what is saved.
 """
@@ -15,6 +15,11 @@ from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
 _PACKET_BYTES = 16  # to which the kernels' fast loads are aligned
+_NEVER_REPEATED = (
+    _aten.cat.default,
+    _aten.sym_size.int,
+    *(each.operator for each in (conv.Forward, norm.Training, norm.Frozen, norm.Grouped)),
+)
 
 
 def _is_input(value: Node, reader: Node, *operators: object) -> bool:
@@ -22,15 +27,17 @@ def _is_input(value: Node, reader: Node, *operators: object) -> bool:
 
 
 def _keepers(part: Node, whole: Node) -> list[Node]:
-    """The weight gradients that read it, if it is kept for nothing else."""
+    """The weight gradients and derivatives of ReLUs that read it, if it is kept for nothing else."""
     own, model = part.meta["val"], whole.meta["val"]
     if part.op == "placeholder" or "recompute" in part.meta:
         return []
     if (own.dtype, is_channels_last(own)) != (model.dtype, is_channels_last(model)):
         return []
-    keepers = [each for each in part.users if _is_input(part, each, conv.Backward.operator)]
-    forward = (_aten.cat.default, _aten.sym_size.int, conv.Forward.operator)
-    are_all = all(each > whole if each in keepers else is_call(each, *forward) for each in part.users)
+    keepers = [each for each in part.users if private.operator_of(each) not in _NEVER_REPEATED]
+    are_all = all(
+        each > whole and (_is_input(part, each, conv.Backward.operator) or is_call(each, _aten.eq.Scalar))
+        for each in keepers
+    )
     return keepers if are_all else []
 
 
@@ -59,9 +66,8 @@ def _share(whole: Node) -> None:
         for keeper in keepers:
             keeper.meta = own_notes(keeper)
             bounds = (whole, 1, start, start + width)
-            keeper.update_arg(
-                1, add_call(keeper, _aten.slice.Tensor, bounds, {}, value.narrow(1, start, width))
-            )
+            view = add_call(keeper, _aten.slice.Tensor, bounds, {}, value.narrow(1, start, width))
+            keeper.replace_input_with(part, view)
 
 
 def share(graph: Graph) -> None:
