@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("fresh_backend")
 
 @pytest.fixture(autouse=True)
 def _last_is_faster_without_tf32(monkeypatch):
-    monkeypatch.setattr(layouts, "FASTER_LAST", {("cpu", 4), *layouts.FASTER_LAST})
+    monkeypatch.setattr(layouts, "FASTER_LAST", {("cpu", 4, 4), *layouts.FASTER_LAST})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -49,7 +49,7 @@ def check(model, x, backend=None, **keywords):
 
 def _block(self, y):
     z = self.conv(y.contiguous())
-    z += y
+    z += torch.as_tensor(y).clone()
     z = F.interpolate(F.avg_pool2d(F.relu(self.norm(z)), 2), size=y.shape[2:])
     return torch.cat([z, y], 2).sigmoid() * z.mean((2, 3), keepdim=True)
 
@@ -143,6 +143,33 @@ def test_the_caller_gets_the_traced_layout_from_inductor(device, caplog):
     options = {"force_disable_caches": True}
     check(model.to(device), torch.randn(3, 2, 8, 8, device=device), "convgrad", options=options)
     assert "2 convolutions run in channels-last" in caplog.messages
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_volume_in_16_bits_runs_in_channels_last(device, caplog, monkeypatch):
+    monkeypatch.setattr(layouts, "FASTER_LAST", {("cpu", 5, 2), *layouts.FASTER_LAST})
+    layers = nn.Conv3d(2, 64, 3, bias=False), nn.InstanceNorm3d(64), nn.SiLU(), nn.MaxPool3d(2)
+    model, x = nn.Sequential(*layers, nn.Conv3d(64, 3, 1)).to(device), torch.randn(2, 2, 6, 8, 10).to(device)
+    options = {"force_disable_caches": True}
+    found = step(model, torch.compile(model, backend="convgrad", options=options), x, autocast=True)
+    assert "2 convolutions run in channels-last" in caplog.messages
+    for ours, usual, exact in zip(
+        found, step(model, model, x, autocast=True), step(model, model, x), strict=True
+    ):
+        assert ours.is_contiguous()
+        assert (ours - exact).norm() <= 2 * (usual - exact).norm() + 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mode", ["constant", "replicate", "reflect"])
+@pytest.mark.parametrize("widths", [[0, 0, 0, 0], (1, -1, 0, 0)], ids=str)
+def test_padding_by_nothing_is_a_copy(widths, mode, dynamic, caplog):
+    def body(self, y):
+        return self.conv(F.pad(y, widths, mode).tanh_()) + y
+
+    traced = check(Network(body), torch.randn(3, 2, 8, 8), fullgraph=True, dynamic=dynamic)
+    assert traced.has("_pad") == any(widths)
+    assert "3 convolutions run in channels-last" in caplog.messages
 
 
 def test_the_layout_stays_where_copies_would_cost_more(caplog):

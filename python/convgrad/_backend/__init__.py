@@ -38,6 +38,7 @@ FUSIONS = (
     "gate",
     "pool",
     "upsampling",
+    "padding",
     "layout",
     "statistics",
     "gradient_sums",
@@ -75,6 +76,8 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     graph.spell_out_defaults(module.graph)
     graph.forget_reshaped(module.graph)
     layouts.drop_idle_copies(module.graph)
+    if "padding" in allowed:
+        resampling.drop_empty_pads(module.graph)
     convolutions.replace(module.graph)
     norms.replace(module.graph, allowed)
     if "inlining" in allowed:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -27,13 +26,16 @@ from convgrad._backend.graph import (
 from convgrad._torch import private
 from convgrad._torch.outline import is_channels_last
 
-# The devices and ranks on which convolutions and norms are faster in channels-last.
-FASTER_LAST = {("cuda", 4)}
+# The devices, ranks and bytes of a value for which convolutions and norms are faster in channels-last.
+FASTER_LAST = {("cuda", 4, 2), ("cuda", 4, 4), ("cuda", 5, 2)}
 
 # Convolutions must write this many elements for each that is copied between layouts.
 _LEAST_WRITTEN_PER_COPIED = 4
 
-_INDIFFERENT = {*spellings.ELEMENTWISE, "float", "to", "mean", "sum", "cat", "concat", "pad", "interpolate"}
+_INDIFFERENT = {
+    *spellings.ELEMENTWISE,
+    *("float", "to", "clone", "mean", "sum", "cat", "concat", "pad", "interpolate"),
+}
 _SPATIAL = ("dropout", "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
 
 
@@ -110,9 +112,8 @@ def _make_channels_last(graph: Graph, sources: set[Node]) -> list[Node]:
     chosen = [
         node
         for node in graph.find_nodes(op="call_function", target=steps.convolution)
-        if (example(node).device.type, example(node).ndim) in FASTER_LAST
+        if (example(node).device.type, example(node).ndim, node.kwargs["dtype"].itemsize) in FASTER_LAST
         and example(node).ndim == example(node.kwargs["weight"]).ndim
-        and node.kwargs["dtype"] != torch.float64
         and not node.kwargs["channels_last"]
     ]
     if not chosen:
@@ -129,9 +130,9 @@ def _make_channels_last(graph: Graph, sources: set[Node]) -> list[Node]:
 
 
 def drop_idle_copies(graph: Graph) -> None:
-    """A `contiguous` that had nothing to do would undo a change of layout."""
-    for node in graph.find_nodes(op="call_method", target="contiguous"):
-        if is_in_place(node):
+    """One that had nothing to do would undo a change of layout, or stand between steps that can be fused."""
+    for node in list(graph.nodes):
+        if name_of(node) in ("contiguous", "as_tensor") and is_in_place(node):
             node.replace_all_uses_with(first_argument(node))
             graph.erase_node(node)
 

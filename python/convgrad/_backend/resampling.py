@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph
 
@@ -35,6 +36,22 @@ def replace_pools(graph: Graph) -> None:
         if all(type(each) is int for each in sizes):  # the places' type depends on them
             LOG.info("%s: max pool that keeps only its places", label(node))
             substitute([node], node, steps.max_pool, call)
+
+
+def _adds_nothing(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> bool:
+    return all(type(each) is int and each == 0 for each in private.flatten(pad))
+
+
+def drop_empty_pads(graph: Graph) -> None:
+    """A U-Net pads to its skip path's size, mostly by nothing. Inductor drops a copy, but not a replication."""
+    for node in list(graph.nodes):
+        if name_of(node) != "pad" or not is_served(node) or not bind(node, _adds_nothing):
+            continue
+        source = first_argument(node)
+        input, output = example(source), example(node)
+        if input.dtype == output.dtype and private.are_same_sizes(input.stride(), output.stride()):
+            LOG.info("%s: padding that adds nothing", label(node))
+            substitute([node], node, torch.clone, {"input": source})
 
 
 Replacement = tuple[Callable[..., Any], dict[str, Any]]
