@@ -172,6 +172,14 @@ def test_padding_by_nothing_is_a_copy(widths, mode, dynamic, caplog):
     assert "3 convolutions run in channels-last" in caplog.messages
 
 
+def test_the_caller_may_change_an_input_that_was_padded_by_nothing():
+    model, x = nn.Sequential(nn.ReplicationPad2d(0), nn.Conv2d(4, 4, 1)), torch.randn(2, 4, 5, 5)
+    expected = torch.autograd.grad(model(x).sum(), model[1].weight)
+    output = torch.compile(model, backend="convgrad")(x)
+    x.zero_()
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), model[1].weight), expected)
+
+
 def test_the_layout_stays_where_copies_would_cost_more(caplog):
     check(nn.Conv2d(4, 4, 3), torch.randn(3, 4, 8, 8))
     check(Network(_block), torch.randn(3, 2, 8, 8), Traced(["layout"]))

@@ -130,7 +130,7 @@ def _make_channels_last(graph: Graph, sources: set[Node]) -> list[Node]:
 
 
 def drop_idle_copies(graph: Graph) -> None:
-    """One that had nothing to do would undo a change of layout, or stand between steps that can be fused."""
+    """A copy that had nothing to do would undo a change of layout, or stand between steps to be fused."""
     for node in list(graph.nodes):
         if name_of(node) in ("contiguous", "as_tensor") and is_in_place(node):
             node.replace_all_uses_with(first_argument(node))

@@ -9,7 +9,17 @@ from torch import Tensor
 from torch.fx import Graph
 
 from convgrad._backend import interpolation, steps
-from convgrad._backend.graph import LOG, bind, example, first_argument, is_served, label, name_of, substitute
+from convgrad._backend.graph import (
+    LOG,
+    bind,
+    example,
+    first_argument,
+    is_served,
+    is_visible_outside,
+    label,
+    name_of,
+    substitute,
+)
 from convgrad._torch import private
 
 
@@ -48,6 +58,8 @@ def drop_empty_pads(graph: Graph) -> None:
         if name_of(node) != "pad" or not is_served(node) or not bind(node, _adds_nothing):
             continue
         source = first_argument(node)
+        if is_visible_outside(source):  # the caller may change it before the backward pass
+            continue
         input, output = example(source), example(node)
         if input.dtype == output.dtype and private.are_same_sizes(input.stride(), output.stride()):
             LOG.info("%s: padding that adds nothing", label(node))

@@ -15,6 +15,8 @@ from convgrad._torch.outline import is_channels_last
 
 _aten = torch.ops.aten
 _PACKET_BYTES = 16  # to which the kernels' fast loads are aligned
+
+# Readers that keep no part alive, as Inductor does not run them again in the backward pass.
 _NEVER_REPEATED = (
     _aten.cat.default,
     _aten.sym_size.int,
