@@ -35,6 +35,7 @@ pytestmark = pytest.mark.usefixtures("fresh_backend")
 @pytest.fixture
 def _every_map_moves(monkeypatch):
     monkeypatch.setattr(loads, "may_pay", lambda *_: True)
+    monkeypatch.setattr(loads, "_raises_peak", lambda *_: False)
 
 
 def _unassigned(y):
@@ -158,6 +159,13 @@ def test_a_map_goes_with_the_convolution_that_reads_it(forbid, device, caplog):
     check(two_blocks().to(device), x, backend=Traced(forbid), steps=2)
     assert caplog.text.count("map + convolution") == 6 * ("map" not in forbid)
     assert caplog.text.count("map + input's gradient") == 8 * ("gradient_map" not in forbid)
+
+
+def test_the_last_norms_map_stays_apart_for_the_peak_of_memory(caplog, monkeypatch):
+    monkeypatch.setattr(loads, "may_pay", lambda *_: True)
+    check(two_blocks(), image_like_outputs("cpu"))
+    assert caplog.text.count("would raise the peak") == 1
+    assert caplog.text.count("map + input's gradient") == 7
 
 
 @pytest.mark.gpu

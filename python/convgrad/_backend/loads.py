@@ -22,6 +22,7 @@ from convgrad._backend.joins import (
     source_of,
 )
 from convgrad._torch import conv, conv_norm, edits, norm, norm_conv, private
+from convgrad._torch.graph import behind
 from convgrad._torch.outline import is_channels_last
 
 # A smaller image waits in a GPU's cache, and a layer with more weights is not bound by memory.
@@ -35,13 +36,17 @@ _AFTER_MAP = {
 }
 
 
+def _bytes(value: Any) -> int:
+    return (private.traced_value(value.numel()) or 0) * value.element_size() if torch.is_tensor(value) else 0
+
+
 def may_pay(image: torch.Tensor, weight: torch.Tensor, given: dict[str, Any]) -> bool:
     """Where it cannot, a map that stays with its sums saves a launch."""
     weights = private.traced_value(weight.numel())
     is_pointwise = (
         private.traced_value(math.prod([*weight.shape[2:], *given["stride"], given["groups"]])) == 1
     )
-    is_large = (private.traced_value(image.numel()) or 0) * image.element_size() >= _LEAST_BYTES
+    is_large = _bytes(image) >= _LEAST_BYTES
     return (
         image.is_cuda and is_channels_last(image) and is_pointwise and is_large and weights <= _MOST_WEIGHTS
     )
@@ -148,6 +153,14 @@ def _leave_map_out(source: Node, prefix: str, given: dict[str, Any]) -> tuple[No
     )
 
 
+def _raises_peak(source: Node, norm_input: Node, node: Node) -> bool:
+    """The norm's input would live beside the convolution's gradient. The backward pass starts at the step's
+    peak of memory, so it must first have used up as much of what was saved."""
+    earlier = behind([source], lambda each: each.all_input_nodes)
+    saved = [each for each in earlier if each.op == "placeholder" and each is not norm_input]
+    return sum(_bytes(each.meta.get("val")) for each in saved) < max(map(_bytes, node.meta["val"]))
+
+
 def _move_backward(node: Node) -> None:
     own = arguments_by_name(node)
     gradient, weight = own.pop("grad_output"), own["weight"]
@@ -172,6 +185,9 @@ def _move_backward(node: Node) -> None:
         or not (own["input_size"] and may_pay(gradient.meta["val"], weight.meta["val"], own))
         or not can_join([gradient, node])
     ):
+        return
+    if _raises_peak(source, of_norm["input"], node):
+        LOG.info("%s: the norm's map stays apart, as it would raise the peak of memory", label(source))
         return
     LOG.info("%s: the norm's map + input's gradient", label(source))
     node.update_arg(0, None)
