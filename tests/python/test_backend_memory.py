@@ -39,6 +39,53 @@ def _modulated(self, x):
     return self.other(F.silu(self.norm(self.conv(x)) * (1 + scale) + shift))
 
 
+def _excited(self, x):
+    y = self.norm(self.conv(x))
+    return y * self.other(y.mean((2, 3), keepdim=True)).sigmoid().expand_as(y)
+
+
+def _split(self, x):
+    first, second = F.leaky_relu(self.norm(self.conv(x)), 0.2).chunk(2, 1)
+    return torch.cat([F.conv2d(first, self.other.weight[:2, :2]), second], 1).sum(1)
+
+
+def _in_branches(self, x):
+    y = F.silu(self.norm(self.conv(x)))
+    branches = y.reshape(y.size(0), 2, 2, *y.shape[2:])
+    return (branches * branches.mean((3, 4), keepdim=True).softmax(1)).sum(1)
+
+
+def bytes_saved(model, x, **keywords):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        torch.compile(model, **keywords)(x)
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("body", [_excited, _split, _in_branches])
+def test_an_output_that_is_averaged_or_viewed_is_not_kept(body, device):
+    model, x = Block(body).to(device), image(device).double()
+    check(model, x, backend="convgrad")
+    inlined, stored = (
+        bytes_saved(model.to(device), x, backend="convgrad", options={"convgrad.forbid": each})
+        for each in ([], ["inlining"])
+    )
+    assert inlined <= stored - x.nbytes / 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("body", [_excited, _split, _in_branches])
+def test_a_map_that_is_averaged_or_viewed_is_inlined_for_any_size(body, dynamic, caplog):
+    check(Block(body), image(), dynamic=dynamic)
+    assert "its map is inlined" in caplog.text
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("body", "norm"),

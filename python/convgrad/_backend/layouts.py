@@ -52,7 +52,7 @@ def _is_step(node: Node) -> bool:
 def _is_indifferent(reader: Node) -> bool:
     """Whether its values, and what it shares memory with, are the same for any layout of its arguments."""
     name = name_of(reader).removesuffix("_")
-    if _is_step(reader) or name in ("size", "dim", "numel"):
+    if _is_step(reader) or name in spellings.SIZES:
         return True
     if not is_served(reader) or not reader.kwargs.keys().isdisjoint(("out", "memory_format")):
         return False

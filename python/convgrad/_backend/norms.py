@@ -24,6 +24,9 @@ from convgrad._backend.graph import (
 from convgrad._backend.spellings import Norm
 from convgrad._torch import private
 
+_VIEWS = ("split", "chunk", "reshape", "view")
+_AVERAGES = ("mean", *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)))  # as in squeeze-and-excitation
+
 
 def _keeps(reader: Node, value: Node) -> bool:
     """Whether the reader saves this very tensor in PyTorch too, so that nobody may change it."""
@@ -188,13 +191,28 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | {"dtype": _result_dtype(chain)})
 
 
+def _reads_only_sizes(reader: Node, value: Node) -> bool:
+    name = name_of(reader)
+    return name in spellings.SIZES or (
+        name in ("expand_as", "view_as") and first_argument(reader) is not value
+    )
+
+
+def _is_for_inductor(node: Node) -> bool:
+    """Whether Inductor could compute the output within its readers, or again for the backward pass. Its
+    own norms' outputs are then not kept."""
+    users = [each for each in node.users if not _reads_only_sizes(each, node)]
+    if all(name_of(each) in _VIEWS for each in users):
+        return bool(users)
+    are_fusible = all(spellings.is_elementwise(each) or name_of(each) in _AVERAGES for each in users)
+    return are_fusible and not node.kwargs["activation"]
+
+
 def inline_maps(graph: Graph) -> None:
-    """Where an output would be stored, and maybe kept, only for Inductor's elementwise steps."""
     writes = Writes(graph)
     for node in graph.find_nodes(op="call_function", target=steps.norm):
         given: Any = node.kwargs
-        is_plain = not (given["activation"] or given["residual"] or given["bits"])
-        if not (is_plain and node.users and all(map(spellings.is_elementwise, node.users))):
+        if given["residual"] or given["bits"] or not _is_for_inductor(node):
             continue
         if statistics.can_be_repeated([each for each in (given["weight"], given["bias"]) if each], writes):
             LOG.info("%s: its map is inlined into the steps after it", label(node))

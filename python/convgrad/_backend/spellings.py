@@ -135,6 +135,8 @@ def activation_of(value: Node, readers: list[Node]) -> Activation:
 
 _ARITHMETIC = {f"{prefix}{name}" for prefix in ("", "i") for name in ("add", "sub", "mul", "truediv")}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+SIZES = ("size", "dim", "numel")
+
 ELEMENTWISE = {
     *_ARITHMETIC,
     *_ACTIVATIONS,

@@ -191,7 +191,9 @@ def norm(
         return _LazyOutput(output, input.detach(), *factors, activations.parse(activation))
     if inlined:
         mean, invstd = used[0], used[1]
-        given = Kind(False, mean.shape[1] if mean.ndim > 1 else 0, wide=output.dtype != input.dtype)
+        name, slope = activations.parse(activation)
+        sets, wide = mean.shape[1] if mean.ndim > 1 else 0, output.dtype != input.dtype
+        given = Kind(False, sets, activation=name, slope=slope, wide=wide)
         formula = partial(norm_formulas.output, given, mean, invstd, input, weight, bias, None)
         output = _InlinedMap.apply(output, formula)
     return output.to(dtype)

@@ -104,11 +104,12 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     ),
     "HighResNet": (_from("monai.networks.nets", "HighResNet", 3, 1, 3), (1, 1, 96, 96, 96)),
     "dla34": (_from("timm", "create_model", "dla34"), _IMAGES),
+    "cs3darknet_m": (_from("timm", "create_model", "cs3darknet_m"), _IMAGES),
     # These four are held out: they have guided no change.
     "mnasnet1_0": (_from("torchvision.models", "mnasnet1_0"), _IMAGES),
     "gernet_m": (_from("timm", "create_model", "gernet_m"), _IMAGES),
     "googlenet": (_from("torchvision.models", "googlenet", aux_logits=False, init_weights=True), _IMAGES),
-    "cs3darknet_m": (_from("timm", "create_model", "cs3darknet_m"), _IMAGES),
+    "hgnet_tiny": (_from("timm", "create_model", "hgnet_tiny"), _IMAGES),
     "wrn_16_4": (wide_resnet, (1024, 3, 32, 32)),
     "resnet50_gn": (_from("torchvision.models", "resnet50", norm_layer=_group_norm), (64, 3, 224, 224)),
 }
