@@ -45,7 +45,7 @@ def _excited(self, x):
 
 
 def _split(self, x):
-    first, second = F.leaky_relu(self.norm(self.conv(x)), 0.2).chunk(2, 1)
+    first, second = torch.split(F.leaky_relu(self.norm(self.conv(x)), 0.2), 2, 1)
     return torch.cat([F.conv2d(first, self.other.weight[:2, :2]), second], 1).sum(1)
 
 

@@ -17,7 +17,14 @@ from convgrad._torch.patches import has_native_patch, is_patch
 LOG = logging.getLogger("convgrad.backend")
 
 _EXAMPLE = "example_value"
-_KNOWN_MODULES = ("torch", "torch.nn.functional", "torch._C._nn", "torch._ops.aten", "_operator")
+_KNOWN_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._C._nn",
+    "torch._ops.aten",
+    "_operator",
+)
 _ASSIGNMENTS = {
     "setitem",
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")),
@@ -37,7 +44,8 @@ def name_of(node: Node) -> str:
         return f"convgrad.{name}"
     if node.op != "call_function" or module not in _KNOWN_MODULES or is_patch(function):
         return ""
-    return "" if inspect.isfunction(function) and has_native_patch(name) else name
+    looks_up = inspect.isfunction(function) and module != "torch.functional"  # which calls C directly
+    return "" if looks_up and has_native_patch(name) else name
 
 
 def example(value: Any) -> Any:
