@@ -65,6 +65,11 @@ def is_served(value: Any) -> bool:
     )
 
 
+def traced_elements(tensor: Tensor) -> int:
+    """In the call that is being traced; 0 if that depends on data."""
+    return int(private.traced_value(tensor.numel()) or 0)
+
+
 def label(node: Node) -> str:
     """For the log: the path of the module that made the call, if one did."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from convgrad._backend import statistics, steps
-from convgrad._backend.graph import LOG, Writes, example, is_visible_outside, label
+from convgrad._backend.graph import LOG, Writes, example, is_visible_outside, label, traced_elements
 from convgrad._torch import activations, packing, private
 
 # What the GPU's family `head` serves. Other kernels take longer to apply a map than it takes to store one.
@@ -30,7 +30,7 @@ def _is_large_head(node: Node) -> bool:
     ones = private.flatten([stride, groups, *weight.shape[2:]])
     if transposed or input.ndim != weight.ndim or not all(type(each) is int and each == 1 for each in ones):
         return False
-    size = math.prod(private.traced_value(each) or 0 for each in input.shape) * given["dtype"].itemsize
+    size = traced_elements(input) * given["dtype"].itemsize
     is_large = size >= LEAST_BYTES.get(input.device.type, math.inf)
     return bool(is_large and private.traced_value(weight.shape[0]) <= _MOST_OUTPUTS)
 

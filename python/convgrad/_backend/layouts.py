@@ -4,7 +4,6 @@ A view or the graph's caller may rely on the traced layout, so those readers get
 after a norm too: convgrad's keep their input's layout, and some of PyTorch's do not.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from convgrad._backend.graph import (
     is_in_place,
     is_served,
     name_of,
+    traced_elements,
 )
 from convgrad._torch import private
 from convgrad._torch.outline import is_channels_last
@@ -104,7 +104,7 @@ def _plan(graph: Graph, sources: set[Node]) -> tuple[set[Node], list[_Copy]]:
 def _elements(values: Iterable[Node]) -> int:
     """Of those that were traced in channels-first."""
     tensors = [example(each) for each in values if not is_channels_last(example(each))]
-    return sum(math.prod(private.traced_value(size) or 0 for size in each.shape) for each in tensors)
+    return sum(map(traced_elements, tensors))
 
 
 def _make_channels_last(graph: Graph, sources: set[Node]) -> list[Node]:

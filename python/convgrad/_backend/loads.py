@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from convgrad._backend.graph import LOG, label
+from convgrad._backend.graph import LOG, label, traced_elements
 from convgrad._backend.joins import (
     add_call,
     are_alike,
@@ -37,7 +37,7 @@ _AFTER_MAP = {
 
 
 def _bytes(value: Any) -> int:
-    return (private.traced_value(value.numel()) or 0) * value.element_size() if torch.is_tensor(value) else 0
+    return traced_elements(value) * value.element_size() if torch.is_tensor(value) else 0
 
 
 def may_pay(image: torch.Tensor, weight: torch.Tensor, given: dict[str, Any]) -> bool:
