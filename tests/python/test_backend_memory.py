@@ -19,6 +19,7 @@ from support.backend import (
     saved_shapes,
     step,
 )
+from support.modules import saved_tensors
 
 pytestmark = pytest.mark.usefixtures("fresh_backend")
 
@@ -56,15 +57,11 @@ def _in_branches(self, x):
 
 
 def bytes_saved(model, x, **keywords):
-    storages = {}
-
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with saved_tensors() as saved:
         torch.compile(model, **keywords)(x)
-    return sum(storages.values())
+    return sum(
+        {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}.values()
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -254,15 +251,6 @@ class Skip(nn.Module):
         return self.merge(torch.cat(self.parts(self.up(self.down(skip)), skip), 1))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_skip_path_is_kept_only_in_its_concatenation(layout, device):
-    model, x = Skip().to(device, memory_format=layout), image_like_outputs(device, layout)
-    check(model, x, backend="convgrad", steps=2)
-    assert images_saved(model, x) == 2  # the inputs of the first convolution and of the norm
-    assert images_saved(model, x, "slices") == 3
-
-
 class Aggregated(nn.Module):
     """Two residual blocks whose outputs are joined, as in a DLA or a CSP network."""
 
@@ -278,11 +266,12 @@ class Aggregated(nn.Module):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_residual_blocks_output_is_kept_only_in_its_concatenation(layout, device):
-    model, x = Aggregated().to(device, memory_format=layout), image_like_outputs(device, layout)
+@pytest.mark.parametrize(("network", "kept", "without"), [(Skip, 2, 3), (Aggregated, 3, 5)])
+def test_an_image_is_kept_only_in_its_concatenation(network, kept, without, layout, device):
+    model, x = network().to(device, memory_format=layout), image_like_outputs(device, layout)
     check(model, x, backend="convgrad", steps=2)
-    assert images_saved(model, x) == 3  # the inputs of the first convolution and of the norms
-    assert images_saved(model, x, "slices") == 5
+    assert images_saved(model, x) == kept  # the inputs of the first convolution and of the norms
+    assert images_saved(model, x, "slices") == without
 
 
 def _ones(like, *shape):

@@ -205,8 +205,7 @@ def test_a_map_is_stored_though_no_gradient_is_wanted():
 
 
 @pytest.mark.gpu
-def test_a_pointwise_layers_load_applies_a_map(request):
-    request.addfinalizer(lambda: cg._core.override("kernel", None))
+def test_a_pointwise_layers_load_applies_a_map(override):
     x, g, y, z, w = operands("cuda", True, torch.bfloat16)
     w = w[:, :, :1, :1].contiguous()
     _, mean, invstd = cg.batch_norm(y, training=True)
@@ -215,7 +214,7 @@ def test_a_pointwise_layers_load_applies_a_map(request):
     backward = partial(cg.batch_norm_backward_apply, g, y, None, mean, invstd, *sums)
     mask = (True, True, False)
     expected = cg.conv(forward(out=None), w), cg.conv_backward(x, w, backward(), mask=mask), forward(out=None)
-    cg._core.override("kernel", "gemm")
+    override("kernel", "gemm")
     assert "the norm's map" in cg.explain(cg.conv, forward, w).kernel
     assert "the norm's map" in cg.explain(cg.conv_backward, x, w, backward, mask=mask).kernel
     found = cg.conv(forward, w), cg.conv_backward(x, w, partial(backward, scratch=g), mask=mask), z
@@ -225,8 +224,7 @@ def test_a_pointwise_layers_load_applies_a_map(request):
 @pytest.mark.gpu
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("channels", "stride"), [(16, 1), (32, 1), (32, 2)])
-def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, request):
-    request.addfinalizer(lambda: cg._core.override("kernel", None))
+def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, override):
     layout = torch.channels_last_3d if last else torch.contiguous_format
     x, y, wide = (
         torch.randn(3, each, 46, 30, 64, device="cuda").bfloat16().to(memory_format=layout)
@@ -239,12 +237,12 @@ def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, re
     backward = partial(
         cg.group_norm_backward, input=y, weight=gain, mean=mean, invstd=invstd, activation="relu"
     )
-    cg._core.override("kernel", "dense-image")
+    override("kernel", "dense-image")
     output, found = cg.conv(x, w, norm=forward, **options)
     late = {"residual": wide[:, channels:], "norm": backward, **options}
     dx, gradients = cg.conv_input(x.shape, w, output, **late)
     assert "the norm's sums" in cg.explain(cg.conv_input, x.shape, w, output, **late).kernel
-    cg._core.override("kernel", None)
+    override("kernel", None)
     exact = torch.conv3d(x.double(), w.double(), **options)
     assert_close(output.double(), exact, rtol=1e-2, atol=1e-2)
     exact = torch.nn.grad.conv3d_input(x.shape, w.double(), output.double(), **options) + wide[:, channels:]
@@ -268,9 +266,8 @@ def test_a_volumes_store_takes_an_instance_norms_sums(channels, stride, last, re
     ],
     ids=str,
 )
-def test_a_busy_cards_late_steps_are_exact_every_time(shape, outputs, taps, stride, last, kernel, request):
+def test_a_busy_cards_late_steps_are_exact_every_time(shape, outputs, taps, stride, last, kernel, override):
     """The images pass through shared memory, where a copy that comes too soon would leave weights."""
-    request.addfinalizer(lambda: cg._core.override("kernel", None))
 
     def integers(size, scale=1.0):
         values = torch.randint(-2, 3, size, device="cuda").bfloat16() * scale
@@ -281,7 +278,7 @@ def test_a_busy_cards_late_steps_are_exact_every_time(shape, outputs, taps, stri
     skip, z = integers(shape, 2**-20), integers(shape)
     call = partial(cg.conv_input, shape, w, dy, stride=stride, padding=taps // 2)
     expected = call() + skip
-    cg._core.override("kernel", kernel)
+    override("kernel", kernel)
     for _ in range(10):
         assert torch.equal(call(residual=skip), expected)
         assert torch.equal(call(residual=skip, relu_output=z), expected * (z > 0))

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convgrad as cg
 import convgrad.nn
-from support.modules import assert_near, loss_of, saved_shapes, step, twins
+from support.modules import assert_near, loss_of, saved_shapes, saved_tensors, step, twins
 from support.targets import every_device
 
 ACTIVATIONS = {
@@ -152,11 +152,8 @@ def test_a_converted_norm_gives_pytorchs_layout_unless_asked(target, name, shape
 def test_autocast_gives_pytorchs_type_and_saves_no_copy(target, norm):
     theirs, ours = twins(copy.deepcopy(norm).to(target.device))
     x = torch.randn(2, 8, 8, 8, device=target.device).bfloat16().requires_grad_()
-    saved = []
     with torch.autocast(target.device, torch.bfloat16):
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda each: saved.append(each) or each, lambda each: each
-        ):
+        with saved_tensors() as saved:
             results = step(ours, x)
         expected = step(theirs, x)
     assert [each.dtype for each in results] == [each.dtype for each in expected]

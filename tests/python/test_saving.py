@@ -16,6 +16,7 @@ from convgrad._backend import FUSIONS, rewrite
 from convgrad.nn import WeightGradientQueue, convert, coverage, revert, route
 from support.backend import Traced
 from support.backend import step as backend_step
+from support.modules import saved_tensors
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 EXACT = {"rtol": 0, "atol": 0}
@@ -46,14 +47,9 @@ def images(device="cpu"):
 def step(model, x, run=None):
     """The output, all gradients as one vector, and the bytes of the large tensors that were saved."""
     model.zero_grad()
-    saved = {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with saved_tensors() as kept:
         output = (model if run is None else run)(x)
+    saved = {each.untyped_storage().data_ptr(): each for each in kept}
     (output * torch.arange(output.numel(), device=x.device).view(output.shape).cos()).sum().backward()
     size = sum(each.nbytes for each in saved.values() if not isinstance(each, nn.Parameter))
     return output.detach(), torch.cat([each.grad.flatten() for each in model.parameters()]), size

@@ -1,5 +1,6 @@
 """PyTorch modules beside their converted twins."""
 
+import contextlib
 import copy
 
 import pytest
@@ -73,14 +74,18 @@ def step(model, x):
     return [output, *torch.autograd.grad(loss_of(output), [x, *model.parameters()])]
 
 
+@contextlib.contextmanager
+def saved_tensors():
+    """Gives a list of those that autograd keeps meanwhile."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        yield saved
+
+
 def saved_shapes(function):
-    """Of the tensors that autograd keeps."""
-    shapes = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda each: shapes.append(each.shape) or each, lambda each: each
-    ):
+    with saved_tensors() as saved:
         function()
-    return shapes
+    return [each.shape for each in saved]
 
 
 def assert_near(actual, expected, tolerance):
