@@ -25,9 +25,9 @@ from support.backend import (
     check,
     image,
     image_like_outputs,
-    saved_shapes,
     step,
 )
+from support.modules import saved_shapes
 
 pytestmark = pytest.mark.usefixtures("fresh_backend")
 
@@ -343,8 +343,7 @@ def test_a_pool_lets_go_of_the_norms_output(pool, last, gathers, device):
     x = x.contiguous(memory_format=torch.channels_last) if last else x
     assert check(model, x).has("with_indices_backward") != gathers
     model.to(device)
-    with saved_shapes() as saved:
-        torch.compile(model, backend=Traced())(x.double().requires_grad_())
+    saved = saved_shapes(lambda: torch.compile(model, backend=Traced())(x.double().requires_grad_()))
     assert saved.count(x.shape) == 1
 
 
@@ -574,10 +573,8 @@ def test_a_gated_input_is_computed_again(device):
     exact, model, x = Block(gated).double(), Block(gated).double().to(device), image(device).double()
     model.load_state_dict(exact.state_dict())
     compiled = torch.compile(model, backend="convgrad", fullgraph=True)
-    with saved_shapes() as saved:
-        found = step(model, compiled, x)
-    torch.testing.assert_close(found, step(exact, exact, x.cpu()), check_device=False)
-    assert saved.count(x.shape) == 2  # the input, and the weights of the loss
+    torch.testing.assert_close(step(model, compiled, x), step(exact, exact, x.cpu()), check_device=False)
+    assert saved_shapes(lambda: compiled(x.requires_grad_())).count(x.shape) == 1
 
 
 def test_a_gate_from_a_buffer_that_changes_is_kept(caplog):

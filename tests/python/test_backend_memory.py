@@ -1,5 +1,7 @@
 """What the backend keeps for the backward pass, which Inductor decides."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -16,19 +18,17 @@ from support.backend import (
     check,
     image,
     image_like_outputs,
-    saved_shapes,
     step,
 )
-from support.modules import saved_tensors
+from support.modules import saved_shapes, saved_tensors
 
 pytestmark = pytest.mark.usefixtures("fresh_backend")
 
 
 def images_saved(model, x, *forbid):
     model, x = model.to(x.device), x.double().requires_grad_()
-    with saved_shapes() as saved:
-        torch.compile(model, backend="convgrad", fullgraph=True, options={"convgrad.forbid": forbid})(x)
-    return saved.count(x.shape)
+    compiled = torch.compile(model, backend="convgrad", fullgraph=True, options={"convgrad.forbid": forbid})
+    return saved_shapes(lambda: compiled(x)).count(x.shape)
 
 
 def _prelu(self, x):
@@ -56,6 +56,25 @@ def _in_branches(self, x):
     return (branches * branches.mean((3, 4), keepdim=True).softmax(1)).sum(1)
 
 
+def _excited_and_split(self, x):
+    y = F.silu(self.norm(self.conv(x)))
+    gated = y * self.other(F.adaptive_avg_pool2d(y, 1)).sigmoid()
+    return torch.cat([F.conv2d(each, self.other.weight[:2, :2]) for each in gated.chunk(2, 1)], 1)
+
+
+def _two_branches(self, x):
+    y = F.instance_norm(self.other(x))
+    y += self.norm(self.conv(x))
+    return F.gelu(y)
+
+
+def _summed_again(self, x):
+    return F.dropout(F.relu(self.norm(self.conv(x)) + x, inplace=True), 0.0) * self.other.bias.view(4, 1, 1)
+
+
+_INLINED = [_excited, _split, _in_branches, _excited_and_split, _two_branches, _summed_again]
+
+
 def bytes_saved(model, x, **keywords):
     with saved_tensors() as saved:
         torch.compile(model, **keywords)(x)
@@ -65,8 +84,8 @@ def bytes_saved(model, x, **keywords):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("body", [_excited, _split, _in_branches])
-def test_an_output_that_is_averaged_or_viewed_is_not_kept(body, device):
+@pytest.mark.parametrize("body", _INLINED)
+def test_an_output_that_inductor_can_repeat_is_not_kept(body, device):
     model, x = Block(body).to(device), image(device).double()
     check(model, x, backend="convgrad")
     inlined, stored = (
@@ -77,10 +96,31 @@ def test_an_output_that_is_averaged_or_viewed_is_not_kept(body, device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("body", [_excited, _split, _in_branches])
-def test_a_map_that_is_averaged_or_viewed_is_inlined_for_any_size(body, dynamic, caplog):
+@pytest.mark.parametrize("body", _INLINED)
+def test_a_map_is_inlined_for_any_size(body, dynamic, caplog):
     check(Block(body), image(), dynamic=dynamic)
     assert "its map is inlined" in caplog.text
+
+
+def _excited_and_convolved(self, x):
+    y = F.silu(self.norm(self.conv(x)))
+    return self.conv(y * self.other(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+def _two_branches_with_relu(self, x):
+    return self.conv(F.dropout(F.relu(self.norm(self.conv(x)) + F.instance_norm(self.other(x))), 0.0))
+
+
+def _with_a_kept_residual(self, x):
+    y = F.instance_norm(self.other(x))
+    return F.gelu(self.norm(self.conv(y)) + y)
+
+
+@pytest.mark.parametrize("body", [_excited_and_convolved, _two_branches_with_relu, _with_a_kept_residual])
+def test_a_map_is_not_inlined_where_that_would_keep_as_much(body, caplog):
+    check(Block(body), image())
+    assert "batch norm + " in caplog.text
+    assert "inlin" not in caplog.text
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -216,9 +256,8 @@ def test_a_lazy_output_is_not_kept(layout, device):
     check(model, x, backend="convgrad", steps=2)
     model, counts = model.to(device), []
     for forbidden in ([], ["head"]):
-        with saved_shapes() as shapes:
-            torch.compile(model, backend="convgrad", options={"convgrad.forbid": forbidden})(x.double())
-        counts.append(shapes.count((3, 8, 4, 6)))
+        compiled = torch.compile(model, backend="convgrad", options={"convgrad.forbid": forbidden})
+        counts.append(saved_shapes(partial(compiled, x.double())).count((3, 8, 4, 6)))
     assert counts == [1, 2]
 
 

@@ -17,6 +17,7 @@ from convgrad._backend import (
     convolutions,
     graph,
     heads,
+    inlining,
     kernels,
     layouts,
     loads,
@@ -81,7 +82,7 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
     convolutions.replace(module.graph)
     norms.replace(module.graph, allowed)
     if "inlining" in allowed:
-        norms.inline_maps(module.graph)
+        inlining.inline_maps(module.graph)
     if "pool" in allowed:
         resampling.replace_pools(module.graph)
     if "upsampling" in allowed:

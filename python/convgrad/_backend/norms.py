@@ -1,11 +1,9 @@
 """Gives a graph's norms to convgrad, each with as much of the chain around it as its kernels can take."""
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
-from convgrad._backend import spellings, statistics, steps
+from convgrad._backend import inlining, spellings, steps
 from convgrad._backend.graph import (
     LOG,
     Writes,
@@ -23,9 +21,6 @@ from convgrad._backend.graph import (
 )
 from convgrad._backend.spellings import Norm
 from convgrad._torch import private
-
-_VIEWS = ("split", "chunk", "reshape", "view")
-_AVERAGES = ("mean", *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)))  # as in squeeze-and-excitation
 
 
 def _keeps(reader: Node, value: Node) -> bool:
@@ -68,7 +63,7 @@ class _Chain:
             return "the norm's operands or the mode change before it is ready"
         return None
 
-    def take_residual(self) -> None:
+    def take_residual(self, may_inline: bool) -> None:
         if self.norm.residual or self.norm.activation:
             return
         total, *others = self._following() or [self.nodes[0]]
@@ -77,6 +72,8 @@ class _Chain:
             return
         residual = terms[terms[0] is self.nodes[-1]]
         obstacle = "the output has another reader" if others else self._obstacle(total, residual)
+        if not obstacle and may_inline and not self.norm.bits and inlining.suits_sum(total, residual):
+            obstacle = "inlining keeps less"
         if obstacle:
             self.remarks.append(f"no residual, as {obstacle}")
             return
@@ -180,7 +177,7 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         if chain is None:
             continue
         if "residual" in allowed:
-            chain.take_residual()
+            chain.take_residual("inlining" in allowed)
         if "activation" in allowed:
             chain.take_activation(writes)
         chain.take_idle_dropouts()
@@ -189,33 +186,3 @@ def replace(graph: Graph, allowed: set[str]) -> None:
         made = " + ".join([f"{chain.norm.kind} norm", *chain.fused])
         LOG.info("%s: %s", label(node), "; ".join([made, *chain.remarks]))
         substitute(chain.nodes, chain.place, steps.norm, vars(chain.norm) | {"dtype": _result_dtype(chain)})
-
-
-def _reads_only_sizes(reader: Node, value: Node) -> bool:
-    name = name_of(reader)
-    return name in spellings.SIZES or (
-        name in ("expand_as", "view_as") and first_argument(reader) is not value
-    )
-
-
-def _is_for_inductor(node: Node) -> bool:
-    """Whether Inductor could compute the output within its readers, or again for the backward pass. Its
-    own norms' outputs are then not kept."""
-    users = [each for each in node.users if not _reads_only_sizes(each, node)]
-    if all(name_of(each) in _VIEWS for each in users):
-        return bool(users)
-    are_fusible = all(spellings.is_elementwise(each) or name_of(each) in _AVERAGES for each in users)
-    return are_fusible and not node.kwargs["activation"]
-
-
-def inline_maps(graph: Graph) -> None:
-    writes = Writes(graph)
-    for node in graph.find_nodes(op="call_function", target=steps.norm):
-        given: Any = node.kwargs
-        if given["residual"] or given["bits"] or not _is_for_inductor(node):
-            continue
-        if statistics.can_be_repeated([each for each in (given["weight"], given["bias"]) if each], writes):
-            LOG.info("%s: its map is inlined into the steps after it", label(node))
-            node.update_kwarg("inlined", True)
-        else:
-            LOG.info("%s: not inlined, as the graph changes its weight or bias", label(node))

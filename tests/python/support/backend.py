@@ -1,6 +1,5 @@
 """For the tests of the compiler's backend."""
 
-import contextlib
 import copy
 
 import pytest
@@ -61,15 +60,6 @@ class Planned(Traced):
             precompile._in_pool(precompile.plan_call, kind, arguments).result()
             self.kinds.add(kind.name)
         return compiled
-
-
-@contextlib.contextmanager
-def saved_shapes():
-    shapes = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda each: shapes.append(each.shape) or each, lambda each: each
-    ):
-        yield shapes
 
 
 def step(model, run, *inputs, autocast=False):
