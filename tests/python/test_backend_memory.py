@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from convgrad import _core
 from convgrad._backend import heads
+from convgrad.nn import convert
 from support.backend import (
     DEVICES,
     Block,
@@ -72,7 +73,20 @@ def _summed_again(self, x):
     return F.dropout(F.relu(self.norm(self.conv(x)) + x, inplace=True), 0.0) * self.other.bias.view(4, 1, 1)
 
 
-_INLINED = [_excited, _split, _in_branches, _excited_and_split, _two_branches, _summed_again]
+def _scaled_branch(self, x):
+    return F.silu(self.norm(self.conv(x)) + 0.5 * x)
+
+
+def _excited_for_two(self, x):
+    y = F.silu(self.norm(self.conv(x)))
+    gated = y * self.other(y.mean((2, 3), keepdim=True)).sigmoid()
+    return self.conv(gated) + gated
+
+
+_INLINED = [
+    *(_excited, _split, _in_branches, _excited_and_split, _excited_for_two),
+    *(_two_branches, _summed_again, _scaled_branch),
+]
 
 
 def bytes_saved(model, x, **keywords):
@@ -86,7 +100,7 @@ def bytes_saved(model, x, **keywords):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("body", _INLINED)
 def test_an_output_that_inductor_can_repeat_is_not_kept(body, device):
-    model, x = Block(body).to(device), image(device).double()
+    model, x = Block(body).to(device), image(device).double().requires_grad_()
     check(model, x, backend="convgrad")
     inlined, stored = (
         bytes_saved(model.to(device), x, backend="convgrad", options={"convgrad.forbid": each})
@@ -116,11 +130,56 @@ def _with_a_kept_residual(self, x):
     return F.gelu(self.norm(self.conv(y)) + y)
 
 
-@pytest.mark.parametrize("body", [_excited_and_convolved, _two_branches_with_relu, _with_a_kept_residual])
+def _with_an_activated_branch(self, x):
+    return F.gelu(self.norm(self.conv(x)) + F.silu(F.instance_norm(self.other(x))))
+
+
+def _only_averaged(self, x):
+    return F.silu(self.norm(self.conv(x))).mean((2, 3))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        _excited_and_convolved,
+        _two_branches_with_relu,
+        _with_a_kept_residual,
+        _with_an_activated_branch,
+        _only_averaged,
+    ],
+)
 def test_a_map_is_not_inlined_where_that_would_keep_as_much(body, caplog):
     check(Block(body), image())
     assert "batch norm + " in caplog.text
-    assert "inlin" not in caplog.text
+    assert "inlined" not in caplog.text
+    assert "can take the sum" not in caplog.text
+
+
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(2))
+
+    def forward(self, x):
+        return F.gelu(self.first(x) + self.second(x))
+
+
+@pytest.mark.parametrize(("save", "inlined"), [(None, 2), ("int8", 0)])
+def test_converted_branches_are_inlined_unless_they_pack(save, inlined, caplog):
+    torch.compile(convert(TwoBranches(), save=save), backend=Traced(), fullgraph=True)(image())
+    assert caplog.text.count("its map is inlined") == inlined
+    assert ("residual + gelu" in caplog.text) == (not inlined)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_an_average_of_any_rank_and_a_view_are_known(rank, caplog):
+    def body(self, x):
+        y = F.silu(self.norm(self.conv(x)))
+        gated = y * getattr(F, f"adaptive_avg_pool{rank}d")(y, 1).sigmoid()
+        return F.relu(self.norm(gated)).view(3, -1)
+
+    check(Block(body, nn.GroupNorm(2, 4), rank), torch.randn(3, 4, *[3] * rank))
+    assert caplog.text.count("its map is inlined") == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

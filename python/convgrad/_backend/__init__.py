@@ -24,7 +24,7 @@ from convgrad._backend import (
     norms,
     resampling,
     slices,
-    statistics,
+    snapshots,
     steps,
     stores,
 )
@@ -94,7 +94,6 @@ def rewrite(module: GraphModule, allowed: set[str]) -> None:
         convolutions.round_together(module.graph)
     if allowed >= {"head", "statistics"}:
         heads.defer_maps(module.graph)
-    statistics.snapshot_earlier_reads(module.graph)
     module.recompile()
 
 
@@ -104,6 +103,7 @@ def share_saved(graph: Graph, allowed: set[str]) -> None:
 
 
 def join_calls(graph: Graph, allowed: set[str]) -> None:
+    snapshots.keep_old_values(graph)
     stores.join(graph, allowed)
     loads.move_maps(graph, allowed)
     if "concatenation" in allowed:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from convgrad._backend import statistics, steps
+from convgrad._backend import steps
 from convgrad._backend.graph import (
     LOG,
     Writes,
@@ -118,22 +118,23 @@ def _is_gate(factor: Any, product: Node) -> bool:
     return len(shape) == rank > 2 and all(type(each) is int and each == 1 for each in shape[2:])
 
 
+def is_gated_input(product: Node) -> bool:
+    """Whether it is an image times a gate, which only a convolution reads and would keep as it is."""
+    if name_of(product) != "mul" or len(product.users) != 1 or "recompute" in product.meta:
+        return False
+    (reader,) = product.users
+    is_kept = (
+        reader.target is steps.convolution and reader.kwargs["input"] is product and not reader.kwargs["bits"]
+    )
+    return is_kept and sum(_is_gate(each, product) for each in product.all_input_nodes) == 1
+
+
 def repeat_gates(graph: Graph) -> None:
     """Of a squeeze-and-excitation block, the backward pass would keep both the image and its product with the
     gate, as Inductor recomputes nothing for an operator that it cannot fuse with."""
-    writes = Writes(graph)
-    for node in graph.find_nodes(op="call_function", target=steps.convolution):
-        product: Any = node.kwargs["input"]
-        is_product = name_of(product) == "mul" and len(product.users) == 1 and "recompute" not in product.meta
-        if (
-            not is_product
-            or node.kwargs["bits"]
-            or sum(_is_gate(each, product) for each in product.all_input_nodes) != 1
-        ):
-            continue
-        if statistics.can_be_repeated([product], writes):
-            LOG.info("%s: its gated input is computed again for the backward pass", label(node))
-            product.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    for product in filter(is_gated_input, graph.nodes):
+        LOG.info("%s: its gated input is computed again for the backward pass", label(*product.users))
+        product.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def _replace_casts_of_ruled_layers(graph: Graph) -> None:

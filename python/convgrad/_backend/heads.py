@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from convgrad._backend import statistics, steps
+from convgrad._backend import steps
 from convgrad._backend.graph import LOG, Writes, example, is_visible_outside, label, traced_elements
 from convgrad._torch import activations, packing, private
 
@@ -65,9 +65,8 @@ def _obstacle(norm: Node, head: Node, writes: Writes) -> str | None:
         return "what is saved is packed"
     if given["training"] is not False and input.target is not steps.convolution:
         return "its statistics need a sweep anyway"
-    vectors = [each for each in (given["weight"], given["bias"]) if each]
-    if input in writes or is_visible_outside(input) or not statistics.can_be_repeated(vectors, writes):
-        return "its input or parameters may change before the backward pass"
+    if input in writes or is_visible_outside(input):
+        return "its input may change before the backward pass"
     return None
 
 

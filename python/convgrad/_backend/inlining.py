@@ -3,12 +3,14 @@
 It does so for its own norms, while an operator's output that the backward pass needs must be kept.
 """
 
-from typing import Any
+import operator
 
 from torch.fx import Graph, Node
 
-from convgrad._backend import spellings, statistics, steps
-from convgrad._backend.graph import LOG, Writes, first_argument, label, name_of, readers
+from convgrad._backend import convolutions, spellings, steps
+from convgrad._backend.graph import LOG, example, first_argument, is_served, label, name_of
+from convgrad._backend.spellings import Norm
+from convgrad._torch.graph import behind
 
 _VIEWS = ("split", "chunk", "reshape", "view")
 _AVERAGES = ("mean", *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)))  # as in squeeze-and-excitation
@@ -21,27 +23,47 @@ def _reads_only_sizes(reader: Node, value: Node) -> bool:
     )
 
 
-def _are_fusible(users: list[Node]) -> bool:
-    return all(spellings.is_elementwise(each) or name_of(each) in _AVERAGES for each in users)
-
-
 def _is_for_inductor(node: Node) -> bool:
     users = [each for each in node.users if not _reads_only_sizes(each, node)]
     if all(name_of(each) in _VIEWS for each in users):
         return bool(users)
-    if not node.kwargs["activation"]:
-        return _are_fusible(users)
-    # Repeating an activation takes time, so it must save an image. Where a gate's product goes straight into
-    # a convolution, that product is not kept instead.
-    products = [each for each in users if name_of(each) not in _AVERAGES]
-    is_convolved = any(user.target is steps.convolution for each in products for user in each.users)
-    return _are_fusible(users) and 0 < len(products) < len(users) and not is_convolved
+    others = [each for each in users if name_of(each) not in _AVERAGES]
+    if not all(map(spellings.is_elementwise, others)):
+        return False
+    # Repeating an activation takes longer than repeating a gate's product, which saves as much.
+    is_excited = 0 < len(others) < len(users) and not any(map(convolutions.is_gated_input, others))
+    return is_excited or not node.kwargs["activation"]
 
 
-def _following(value: Node) -> tuple[Node, list[Node]]:
-    """The value after any dropouts that drop nothing, and its readers."""
-    found = readers(value)
-    return _following(found[0]) if len(found) == 1 and spellings.is_identity(found[0]) else (value, found)
+def _norm_behind(value: object) -> Norm | None:
+    """The norm that gives it, whether or not that has become a step."""
+    if not isinstance(value, Node):
+        return None
+    if value.target is steps.norm:
+        return Norm(**{name: each for name, each in value.kwargs.items() if name != "dtype"})  # type: ignore[arg-type]
+    return spellings.norm_of(first_argument(value) if value.target is operator.getitem else value)
+
+
+def _is_repeatable(value: Node) -> bool:
+    """Whether Inductor will compute it, as no norm has taken it in or is going to."""
+    if norm := _norm_behind(value):
+        return not (norm.activation or norm.residual or norm.bits)
+    source = first_argument(value)
+    is_taken_in = _norm_behind(source) and spellings.activation_of(source, [value])
+    return spellings.is_elementwise(value) and not is_taken_in
+
+
+def _comes_from_a_buffer(value: Node) -> bool:
+    """Inductor would save that buffer, and autograd refuse the step if code after the graph changed it."""
+    sources = behind([value], lambda each: each.all_input_nodes if spellings.is_elementwise(each) else ())
+    return any(
+        each.op == "placeholder" and is_served(each) and not example(each).requires_grad for each in sources
+    )
+
+
+def _past_idle_dropouts(value: Node) -> Node:
+    is_idle = len(value.users) == 1 and spellings.is_identity(*value.users)
+    return _past_idle_dropouts(*value.users) if is_idle else value
 
 
 def suits_sum(total: Node, residual: Node) -> bool:
@@ -49,24 +71,18 @@ def suits_sum(total: Node, residual: Node) -> bool:
 
     A norm with a residual is not inlined. It keeps the residual for any derivative but a ReLU's.
     """
-    value, users = _following(total)
-    if activation := spellings.activation_of(value, users):
-        _, users = _following(users[-1])
-    if users and all(map(spellings.is_elementwise, users)):
+    if _comes_from_a_buffer(residual):
+        return False
+    value = _past_idle_dropouts(total)
+    if activation := spellings.activation_of(value, sorted(value.users)):
+        value = _past_idle_dropouts(max(value.users))
+    if value.users and all(map(spellings.is_elementwise, value.users)):
         return True
-    is_norm = residual.target is steps.norm or spellings.norm_of(residual) is not None
-    is_repeatable = is_norm or spellings.is_elementwise(residual)
-    return activation not in (None, "relu") and is_repeatable and readers(residual) == [total]
+    return activation not in (None, "relu") and len(residual.users) == 1 and _is_repeatable(residual)
 
 
 def inline_maps(graph: Graph) -> None:
-    writes = Writes(graph)
     for node in graph.find_nodes(op="call_function", target=steps.norm):
-        given: Any = node.kwargs
-        if given["residual"] or given["bits"] or not _is_for_inductor(node):
-            continue
-        if statistics.can_be_repeated([each for each in (given["weight"], given["bias"]) if each], writes):
+        if not (node.kwargs["residual"] or node.kwargs["bits"]) and _is_for_inductor(node):
             LOG.info("%s: its map is inlined into the steps after it", label(node))
             node.update_kwarg("inlined", True)
-        else:
-            LOG.info("%s: not inlined, as the graph changes its weight or bias", label(node))

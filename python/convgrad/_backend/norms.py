@@ -73,7 +73,7 @@ class _Chain:
         residual = terms[terms[0] is self.nodes[-1]]
         obstacle = "the output has another reader" if others else self._obstacle(total, residual)
         if not obstacle and may_inline and not self.norm.bits and inlining.suits_sum(total, residual):
-            obstacle = "inlining keeps less"
+            obstacle = "Inductor's kernel can take the sum"
         if obstacle:
             self.remarks.append(f"no residual, as {obstacle}")
             return

@@ -53,7 +53,7 @@ def _adds_nothing(input: Any, pad: Any, mode: str = "constant", value: Any = Non
 
 
 def drop_empty_pads(graph: Graph) -> None:
-    """A U-Net pads to its skip path's size, mostly by nothing. Inductor drops a copy, but no such pad."""
+    """A U-Net pads to its skip path's size, mostly by nothing. Inductor would still copy the image."""
     for node in list(graph.nodes):
         if name_of(node) != "pad" or not is_served(node) or not bind(node, _adds_nothing):
             continue

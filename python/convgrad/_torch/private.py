@@ -274,6 +274,9 @@ def graph_pass_base() -> Any:
 # The entries of a node's `meta` that describe its own arguments.
 OPERAND_NOTES = ("eager_input_vals", "tensor_meta")
 
+# A view that does not declare itself one.
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
 # A change of type, before and after Inductor's decompositions.
 CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
