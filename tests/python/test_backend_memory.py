@@ -155,6 +155,16 @@ def test_a_map_is_not_inlined_where_that_would_keep_as_much(body, caplog):
     assert "can take the sum" not in caplog.text
 
 
+def test_a_norm_of_a_cheap_value_is_repeated_too():
+    def body(self, x):
+        y = F.gelu(self.other(x))
+        return self.other(F.gelu(self.norm(y) + F.instance_norm(self.conv(y))))
+
+    model, x = Block(body).bfloat16(), torch.randn(3, 4, 16, 16, dtype=torch.bfloat16)
+    images = 5  # what each convolution reads, and the first two's results
+    assert bytes_saved(model, x, backend="convgrad") // x.nbytes == images
+
+
 class TwoBranches(nn.Module):
     def __init__(self):
         super().__init__()

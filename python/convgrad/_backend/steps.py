@@ -147,7 +147,7 @@ class _InlinedMap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, formula: Callable[[], Tensor]) -> Tensor:
-        return formula().clone()  # a view could not be changed in place
+        return formula().to(output.dtype, copy=True)  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -175,6 +175,8 @@ def norm(
 ) -> Tensor | _LazyOutput:
     if residual is not None and activation == "relu":
         bits = bits or norm_saving.WHOLE
+    # Inductor would not repeat this step if it came after the operator that reads the same input.
+    widened = input.detach().to(norm_formulas.sum_dtype(input)) if inlined else input
     settings = (running_mean, running_var, weight, bias, training, momentum, eps)
     if kind == "group":
         wide = dtype != input.dtype
@@ -192,9 +194,8 @@ def norm(
     if inlined:
         mean, invstd = used[0], used[1]
         name, slope = activations.parse(activation)
-        sets, wide = mean.shape[1] if mean.ndim > 1 else 0, output.dtype != input.dtype
-        given = Kind(False, sets, activation=name, slope=slope, wide=wide)
-        formula = partial(norm_formulas.output, given, mean, invstd, input, weight, bias, None)
+        given = Kind(False, mean.shape[1] if mean.ndim > 1 else 0, activation=name, slope=slope)
+        formula = partial(norm_formulas.output, given, mean, invstd, widened, weight, bias, None)
         output = _InlinedMap.apply(output, formula)
     return output.to(dtype)
 
