@@ -105,6 +105,8 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "HighResNet": (_from("monai.networks.nets", "HighResNet", 3, 1, 3), (1, 1, 96, 96, 96)),
     "dla34": (_from("timm", "create_model", "dla34"), _IMAGES),
     "cs3darknet_m": (_from("timm", "create_model", "cs3darknet_m"), _IMAGES),
+    "mixnet_s": (_from("timm", "create_model", "mixnet_s"), _IMAGES),
+    "fastvit_t8": (_from("timm", "create_model", "fastvit_t8"), _IMAGES),
     # These four are held out: they have guided no change.
     "mnasnet1_0": (_from("torchvision.models", "mnasnet1_0"), _IMAGES),
     "gernet_m": (_from("timm", "create_model", "gernet_m"), _IMAGES),
