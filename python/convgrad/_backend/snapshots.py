@@ -20,9 +20,11 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return _alike(tensor).copy_(tensor)
 
 
-@_snapshot.register_fake
 def _alike(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+_snapshot.register_fake(_alike)
 
 
 def _is_view(node: Node) -> bool:
