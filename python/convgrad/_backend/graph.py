@@ -90,10 +90,6 @@ def _memories(values: Iterable[Any]) -> set[object]:
     }
 
 
-def share_memory(one: Node, other: Node) -> bool:
-    return not _memories([one]).isdisjoint(_memories([other]))
-
-
 def is_fresh(node: Node) -> bool:
     """Whether its memory is its own."""
     return node.op.startswith("call") and not _memories([node]) & _memories(node.all_input_nodes)
